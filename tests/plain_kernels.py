@@ -1,0 +1,80 @@
+"""Kernels as the planner's plain data: shorthands, and a strategy for random ones."""
+
+from itertools import count
+
+from hypothesis import strategies as st
+
+from tvm_smem_merge.planner import model
+from tvm_smem_merge.planner.model import Access, Branch, Buffer, Exit, Gap, Kernel, Loop
+
+
+def read(*buffers):
+    return Access(reads=frozenset(buffers))
+
+
+def write(*buffers):
+    return Access(writes=frozenset(buffers))
+
+
+def copy(*buffers):
+    return Access(copies=frozenset(buffers))
+
+
+def with_gaps(body, sites=None):
+    """Put a gap before each node and at each end, except in divergent branches."""
+    sites, nodes = sites or count(), []
+    for node in body:
+        nodes.append(Gap(next(sites)))
+        if isinstance(node, Loop):
+            node = Loop(with_gaps(node.body, sites), node.test, node.may_skip, node.unguarded)
+        elif isinstance(node, Branch) and node.uniform:
+            node = Branch(with_gaps(node.then, sites), with_gaps(node.otherwise, sites))
+        nodes.append(node)
+    return (*nodes, Gap(next(sites)))
+
+
+def plain(sizes, *body):
+    buffers = (
+        size if isinstance(size, Buffer) else Buffer("abcdefghij"[i], size)
+        for i, size in enumerate(sizes)
+    )
+    return Kernel("k", tuple(buffers), with_gaps(body))
+
+
+@st.composite
+def kernels(draw):
+    sizes = draw(st.lists(st.integers(1, 8), min_size=2, max_size=6))
+    alignments = st.sampled_from([1, 4, 16, 128])
+    buffers = [Buffer(f"b{i}", size * 100, draw(alignments)) for i, size in enumerate(sizes)]
+    any_buffer = st.integers(0, len(buffers) - 1)
+
+    def body(depth, together, in_loop):
+        kinds = ["phase", "phase", "read", "write", "copy", "commit", "wait"]
+        kinds += ["barrier", "discard"] * together + ["jump"] * (together and in_loop and depth < 2)
+        kinds += ["loop", "branch"] * (depth > 0)
+        nodes = []
+        for kind in draw(st.lists(st.sampled_from(kinds), max_size=6)):
+            b = draw(any_buffer)
+            if kind == "loop":
+                inner = body(depth - 1, together, True)
+                unguarded = together and draw(st.booleans())
+                nodes.append(Loop(inner, may_skip=draw(st.booleans()), unguarded=unguarded))
+            elif kind == "branch":
+                uniform = together and draw(st.booleans())
+                nodes.append(Branch(*(body(depth - 1, uniform, in_loop) for _ in "01"), uniform))
+            elif kind == "jump":
+                nodes.append(Exit(draw(st.sampled_from(["break", "continue", "return"]))))
+            else:
+                nodes += {
+                    "phase": [model.Discard(b)] * together + [write(b), read(b)],
+                    "read": [read(b)],
+                    "write": [write(b)],
+                    "copy": [copy(b)],
+                    "commit": [model.Commit()],
+                    "wait": [model.Wait(b % 3)],
+                    "barrier": [model.Barrier()],
+                    "discard": [model.Discard(b)],
+                }[kind]
+        return tuple(nodes)
+
+    return plain(buffers, *body(3, True, False))

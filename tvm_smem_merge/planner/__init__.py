@@ -1,0 +1,1 @@
+"""Plans a pool from plain data. Nothing in this package imports TVM."""

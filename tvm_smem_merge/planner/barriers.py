@@ -1,0 +1,103 @@
+"""Which pairs the barriers part, and the cheapest barriers that part given pairs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from .bits import Relation, members, relate
+from .graph import BackEdge, Graph
+from .liveness import Liveness
+from .model import Barrier, Gap
+
+ASSUMED_TRIPS = 8
+
+Placement = dict[int, tuple[int, int]]
+"""For each gap that gets a barrier, an earlier and a later buffer that need it."""
+
+
+def gaps(graph: Graph) -> list[int]:
+    return [index for index, point in enumerate(graph.points) if isinstance(point, Gap)]
+
+
+def cost(graph: Graph, added: Iterable[int]) -> int:
+    return sum(ASSUMED_TRIPS ** graph.depths[gap] for gap in added)
+
+
+def unparted(graph: Graph, liveness: Liveness, added: Collection[int]) -> Relation:
+    """Return the pairs that some path joins with no barrier, given barriers at ``added``."""
+    stops, touched = _stops(graph, added), liveness.touched
+    unsynced = graph.solve(lambda point, state: 0 if point in stops else state | touched[point])
+    return relate(graph.buffer_count, zip(unsynced, graph.accessed, strict=True))
+
+
+def place(
+    graph: Graph, liveness: Liveness, overlaps: Relation, candidates: Collection[int]
+) -> Placement:
+    """Choose barriers among ``candidates``, which together must part all ``overlaps``.
+
+    Start with all of them, and drop each that can be spared: the most deeply nested first, so
+    that barriers leave loops, and the earliest first, so that a late one serves many pairs.
+    """
+    flow = _Hazards(graph, liveness, overlaps, _stops(graph, candidates))
+    order = sorted(candidates, key=lambda gap: (-graph.depths[gap], gap))
+    return dict(sorted((gap, pair) for gap in order if (pair := flow.try_without(gap))))
+
+
+def _stops(graph: Graph, added: Collection[int]) -> set[int]:
+    return {*added, *(i for i, point in enumerate(graph.points) if isinstance(point, Barrier))}
+
+
+class _Hazards:
+    """The accesses since the last barrier, kept up to date as barriers are dropped.
+
+    A state holds five sets side by side: the buffers touched, read and written, and those read
+    and written before an unguarded back edge.
+    """
+
+    def __init__(
+        self, graph: Graph, liveness: Liveness, overlaps: Relation, stops: set[int]
+    ) -> None:
+        self.graph, self.overlaps, self.stops = graph, overlaps, stops
+        n = graph.buffer_count
+        self.made, self.feared = [], []
+        for touched, reads, writes in zip(liveness.touched, graph.reads, graph.writes, strict=True):
+            beneath = 0
+            for buffer in members(reads | writes):
+                beneath |= overlaps[buffer]
+            self.made.append(touched | reads << n | writes << 2 * n)
+            self.feared.append(beneath | writes << 3 * n | (reads | writes) << 4 * n)
+        self.arriving = graph.solve(self._transfer)
+
+    def try_without(self, gap: int) -> tuple[int, int] | None:
+        """Drop the barrier at ``gap``, or keep it and return a pair that needs it."""
+        self.stops.remove(gap)
+        grown: dict[int, int] = {}
+        work = [gap]
+        while work:
+            point = work.pop()
+            leaving = self._transfer(point, grown.get(point, self.arriving[point]))
+            for following in self.graph.successors[point]:
+                known = grown.get(following, self.arriving[following])
+                if hazards := leaving & ~known & self.feared[following]:
+                    self.stops.add(gap)
+                    return self._pair(hazards, following)
+                if leaving & ~known:
+                    grown[following] = known | leaving
+                    work.append(following)
+        for point, state in grown.items():
+            self.arriving[point] = state
+        return None
+
+    def _transfer(self, index: int, state: int) -> int:
+        if index in self.stops:
+            return 0
+        point, n = self.graph.points[index], self.graph.buffer_count
+        if isinstance(point, BackEdge) and point.unguarded:
+            return state | (state >> n & (1 << 2 * n) - 1) << 3 * n
+        return state | self.made[index]
+
+    def _pair(self, hazards: int, point: int) -> tuple[int, int]:
+        across_back_edge, earlier = divmod(next(members(hazards)), self.graph.buffer_count)
+        if across_back_edge:
+            return earlier, earlier
+        return earlier, next(members(self.overlaps[earlier] & self.graph.accessed[point]))

@@ -1,0 +1,33 @@
+"""Sets of buffers as the bits of an integer."""
+
+from collections.abc import Iterable, Iterator
+
+Relation = list[int]
+"""For each buffer, the set of buffers that it is related to."""
+
+
+def mask_of(indices: Iterable[int]) -> int:
+    return sum(1 << index for index in indices)
+
+
+def members(mask: int) -> Iterator[int]:
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+def relate(count: int, pairs: Iterable[tuple[int, int]]) -> Relation:
+    """Relate, both ways, each member of a pair's first set to each other member of its second."""
+    relation = [0] * count
+    for left, right in set(pairs):
+        if left and right:
+            for index in members(left):
+                relation[index] |= right
+            for index in members(right):
+                relation[index] |= left
+    return [related & ~(1 << index) for index, related in enumerate(relation)]
+
+
+def union(first: Relation, second: Relation) -> Relation:
+    return [a | b for a, b in zip(first, second, strict=True)]

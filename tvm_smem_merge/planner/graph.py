@@ -1,0 +1,106 @@
+"""The control-flow graph of a whole block, and a solver for data flow on it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from .bits import mask_of
+from .model import Access, Body, Branch, Exit, Kernel, Loop, Node
+
+
+@dataclass(frozen=True)
+class BackEdge:
+    """The end of a trip of the loop whose test is at ``head``."""
+
+    head: int
+    unguarded: bool
+
+
+@dataclass
+class _Jumps:
+    breaks: list[int] = field(default_factory=list)
+    continues: list[int] = field(default_factory=list)
+
+
+class Graph:
+    """Points in program order. ``writes`` includes asynchronous copies.
+
+    Threads that diverge are laid out one after another: either arm of such a branch may run, or
+    both, and an exit that only some threads take also falls through. So any two accesses that
+    can run at once are joined by a path with no barrier on it.
+    """
+
+    def __init__(self, kernel: Kernel) -> None:
+        self.buffer_count = len(kernel.buffers)
+        self.points: list[Node | BackEdge] = []
+        self.depths: list[int] = []
+        self.successors: list[list[int]] = []
+        self.predecessors: list[list[int]] = []
+        self._add_body(kernel.body, [], [])
+        accesses = [p if isinstance(p, Access) else None for p in self.points]
+        self.reads = [mask_of(a.reads) if a else 0 for a in accesses]
+        self.copies = [mask_of(a.copies) if a else 0 for a in accesses]
+        self.writes = [mask_of(a.writes | a.copies) if a else 0 for a in accesses]
+        self.accessed = [r | w for r, w in zip(self.reads, self.writes, strict=True)]
+
+    def solve(self, transfer: Callable[[int, int], int], backward: bool = False) -> list[int]:
+        """Return the set that flows into each point, given what a point makes of that set."""
+        edges = self.predecessors if backward else self.successors
+        order = range(len(edges))[:: -1 if backward else 1]
+        arriving, stale = [0] * len(edges), [True] * len(edges)
+        while any(stale):
+            for point in order:
+                if stale[point]:
+                    stale[point] = False
+                    leaving = transfer(point, arriving[point])
+                    for following in edges[point]:
+                        if leaving & ~arriving[following]:
+                            arriving[following] |= leaving
+                            stale[following] = True
+        return arriving
+
+    def _add(self, point: Node | BackEdge, sources: list[int], depth: int) -> int:
+        index = len(self.points)
+        self.points.append(point)
+        self.depths.append(depth)
+        self.successors.append([])
+        self.predecessors.append([])
+        for source in dict.fromkeys(sources):
+            self._link(source, index)
+        return index
+
+    def _link(self, source: int, target: int) -> None:
+        self.successors[source].append(target)
+        self.predecessors[target].append(source)
+
+    def _add_body(self, body: Body, ends: list[int], loops: list[_Jumps]) -> list[int]:
+        """Add ``body`` after the points ``ends``, and return the points at which it ends."""
+        for node in body:
+            if isinstance(node, Loop):
+                ends = self._add_loop(node, ends, loops)
+                continue
+            ends = [self._add(node, ends, len(loops))]
+            if isinstance(node, Branch):
+                after_then = self._add_body(node.then, ends, loops)
+                if node.uniform:
+                    ends = after_then + self._add_body(node.otherwise, ends, loops)
+                else:
+                    ends = ends + after_then
+                    ends = ends + self._add_body(node.otherwise, ends, loops)
+            elif isinstance(node, Exit):
+                if node.kind == "break":
+                    loops[-1].breaks += ends
+                elif node.kind == "continue":
+                    loops[-1].continues += ends
+                ends = [] if node.everyone else ends
+        return ends
+
+    def _add_loop(self, loop: Loop, ends: list[int], loops: list[_Jumps]) -> list[int]:
+        jumps, depth = _Jumps(), len(loops) + 1
+        head = self._add(loop.test, ends, depth)
+        ends = self._add_body(loop.body, [head], [*loops, jumps]) + jumps.continues
+        back = self._add(BackEdge(head, loop.unguarded), ends, depth)
+        self._link(back, head)
+        leaves_by_test = loop.may_skip or loop.test != Access()
+        return ([head] if leaves_by_test else ends) + jumps.breaks

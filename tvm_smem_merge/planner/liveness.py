@@ -1,0 +1,78 @@
+"""When each buffer needs its bytes, and so which buffers can never share them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from operator import or_
+
+from .bits import Relation, mask_of, relate
+from .graph import BackEdge, Graph
+from .model import Buffer, Commit, Discard, Wait
+
+
+@dataclass(frozen=True)
+class Liveness:
+    """Sets of buffers at each point of a graph.
+
+    ``touched``: accessed here, or the target of a copy in flight. ``held``: written earlier and
+    read later.
+    """
+
+    in_flight: list[int]
+    touched: list[int]
+    held: list[int]
+
+
+def analyse(graph: Graph, across_trips: bool = True) -> Liveness:
+    """Work out liveness. ``across_trips=False`` is unsound, and serves only to explain."""
+    in_flight = _in_flight(graph)
+    touched = list(map(or_, graph.accessed, in_flight))
+    kept = [
+        ~(1 << point.buffer) if isinstance(point, Discard)
+        else 0 if isinstance(point, BackEdge) and not across_trips
+        else -1
+        for point in graph.points
+    ]  # fmt: skip
+    written = graph.solve(lambda point, state: state & kept[point] | graph.writes[point])
+    read = graph.solve(lambda point, state: state & kept[point] | graph.reads[point], backward=True)
+    return Liveness(in_flight, touched, [w & r for w, r in zip(written, read, strict=True)])
+
+
+def conflicts(buffers: tuple[Buffer, ...], graph: Graph, liveness: Liveness) -> Relation:
+    """Return the pairs that may not share, however many barriers are added."""
+    everything = (1 << len(buffers)) - 1
+    occupied = map(or_, liveness.touched, liveness.held)
+    pairs = list(zip(graph.accessed, occupied, strict=True))
+    pairs.append((mask_of(i for i, buffer in enumerate(buffers) if buffer.pinned), everything))
+    for group in {buffer.group for buffer in buffers}:
+        inside = mask_of(i for i, buffer in enumerate(buffers) if buffer.group == group)
+        pairs.append((inside, everything & ~inside))
+    return relate(len(buffers), pairs)
+
+
+def _in_flight(graph: Graph) -> list[int]:
+    """Follow copies by age: one set for each number of commits since they were issued."""
+    if not any(graph.copies):
+        return graph.copies
+    width = graph.buffer_count
+    # No wait tells apart ages beyond its count, so they are kept as one.
+    oldest = 1 + max((p.in_flight for p in graph.points if isinstance(p, Wait)), default=0)
+
+    def up_to(age: int) -> int:
+        return (1 << width * (age + 1)) - 1
+
+    def transfer(index: int, ages: int) -> int:
+        point = graph.points[index]
+        if isinstance(point, Commit):
+            return (ages << width) & up_to(oldest) | ages & ~up_to(oldest - 1)
+        if isinstance(point, Wait):
+            return ages & up_to(point.in_flight)
+        return ages | graph.copies[index]
+
+    def of_any_age(ages: int) -> int:
+        buffers = 0
+        while ages:
+            buffers, ages = buffers | ages & up_to(0), ages >> width
+        return buffers
+
+    return [of_any_age(ages) for ages in graph.solve(transfer)]

@@ -1,0 +1,149 @@
+"""What the planner is given and what it returns. Buffers are named by their index."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A shared buffer. A ``symbolic`` one is sized at launch, and ``size`` is only typical.
+
+    ``pinned`` says why the buffer must stay live throughout, if it must.
+    """
+
+    name: str
+    size: int
+    alignment: int = 1
+    dtype: str = "uint8"
+    symbolic: bool = False
+    pinned: str = ""
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Access:
+    """One statement. ``copies`` are writes that go on until a ``Wait`` covers them."""
+
+    reads: frozenset[int] = frozenset()
+    writes: frozenset[int] = frozenset()
+    copies: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Discard:
+    """No value that the buffer holds here is read later. A write alone ends nothing."""
+
+    buffer: int
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """A barrier of the whole block that the kernel already has."""
+
+
+@dataclass(frozen=True)
+class Gap:
+    """A place that the whole block reaches, so a barrier may be added. ``site`` is unique."""
+
+    site: Hashable
+
+
+@dataclass(frozen=True)
+class Commit:
+    """Closes a group of asynchronous copies."""
+
+
+@dataclass(frozen=True)
+class Wait:
+    """Completes all committed groups but the latest ``in_flight``."""
+
+    in_flight: int
+
+
+@dataclass(frozen=True)
+class Exit:
+    """A jump. Unless ``everyone`` takes it, other threads go on to the next statement."""
+
+    kind: Literal["break", "continue", "return"]
+    everyone: bool = True
+
+
+@dataclass(frozen=True)
+class Loop:
+    """``test`` runs before each trip and after the last.
+
+    TVM puts no barrier on the back edge of a ``while``. Where the whole block runs one, it is
+    ``unguarded``, and a plan must also part each buffer from itself across that edge.
+    """
+
+    body: Body
+    test: Access = Access()
+    may_skip: bool = True
+    unguarded: bool = False
+
+
+@dataclass(frozen=True)
+class Branch:
+    """The block takes one arm if the branch is ``uniform``; otherwise it may take both at once."""
+
+    then: Body
+    otherwise: Body = ()
+    uniform: bool = True
+
+
+Node = Access | Discard | Barrier | Gap | Commit | Wait | Exit | Loop | Branch
+Body = tuple[Node, ...]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """All that a kernel does with shared memory."""
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    body: Body
+
+    @property
+    def symbolic(self) -> bool:
+        return any(buffer.symbolic for buffer in self.buffers)
+
+
+@dataclass(frozen=True)
+class AddedBarrier:
+    """A barrier at the gap ``site``, with one pair of buffers that needs it."""
+
+    site: Hashable
+    earlier: int
+    later: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Where each buffer lies, and the barriers that make that safe.
+
+    With symbolic sizes, ``offsets`` and ``size`` are only typical. Buffer ``i`` then starts above
+    all of ``above[i]``, and two buffers that are not so ordered may overlap.
+    ``peak`` is the heaviest known set of buffers of which no two can share.
+    """
+
+    offsets: tuple[int, ...]
+    size: int
+    barriers: tuple[AddedBarrier, ...] = ()
+    lower_bound: int = 0
+    peak: tuple[int, ...] = ()
+    above: tuple[tuple[int, ...], ...] | None = None
+
+
+def walk(body: Body) -> Iterator[Node]:
+    """Yield every node in program order."""
+    for node in body:
+        yield node
+        if isinstance(node, Loop):
+            yield node.test
+            yield from walk(node.body)
+        elif isinstance(node, Branch):
+            yield from walk(node.then)
+            yield from walk(node.otherwise)

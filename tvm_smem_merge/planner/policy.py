@@ -1,0 +1,118 @@
+"""The planner's driver: it weighs bytes against barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from itertools import combinations, islice
+
+from . import barriers, liveness, packing
+from .bits import members, union
+from .graph import Graph
+from .model import AddedBarrier, Gap, Kernel, Plan
+from .packing import Packing
+
+SEARCH_STEPS = 60_000
+TRIAL_STEPS = 300
+# Each trial passes over the graph and packs again, so large kernels get fewer.
+TRIAL_WORK = 20_000
+MOST_TRIALS = 48
+
+
+def plan(kernel: Kernel, tolerated: Callable[[int], int]) -> Plan:
+    """Return the plan with the cheapest barriers whose size is ``tolerated(smallest size)``."""
+    planner = _Planner(kernel)
+    smallest = planner.smallest()
+    best = planner.spare_barriers(smallest, tolerated(smallest.packing.size))
+    bound, peak = smallest.packing.lower_bound, smallest.packing.peak
+    return replace(planner.finish(best), lower_bound=bound, peak=peak)
+
+
+def plan_without_reuse(kernel: Kernel) -> Plan:
+    """Return the fall-back. It too guards the back edges of ``while`` loops."""
+    planner = _Planner(kernel)
+    alone = planner.guard(packing.side_by_side(kernel.buffers), planner.gaps)
+    return planner.finish(alone, reuse=False)
+
+
+@dataclass(frozen=True)
+class _Candidate:
+    packing: Packing
+    barriers: barriers.Placement
+    cost: int
+
+
+class _Planner:
+    def __init__(self, kernel: Kernel) -> None:
+        self.kernel, self.buffers = kernel, kernel.buffers
+        self.graph = Graph(kernel)
+        self.gaps = barriers.gaps(self.graph)
+        self.liveness = liveness.analyse(self.graph)
+        self.conflicts = liveness.conflicts(self.buffers, self.graph, self.liveness)
+
+    def apart(self, added: Collection[int]) -> list[int]:
+        return union(self.conflicts, barriers.unparted(self.graph, self.liveness, added))
+
+    def guard(self, layout: Packing, gaps: Collection[int]) -> _Candidate:
+        overlaps = packing.overlaps(self.buffers, layout.offsets)
+        placed = barriers.place(self.graph, self.liveness, overlaps, gaps)
+        return _Candidate(layout, placed, barriers.cost(self.graph, placed))
+
+    def smallest(self) -> _Candidate:
+        # A step takes time in proportion to the buffers.
+        steps = SEARCH_STEPS * 20 // max(len(self.buffers), 20)
+        return self.guard(packing.pack(self.buffers, self.apart(self.gaps), steps), self.gaps)
+
+    def spare_barriers(self, best: _Candidate, at_most: int) -> _Candidate:
+        """Pack again with other sets of barriers, and keep the cheapest that stays in size."""
+        if not best.barriers:
+            return best
+        graph, count = self.graph, len(self.buffers)
+        needed_anyway = barriers.place(graph, self.liveness, [0] * count, self.gaps).keys()
+        trials = min(MOST_TRIALS, 2 + TRIAL_WORK // (len(graph.points) + count * count))
+        tried: set[frozenset[int]] = set()
+
+        def attempt(gaps: Collection[int]) -> None:
+            nonlocal best
+            allowed = frozenset({*gaps, *needed_anyway})
+            if allowed in tried or len(tried) >= trials:
+                return
+            tried.add(allowed)
+            layout = packing.pack(self.buffers, self.apart(allowed), TRIAL_STEPS, at_most)
+            if layout.size <= at_most:
+                found = best, self.guard(layout, allowed), self.guard(layout, self.gaps)
+                best = min(found, key=lambda candidate: (candidate.cost, candidate.packing.size))
+
+        attempt(())
+        for gap in sorted(best.barriers, key=lambda gap: -graph.depths[gap]):
+            attempt(best.barriers.keys() - {gap})
+        if best.cost > 1:
+            # Another layout may need other barriers: try small sets of all that could be of use.
+            may_share = [~mask & (1 << count) - 1 for mask in self.apart(self.gaps)]
+            may_share = [mask & ~(1 << i) for i, mask in enumerate(may_share)]
+            useful = sorted(
+                {*barriers.place(graph, self.liveness, may_share, self.gaps), *best.barriers}
+            )
+            subsets = (s for size in range(1, 5) for s in combinations(useful, size))
+            for subset in sorted(islice(subsets, 500), key=lambda s: barriers.cost(graph, s)):
+                if barriers.cost(graph, subset) < best.cost:
+                    attempt(subset)
+        return best
+
+    def finish(self, candidate: _Candidate, reuse: bool = True) -> Plan:
+        layout, count = candidate.packing, len(self.buffers)
+        added = []
+        for index, pair in candidate.barriers.items():
+            gap = self.graph.points[index]
+            assert isinstance(gap, Gap)
+            added.append(AddedBarrier(gap.site, *pair))
+        above = None
+        if self.kernel.symbolic:
+            apart = self.apart(candidate.barriers) if reuse else [(1 << count) - 1] * count
+            ranks = [(offset, self.buffers[i].size, i) for i, offset in enumerate(layout.offsets)]
+            above = tuple(
+                tuple(j for j in members(apart[i]) if ranks[j] < ranks[i]) for i in range(count)
+            )
+        return Plan(
+            layout.offsets, layout.size, tuple(added), layout.lower_bound, layout.peak, above
+        )
