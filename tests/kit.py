@@ -1,0 +1,98 @@
+"""Shorthands for writing small kernels and for reading what was emitted."""
+
+import re
+import shutil
+import subprocess
+import sys
+import textwrap
+
+import pytest
+import tvm
+
+from tvm_smem_merge.lowering import as_target, device_functions, lower
+from tvm_smem_merge.tir.sizes import declared_bytes
+
+FLAG = "tir.merge_static_smem"
+OPTIONS = "tir.MergeSharedMemory"
+ON = {FLAG: True}
+STOCK = {"tirx.merge_static_smem": True}
+
+
+def needs(program):
+    return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+
+
+def script(body, threads=64, dtype="float32"):
+    """A kernel of one block, with input A and output X of 8 rows, and an integer n.
+
+    The line ``a: int8[64]`` allocates a shared buffer; ``dyn`` after it makes that dynamic.
+    ``flip`` is the thread index reversed.
+    """
+
+    def allocation(line):
+        scope = "shared.dyn" if line["dyn"] else "shared"
+        return line.expand(rf'\g<name> = T.alloc_buffer((\g<size>,), "\g<dtype>", scope="{scope}")')
+
+    shorthand = r"(?P<name>\w+): (?P<dtype>\w+)\[(?P<size>.+)\](?P<dyn> dyn)?$"
+    body = re.sub(shorthand, allocation, textwrap.dedent(body).strip(), flags=re.MULTILINE)
+    body = re.sub(r"\bsync\(\)", 'T.tvm_storage_sync("shared")', body)
+    array = f'T.Buffer((8, {threads}), "{dtype}")'
+    return f"""
+@T.prim_func(s_tir=True)
+def main(A: {array}, X: {array}, n: T.int32):
+    bx = T.launch_thread("blockIdx.x", 1)
+    tx = T.launch_thread("threadIdx.x", {threads})
+    flip = T.meta_var({threads - 1} - tx)
+{textwrap.indent(body, "    ")}
+"""
+
+
+def kernel(body, **shape):
+    return tvm.script.from_source(script(body, **shape))
+
+
+def config(**options):
+    return {**ON, OPTIONS: options}
+
+
+def source(func, config=ON, target="sm_80"):
+    with tvm.transform.PassContext(config=config):
+        return tvm.tirx.build(func, as_target(target)).imports[0].inspect_source()
+
+
+def pool_bytes(func, config=ON, target="sm_80"):
+    kernels = device_functions(lower(func, target, config)).values()
+    return max(declared_bytes(each.body) for each in kernels)
+
+
+def offsets(func, config=ON):
+    pointer = r"\* (\w+) = \(\([\w ]+\*\)\(&\(.*buf_shmem\w*\)?\[(\d+)\]"
+    return {name: int(offset) for name, offset in re.findall(pointer, source(func, config))}
+
+
+def python(program, **how):
+    """Run a program in a new interpreter, and return what it printed."""
+    done = subprocess.run(
+        [sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True, **how
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout.strip()
+
+
+def nvcc(code, folder, *flags):
+    """Compile CUDA source, and return ptxas's report."""
+    (folder / "kernel.cu").write_text(code)
+    command = ["nvcc", "-cubin", "-Xptxas=-v", *(flags or ["-arch=sm_80"]), "kernel.cu"]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stderr
+
+
+TWO_PHASES = """
+    a: float32[64]
+    b: int32[64]
+    a[tx] = A[0, tx]
+    X[0, tx] = a[flip]
+    b[tx] = T.Cast("int32", A[1, tx])
+    X[1, tx] = T.Cast("float32", b[flip])
+"""

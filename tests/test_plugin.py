@@ -1,0 +1,140 @@
+"""Loading the plugin, and the contexts that it makes."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tvm
+import tvm_ffi
+from tvm.ir.transform import PassContext
+
+from .kit import FLAG, ON, OPTIONS, STOCK, TWO_PHASES, config, kernel, python, script, source
+
+TARGET = {"kind": "cuda", "arch": "sm_80"}
+BUILD = f"""
+with tvm.transform.PassContext(config=CONFIG):
+    built = tvm.tirx.build(tvm.script.from_source({script(TWO_PHASES)!r}), {TARGET})
+print(built.imports[0].inspect_source())
+"""
+
+
+@pytest.mark.parametrize(
+    "imports",
+    [
+        "import tvm",
+        "import tvm_smem_merge, tvm",
+        "import tvm, tvm_smem_merge",
+        "from tvm_smem_merge import MergeSharedMemory; import tvm",
+    ],
+)
+def test_any_import_order_works(imports, tmp_path):
+    assert "buf_shmem_ptr[256]" in python(f"{imports}\nCONFIG = {ON}{BUILD}", cwd=tmp_path)
+
+
+def test_importing_tvm_loads_only_the_hook():
+    program = "import sys, tvm; print([m for m in sorted(sys.modules) if m.startswith('tvm_smem')])"
+    assert python(program) == "['tvm_smem_merge', 'tvm_smem_merge.plugin']"
+
+
+@pytest.mark.parametrize("theirs", [{}, STOCK], ids=["off", "stock"])
+def test_with_the_flag_off_the_source_is_stock_tvms(theirs):
+    without_plugin = f"""
+import importlib.metadata, sys
+importlib.metadata.entry_points = lambda **_: []
+import tvm
+assert "tvm_smem_merge" not in sys.modules
+CONFIG = {theirs}{BUILD}"""
+    stock = python(without_plugin, env=os.environ)
+    for ours in ({}, {FLAG: False}, {OPTIONS: {"scope": "dynamic"}}):
+        assert source(kernel(TWO_PHASES), {**theirs, **ours}).strip() == stock
+
+
+def test_with_both_flags_ours_wins():
+    assert source(kernel(TWO_PHASES), {**STOCK, **ON}) == source(kernel(TWO_PHASES))
+
+
+@pytest.mark.filterwarnings("ignore:build is deprecated")
+@pytest.mark.parametrize("build", [tvm.build, tvm.tirx.build, lambda *a: tvm.compile(*a).mod])
+def test_every_way_to_build(build):
+    with PassContext(config=ON):
+        assert "buf_shmem" in build(kernel(TWO_PHASES), TARGET).imports[0].inspect_source()
+
+
+def test_the_innermost_context_decides():
+    def is_merged():
+        return "buf_shmem" in tvm.tirx.build(func, TARGET).imports[0].inspect_source()
+
+    func = kernel(TWO_PHASES)
+    with PassContext(config=ON):
+        with PassContext():
+            assert not is_merged()
+        assert is_merged()
+    assert not is_merged()
+
+
+def test_threads_have_their_own_flags():
+    func = kernel(TWO_PHASES)
+    configs = [ON, {}, config(scope="dynamic")] * 8
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda each: source(func, each), configs))
+    assert together == [source(func, each) for each in configs[:3]] * 8
+    assert len(set(together)) == 3
+
+
+def test_a_context_keeps_all_that_it_was_given():
+    seen = []
+
+    @tvm.ir.instrument.pass_instrument
+    class Recorder:
+        def run_before_pass(self, _, info):
+            seen.append(info.name)
+
+    given = {**config(limit_bytes=999), "tirx.UnrollLoop": {"auto_max_step": 4}}
+    with PassContext(3, ["x"], ["y"], [Recorder()], given) as context:
+        tvm.tirx.build(kernel(TWO_PHASES), TARGET)
+    assert (context.opt_level, *context.required_pass, *context.disabled_pass) == (3, "x", "y")
+    assert context.config[OPTIONS]["limit_bytes"] == 999
+    assert context.config["tirx.UnrollLoop"].auto_max_step == 4
+    assert "tir.MergeSharedMemory" in seen
+    assert PassContext(config=context.config).config[FLAG] is True
+    assert {FLAG, OPTIONS, *STOCK} <= set(PassContext.list_configs())
+
+
+@pytest.mark.parametrize(
+    ("given", "error", "words"),
+    [
+        ({FLAG: "yes"}, TypeError, "must be True or False"),
+        ({OPTIONS: "static"}, TypeError, "must be a dict"),
+        (config(scop="static"), ValueError, "Did you mean 'scope'"),
+        (config(scope="dynamc"), ValueError, "Did you mean 'dynamic'"),
+        (config(scope=1), TypeError, "scope must be a string"),
+        (config(limit_bytes="48K"), TypeError, "limit_bytes must be an integer"),
+        (config(limit_bytes=True), TypeError, "limit_bytes must be an integer"),
+        (config(limit_bytes=0), ValueError, "must be positive"),
+        ({"tir.merge_static_shmem": True}, AttributeError, f"Did you mean '{FLAG}'"),
+        ({**ON, "tirx.nonsense": True}, AttributeError, "tirx.nonsense"),
+        ({**ON, "tirx.disable_vectorize": "yes"}, AttributeError, "disable_vectorize"),
+    ],
+)
+def test_a_wrong_config_is_refused_at_once(given, error, words):
+    with pytest.raises(error, match=words):
+        PassContext(config=given)
+
+
+@pytest.mark.parametrize(("module", "version"), [(tvm, "0.26.0"), (tvm_ffi, "0.1.16")])
+def test_an_unsupported_version_is_refused_only_with_the_flag(module, version, monkeypatch):
+    monkeypatch.setattr(module, "__version__", version)
+    PassContext(config={FLAG: False})
+    with pytest.raises(RuntimeError, match=f"but {version} is installed"):
+        PassContext(config=ON)
+
+
+def test_an_unsupported_version_does_not_break_importing_tvm():
+    program = """
+        import warnings, tvm_ffi
+        warnings.simplefilter("error", UserWarning)
+        tvm_ffi.__version__ = "0.1.16"
+        import tvm
+        print(tvm.transform.PassContext(opt_level=1).opt_level)
+    """
+    assert python(program) == "1"

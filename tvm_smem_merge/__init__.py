@@ -1,0 +1,28 @@
+"""Packs each GPU kernel's shared buffers into one pool, under ``tir.merge_static_smem``.
+
+TVM imports this package while it is itself being imported, so the public names load lazily.
+"""
+
+import sys
+from importlib import import_module
+
+_HOMES = {
+    "MergeSharedMemory": ".transform",
+    "SharedMemoryLimitError": ".errors",
+}
+__all__ = ["MergeSharedMemory", "SharedMemoryLimitError"]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+# TVM's autoloading may be off, or this may be a checkout that was never installed.
+if hasattr(sys.modules.get("tvm"), "compile"):
+    import_module(".plugin", __name__).install()

@@ -1,0 +1,80 @@
+"""How many bytes a kernel may have, how many are worth a barrier, and where its pool lives."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from .devices import Device
+from .errors import SharedMemoryLimitError
+from .options import Options
+from .planner.model import Kernel, Plan
+
+NOT_WORTH_A_BARRIER = 64
+
+
+@dataclass(frozen=True)
+class Budget:
+    """``has_dynamic``: one of the kernel's buffers was declared dynamic."""
+
+    device: Device
+    options: Options
+    threads: int | None
+    has_dynamic: bool
+
+    @property
+    def limit(self) -> int:
+        limit = self.options.limit_bytes or self.device.limit
+        return min(limit, self.device.static_limit) if self.options.scope == "static" else limit
+
+    def blocks_per_sm(self, size: int) -> int | None:
+        multiprocessor = self.device.multiprocessor
+        return multiprocessor.blocks(size, self.threads) if multiprocessor else None
+
+    def tolerated(self, smallest: int) -> int:
+        """Return the largest pool that is as good as one of ``smallest`` bytes."""
+        most = smallest + NOT_WORTH_A_BARRIER
+        if self.options.policy == "occupancy":
+            multiprocessor, blocks = self.device.multiprocessor, self.blocks_per_sm(smallest)
+            most = multiprocessor.room(blocks) if multiprocessor and blocks else self.limit
+        elif smallest <= self.device.static_limit:
+            most = min(most, self.device.static_limit)
+        return max(smallest, min(most, self.limit))
+
+    def is_dynamic(self, kernel: Kernel, plan: Plan) -> bool:
+        if self.options.scope == "auto":
+            return self.has_dynamic or kernel.symbolic or plan.size > self.device.static_limit
+        if self.options.scope == "static" and kernel.symbolic:
+            name = next(buffer.name for buffer in kernel.buffers if buffer.symbolic)
+            raise ValueError(
+                f"kernel {kernel.name!r} cannot have a static pool: {name!r} has a symbolic size"
+            )
+        return self.options.scope == "dynamic"
+
+    def require_fit(self, kernel: Kernel, plan: Plan) -> None:
+        """Symbolic sizes are known only at launch, so they count as nothing here."""
+        peak = [kernel.buffers[i] for i in plan.peak if not kernel.buffers[i].symbolic]
+        size = plan.size
+        if kernel.symbolic:
+            placed = zip(kernel.buffers, plan.offsets, strict=True)
+            size = max((offset + b.size for b, offset in placed if not b.symbolic), default=0)
+        if size <= self.limit:
+            return
+        lines = [
+            f"kernel {kernel.name!r} needs {size:,} bytes of shared memory, "
+            f"{size - self.limit:,} over the limit of {self.limit:,} ({self._source()}).",
+            "Live together at the peak:",
+            *(f"  {buffer.name}: {buffer.size:,} bytes" for buffer in peak),
+        ]
+        raise SharedMemoryLimitError("\n".join(lines))
+
+    def _source(self) -> str:
+        if self.limit == self.options.limit_bytes:
+            return "set by limit_bytes"
+        if self.options.scope == "static":
+            return 'the most that can be static, and scope is "static"'
+        if not self.device.known:
+            return (
+                f"assumed for {self.device.name}, which is unknown or was guessed: "
+                'pass the target\'s arch, such as "sm_80", or set limit_bytes'
+            )
+        return f"the most for a block on {self.device.name}"

@@ -1,0 +1,17 @@
+"""What the pass raises, and what it warns with."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class SharedMemoryLimitError(RuntimeError):
+    """A kernel's pool does not fit. The message lists the buffers that are live at the peak."""
+
+
+class MergeWarning(UserWarning):
+    """A kernel was built, but not as the options asked."""
+
+
+def nearest(name: object, valid: Iterable[str]) -> str:
+    """Return the valid name that is most like ``name``."""
+    return get_close_matches(str(name), list(valid), n=1, cutoff=0)[0]

@@ -1,0 +1,53 @@
+"""Lowers a module exactly as a build would, and stops before code generation."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+from tvm import tirx
+
+from . import plugin
+
+plugin.install()
+
+
+def as_target(target: Any) -> Any:
+    """Take whatever TVM takes, and also a bare architecture, such as "sm_80"."""
+    if isinstance(target, str) and re.fullmatch(r"sm_\d+[af]?", target):
+        target = {"kind": "cuda", "arch": target}
+    return tvm.target.Target(target)
+
+
+def as_module(mod: Any) -> Any:
+    if isinstance(mod, tvm.s_tir.Schedule):
+        return mod.mod
+    if isinstance(mod, tirx.PrimFunc):
+        return tvm.IRModule.from_expr(mod)
+    if not isinstance(mod, tvm.IRModule):
+        raise TypeError(f"expected a PrimFunc, an IRModule or a Schedule, not {type(mod).__name__}")
+    return mod
+
+
+def lower(mod: Any, target: Any, config: Mapping[str, Any] | None = None) -> Any:
+    """Return the host functions and their kernels. ``config`` adds to the current context's."""
+    target, outer = as_target(target), tvm.transform.PassContext.current()
+    host = target.host or tvm.target.Target("llvm" if tvm.runtime.enabled("llvm") else "c")
+    # Entering a context sets up its instruments again, so the outer ones are left out.
+    with tvm.transform.PassContext(
+        outer.opt_level,
+        outer.required_pass,
+        outer.disabled_pass,
+        config={**outer.config, **(config or {})},
+    ):
+        pipeline, _, _ = tirx.get_tir_pipeline("default")
+        return pipeline(tirx.transform.BindTarget(target.with_host(host))(as_module(mod)))
+
+
+def device_functions(lowered: Any) -> dict[str, Any]:
+    """Return the kernels of a lowered module by name."""
+    launch = tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH
+    functions = sorted(lowered.functions.items(), key=lambda pair: pair[0].name_hint)
+    return {var.name_hint: f for var, f in functions if f.attrs.get("calling_conv") == launch}

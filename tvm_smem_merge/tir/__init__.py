@@ -1,0 +1,1 @@
+"""All that knows TVM's IR nodes: reading a kernel into the planner's model, and rewriting it."""

@@ -1,0 +1,193 @@
+"""Index expressions with their bindings expanded, so that they can be compared and evaluated."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+from tvm import ir, tirx
+
+from . import intrinsics
+from .outline import Definition, LaunchVariable, LoopVariable, Offset
+from .tree import Expr, Var
+
+_BINARY: dict[type, Callable[[Any, Any], Any]] = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.FloorDiv: np.floor_divide,
+    tirx.FloorMod: np.mod,
+    tirx.Div: lambda a, b: np.floor_divide(a - np.fmod(a, b), b),
+    tirx.Mod: np.fmod,
+    tirx.Min: np.minimum,
+    tirx.Max: np.maximum,
+    tirx.LShift: np.left_shift,
+    tirx.RShift: np.right_shift,
+    tirx.BitwiseAnd: operator.and_,
+    tirx.BitwiseOr: operator.or_,
+    tirx.BitwiseXor: operator.xor,
+    tirx.EQ: np.equal,
+    tirx.NE: np.not_equal,
+    tirx.LT: np.less,
+    tirx.LE: np.less_equal,
+    tirx.GT: np.greater,
+    tirx.GE: np.greater_equal,
+    tirx.And: np.logical_and,
+    tirx.Or: np.logical_or,
+}
+# Other types wrap or round in ways that evaluation does not copy.
+_EXACT_TYPES = ("int32", "int64", "bool")
+
+
+def _widen(value: Any) -> Any:
+    return np.asarray(value, np.int64)
+
+
+class Formula:
+    """An operation on formulas, a constant, or a variable. Equal formulas are one object.
+
+    ``uniform``: all threads that evaluate it together agree. ``variables``: those that it uses,
+    and that their ranges use. A variable with ``values`` takes each of them.
+    ``exact``: it can be evaluated, given its variables.
+    """
+
+    __slots__ = ("args", "depth", "exact", "op", "uniform", "values", "variables")
+
+    def __init__(self, op: Any, args: tuple[Formula, ...] = ()) -> None:
+        self.op, self.args = op, args
+        self.uniform: bool = all(arg.uniform for arg in args)
+        self.exact: bool = not isinstance(op, str | tuple) and all(arg.exact for arg in args)
+        self.variables: frozenset[Formula] = frozenset().union(*(arg.variables for arg in args))
+        self.values: range | None = None
+        self.depth: int | None = None
+        """For a loop's variable, the number of loops around that loop; -1 for an unknown value."""
+
+    @property
+    def constant(self) -> int | None:
+        return self.op if isinstance(self.op, int) else None
+
+    def evaluate(self, known: dict[Formula, Any]) -> Any:
+        """Return the value, given arrays for the variables. ``known`` gains all the parts."""
+        if self not in known:
+            arguments = (arg.evaluate(known) for arg in self.args)
+            known[self] = self.op if isinstance(self.op, int) else self.op(*arguments)
+        return known[self]
+
+
+class Formulas:
+    """Translates one kernel's expressions."""
+
+    def __init__(self, definitions: Mapping[Var, Definition]) -> None:
+        self._definitions = definitions
+        self._made: dict[Hashable, Formula] = {}
+        self._variables: dict[Var, Formula] = {}
+
+    def make(self, op: Any, *args: Formula) -> Formula:
+        """``op`` is an integer, a function, or a name for something that cannot be evaluated."""
+        if (op, args) not in self._made:
+            self._made[op, args] = Formula(op, args)
+        return self._made[op, args]
+
+    def lane(self, axis: str, count: int) -> Formula:
+        """Return a variable for the parts of one access: a vector's lanes or a tile's rows."""
+        return self._variable((axis, count), values=range(count), uniform=True)
+
+    def offset(self, terms: Offset) -> Formula:
+        total = self.make(0)
+        for count, unit in terms:
+            scaled = self.make(operator.mul, self.of(count), self.make(unit))
+            total = self.make(operator.add, total, scaled)
+        return total
+
+    def of(self, expr: Expr) -> Formula:
+        if binary := _BINARY.get(type(expr)):
+            return self.make(binary, self.of(expr.a), self.of(expr.b))
+        match expr:
+            case ir.Var():
+                if expr not in self._variables:
+                    self._variables[expr] = self._typed(expr, self._defined(expr))
+                return self._variables[expr]
+            case tirx.IntImm():
+                return self._typed(expr, self.make(expr.value))
+            case tirx.FloatImm():
+                return self.make((str(expr.ty.dtype), expr.value))
+            case tirx.Cast():
+                value, dtype = self.of(expr.value), str(expr.ty.dtype).split("x")[0]
+                if dtype == "bool":
+                    return self.make(np.not_equal, value, self.make(0))
+                return self._typed(expr, self.make(_widen, value))
+            case tirx.Not():
+                return self.make(np.logical_not, self.of(expr.a))
+            case tirx.Broadcast():
+                return self.of(expr.value)
+            case tirx.Ramp() if isinstance(expr.lanes, tirx.IntImm):
+                step = self.make(
+                    operator.mul, self.lane("lane", expr.lanes.value), self.of(expr.stride)
+                )
+                return self.make(operator.add, self.of(expr.base), step)
+            case tirx.Select():
+                parts = expr.condition, expr.true_value, expr.false_value
+                return self.make(np.where, *map(self.of, parts))
+            case ir.Call():
+                return self._call(intrinsics.name_of(expr), expr.args)
+        return self.unknown()
+
+    def _call(self, name: str, args: Any) -> Formula:
+        if name == "prim.likely":
+            return self.of(args[0])
+        if name == "prim.if_then_else":
+            return self.make(np.where, *map(self.of, args))
+        if name == "tirx.tvm_thread_invariant":
+            inner = self.of(args[0])
+            return inner if inner.uniform else self.unknown(uniform=True)
+        return self.unknown()
+
+    def _typed(self, expr: Expr, value: Formula) -> Formula:
+        dtype = str(getattr(expr.ty, "dtype", "handle"))
+        return value if dtype.startswith(_EXACT_TYPES) else self.make(dtype, value)
+
+    def _defined(self, var: Var) -> Formula:
+        if var not in self._definitions:  # a parameter, or a value of the host's
+            return self._variable(("parameter", len(self._made)), uniform=True)
+        match self._definitions[var]:
+            case None:
+                return self.unknown()
+            case LaunchVariable(tag, extent):
+                if tag.startswith("blockIdx"):
+                    return self._variable(tag, uniform=True)
+                count = extent.value if isinstance(extent, tirx.IntImm) else None
+                values = range(count) if count and tag.startswith("threadIdx") else None
+                return self._variable(tag, values=values, uniform=count == 1)
+            case LoopVariable(loop, depth):
+                step = self.make(1) if loop.step is None else self.of(loop.step)
+                return self._loop(depth, self.of(loop.min), self.of(loop.extent), step)
+            case value:
+                return self.of(value)
+
+    def _loop(self, depth: int, first: Formula, extent: Formula, step: Formula) -> Formula:
+        """Loops of one range at one depth share a variable, so that their sweeps compare equal."""
+        low, count, stride = first.constant, extent.constant, step.constant
+        values = None
+        if low is not None and count is not None and stride:
+            values = range(low, low + count, stride)
+        uniform = first.uniform and step.uniform
+        return self._variable(("loop", depth), (first, extent, step), values, uniform, depth)
+
+    def unknown(self, uniform: bool = False) -> Formula:
+        return self._variable(("unknown", len(self._made)), uniform=uniform, depth=-1)
+
+    def _variable(
+        self,
+        name: Hashable,
+        args: tuple[Formula, ...] = (),
+        values: range | None = None,
+        uniform: bool = False,
+        depth: int | None = None,
+    ) -> Formula:
+        variable = self.make(name, *args)
+        variable.values, variable.exact = values, values is not None
+        variable.uniform, variable.depth = uniform, depth
+        variable.variables |= {variable}
+        return variable

@@ -1,0 +1,149 @@
+"""What TVM's intrinsics do to the pointers that they are handed, and to synchronisation."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tvm import ir, tirx
+
+from ..planner import model
+from .outline import Item, Kind
+from .tree import Expr, Path
+
+# What a buffer had before it was pooled, which foreign code may rely on.
+STOCK_ALIGNMENT = 64
+
+
+@dataclass(frozen=True)
+class Use:
+    """What a call does through one pointer. ``skip`` and ``stride`` count elements.
+
+    A call with a ``width`` is sure to touch that many bytes on each of ``rows`` rows.
+    ``pins`` says why it may go on using the pointer after it returns.
+    """
+
+    kinds: tuple[Kind, ...]
+    alignment: int = 1
+    width: int = 0
+    skip: Expr = None
+    rows: int = 1
+    stride: Expr = None
+    pins: str = ""
+
+
+_UPDATES: tuple[Kind, ...] = ("read", "write")
+_Rule = Callable[[Sequence[Expr], int], Use]
+"""Given the call's arguments and the bytes in an element, or 0 if they are not known."""
+
+
+def _fragment(kind: Kind) -> _Rule:
+    def rule(args: Sequence[Expr], element: int) -> Use:
+        m, n, k = (size.value for size in args[1:4])
+        shapes = {"wmma.matrix_a": (m, k), "wmma.matrix_b": (k, n)}
+        rows, columns = shapes.get(args[0].ty.storage_scope, (m, n))
+        if args[7].value == "col_major":
+            rows, columns = columns, rows
+        return Use((kind,), 32, columns * element, rows=rows, stride=args[6])
+
+    return rule
+
+
+def _ldmatrix(args: Sequence[Expr], element: int) -> Use:
+    # For other element sizes TVM may gather single elements instead.
+    return Use(("read",), 16, 16 if element == 2 else 0, skip=args[6])
+
+
+def _raw_copy(args: Sequence[Expr], element: int) -> Use:
+    return Use(("copy",), args[4].value, args[4].value, skip=args[1])
+
+
+def _ptx_copy(args: Sequence[Expr], element: int) -> Use:
+    return Use(("copy",), 16)
+
+
+def _plain(kinds: tuple[Kind, ...], alignment: int = 1) -> _Rule:
+    return lambda args, element: Use(kinds, alignment)
+
+
+_RULES: dict[str, _Rule] = {
+    "tirx.tvm_load_matrix_sync": _fragment("read"),
+    "tirx.tvm_store_matrix_sync": _fragment("write"),
+    "tirx.ptx_legacy.ldmatrix": _ldmatrix,
+    "tirx.s_tir.cp_async_raw": _raw_copy,
+    **{
+        f"tirx.ptx.cp_async_{cache}{form}": _ptx_copy
+        for cache in ("ca", "cg")
+        for form in ("", "_src_size", "_ignore_src")
+    },
+    "tirx.ptx.ldmatrix": _plain(("read",), 16),
+    "tirx.ptx.stmatrix": _plain(("write",), 16),
+    "tirx.ptx.ld": _plain(("read",), 16),
+    "tirx.ptx.st": _plain(("write",), 16),
+    "tirx.mma_store": _plain(("write",), 16),
+    "tirx.mma_store_legacy": _plain(("write",), 16),
+    "tirx.simdgroup_load": _plain(("read",), 16),
+    "tirx.simdgroup_store": _plain(("write",), 16),
+    "tirx.masked_load": _plain(("read",), 16),
+    "tirx.masked_store": _plain(("write",), 16),
+    "tirx.atomic_add": _plain(_UPDATES),
+    "tirx.cuda.atomic_add": _plain(_UPDATES),
+    "tirx.cuda.atomic_cas": _plain(_UPDATES),
+}
+_FOREIGN = {"tirx.call_extern", "tirx.call_pure_extern", "tirx.cuda.func_call", ""}
+_OUTLIVES_THE_CALL = re.compile("async|mbarrier|wgmma|tcgen05|cvta|tma", re.IGNORECASE)
+_NEEDS_SWIZZLE_ALIGNMENT = re.compile("bulk|wgmma|tcgen05")
+_SYNCS_PART_OF_A_BLOCK = re.compile(
+    r"mbarrier|\bbar(rier)?[._](sync|arrive|red|cluster)|warpgroup_sync|cluster_sync|wait_until"
+)
+_JUMPS = {
+    "tirx.break_loop": "break",
+    "tirx.continue_loop": "continue",
+    "tirx.thread_return": "return",
+}
+
+
+def name_of(call: Expr) -> str:
+    """Return the intrinsic's name, or nothing for a call of another function."""
+    return call.op.name if isinstance(call.op, ir.Op) else ""
+
+
+def use_of(name: str, args: Sequence[Expr], element: int, result_is_used: bool) -> Use:
+    if name in _RULES:
+        return _RULES[name](args, element)
+    if name not in _FOREIGN:
+        alignment = 1024 if _NEEDS_SWIZZLE_ALIGNMENT.search(name) else STOCK_ALIGNMENT
+        return Use(_UPDATES, alignment, pins=f"its pointer is handed to {name}")
+    texts = _texts(args) or ["a function"]
+    if texts[0].startswith("atomic"):
+        return Use(_UPDATES)
+    # The result may be the pointer in another form.
+    if result_is_used or _OUTLIVES_THE_CALL.search(" ".join(texts)):
+        return Use(_UPDATES, STOCK_ALIGNMENT, pins=f"its pointer escapes through {texts[0]}")
+    return Use(_UPDATES, STOCK_ALIGNMENT)
+
+
+def syncs_part_of_a_block(name: str, args: Sequence[Expr]) -> bool:
+    words = " ".join(_texts(args)) if name in _FOREIGN else name
+    return bool(_SYNCS_PART_OF_A_BLOCK.search(words))
+
+
+def control_items(name: str, args: Sequence[Expr], path: Path) -> list[Item]:
+    """Return what a call that stands alone means for control and synchronisation, if anything."""
+    match name:
+        case "tirx.tvm_storage_sync" if args[0].value.startswith("shared"):
+            return [Item(path, event=model.Barrier())]
+        case "tirx.cuda.cta_sync":
+            return [Item(path, event=model.Barrier())]
+        case "tirx.ptx.cp_async_commit_group":
+            return [Item(path, event=model.Commit())]
+        case "tirx.ptx.cp_async_wait_group" if isinstance(args[0], tirx.IntImm):
+            return [Item(path, event=model.Wait(args[0].value))]
+        case "tirx.ptx.cp_async_wait_all":
+            return [Item(path, event=model.Commit()), Item(path, event=model.Wait(0))]
+    return [Item(path, jump=_JUMPS[name])] if name in _JUMPS else []  # type: ignore[arg-type]
+
+
+def _texts(args: Sequence[Expr]) -> list[str]:
+    return [arg.value for arg in args if isinstance(arg, ir.StringImm)]

@@ -1,0 +1,68 @@
+"""Keeps StorageRewrite from laying shared buffers over each other, and from nothing else.
+
+Each is moved to the top of its kernel, and mentioned there and at the end. To StorageRewrite all
+are then live throughout. The move also keeps UnrollLoop from cloning one that carries a value.
+"""
+
+from __future__ import annotations
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from . import tree
+from .intrinsics import name_of
+from .sizes import element_count, is_symbolic
+from .tree import Expr, Stmt, Var
+
+_MARK = "tvm_smem_merge.keep_alive"
+
+
+def shielded(kernel: Stmt) -> Stmt:
+    allocations: dict[Var, Stmt] = {}
+    addressed: set[Var] = set()
+
+    def lift(allocation: Stmt) -> Stmt:
+        if not tree.is_shared(allocation.buffer):
+            return allocation
+        allocations[allocation.buffer] = allocation
+        return tirx.Evaluate(0)
+
+    def note_address(call: Expr) -> Expr:
+        if name_of(call) == "tirx.buffer_data":
+            addressed.add(call.args[0])
+        return call
+
+    body = tvm_ffi.structural_map(kernel.body, [(tirx.AllocBuffer, lift), (ir.Call, note_address)])
+    if not allocations:
+        return kernel
+    # A bare mention lets StorageRewrite give a buffer a vector type, as it would have anyway.
+    # An element's address stops that where it would spoil offsets, or bloat viewed int4 eightfold.
+    mentions = [_first_element(buffer) if buffer in addressed else buffer for buffer in allocations]
+    mark = ir.Call("tirx.call_extern", [ir.StringImm(_MARK), *mentions], ret_ty="int32")
+    # Two statement objects, as StorageRewrite tells statements apart by identity.
+    body = tree.sequence([*allocations.values(), tirx.Evaluate(mark), body, tirx.Evaluate(mark)])
+    if resized := {old: _at_its_largest(old, kernel) for old in allocations if is_symbolic(old)}:
+        body = tvm_ffi.structural_map(body, (ir.Var, lambda var: resized.get(var, var)))
+    return tree.with_children(kernel, [body])
+
+
+def unshielded(body: Stmt) -> Stmt:
+    def drop_mark(stmt: Stmt) -> Stmt:
+        call = stmt.value
+        is_extern = isinstance(call, ir.Call) and name_of(call) == "tirx.call_extern"
+        return tirx.Evaluate(0) if is_extern and call.args[0].value == _MARK else stmt
+
+    return tvm_ffi.structural_map(body, (tirx.Evaluate, drop_mark))
+
+
+def _first_element(buffer: Var) -> Expr:
+    return tirx.address_of(tirx.BufferLoad(buffer, [0] * len(buffer.ty.shape)))
+
+
+def _at_its_largest(buffer: Var, kernel: Stmt) -> Var:
+    """Return a stand-in whose size is valid at the top of the kernel."""
+    count, kind = element_count(buffer, kernel), buffer.ty
+    scope, alignment = kind.storage_scope, kind.data_alignment
+    return tirx.decl_buffer(
+        count, kind.dtype, buffer.name, scope=scope, data_alignment=alignment, layout=None
+    )

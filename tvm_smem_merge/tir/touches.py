@@ -1,0 +1,170 @@
+"""Finds what an expression does to shared buffers, following views and pointers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tvm import ir
+
+from . import intrinsics
+from .outline import Allocation, Kind, Offset, Region, Touch
+from .sizes import element_bits, natural_alignment
+from .tree import Expr, Var
+
+
+@dataclass(frozen=True)
+class Pointer:
+    """An address in a shared buffer. ``element`` is the bytes that it points at, or 0."""
+
+    buffer: int
+    offset: Offset | None = ()
+    element: int = 0
+
+    def moved(self, count: Expr, unit: int) -> Pointer:
+        known = self.offset is not None and unit
+        return replace(self, offset=(*(self.offset or ()), (count, unit)) if known else None)
+
+
+def whole_bytes(dtype: Any) -> int:
+    """Return the bytes in a scalar or vector, or 0 if its lanes do not start on bytes."""
+    return element_bits(dtype) // 8 if dtype.bits >= 8 and dtype.lanes != 3 else 0
+
+
+class Toucher:
+    """Collects touches as ``visit`` calls it back for each load, call and variable."""
+
+    def __init__(self, allocations: list[Allocation]) -> None:
+        self.allocations = allocations
+        self.pointers: dict[Var, Pointer] = {}
+        self.visit: Callable[[Any], None]
+        self._touches: list[Touch] = []
+        self._partial_sync = False
+
+    def callbacks(self) -> list[tuple[type, Callable[..., None]]]:
+        return [(ir.TensorLoad, self._load), (ir.Call, self._call), (ir.Var, self._variable)]
+
+    def take(self) -> tuple[tuple[Touch, ...], bool]:
+        """Return the touches since the last call, and whether part of the block synchronised."""
+        found = tuple(self._touches), self._partial_sync
+        self._touches, self._partial_sync = [], False
+        return found
+
+    def access(self, buffer: Var, indices: Any, value: Expr, kind: Kind) -> None:
+        """Note a load or store of ``value``. Its indices are visited too."""
+        self.visit(indices)
+        if (pointer := self.pointers.get(buffer)) is None:
+            return
+        start = self._element(pointer, indices).offset
+        region = None if start is None else Region(start, pointer.element)
+        self._touch(Touch(pointer.buffer, kind, region), natural_alignment(value.ty.dtype))
+
+    def name(self, var: Var, value: Expr, dtype: Any = None) -> Pointer | None:
+        """Visit ``value``. If it is a pointer into shared memory, ``var`` now stands for it."""
+        pointer = self._pointer(value)
+        if pointer is None:
+            self.visit(value)
+            return None
+        if dtype is not None:
+            pointer = replace(pointer, element=whole_bytes(dtype))
+            self._align(pointer.buffer, natural_alignment(dtype))
+        if self.pointers.setdefault(var, pointer) is not pointer:
+            self._rebound(var, pointer)
+        return pointer
+
+    def call(self, name: str, args: list[Expr], result_is_used: bool) -> None:
+        self._partial_sync |= intrinsics.syncs_part_of_a_block(name, args)
+        for arg in args:
+            if (pointer := self._pointer(arg)) is None:
+                self.visit(arg)
+                continue
+            use = intrinsics.use_of(name, args, pointer.element, result_is_used)
+            if use.skip is not None:
+                pointer = pointer.moved(use.skip, pointer.element)
+            region = None
+            if use.width and pointer.offset is not None:
+                pitch = ((use.stride, pointer.element),) if use.rows > 1 else ()
+                region = Region(pointer.offset, use.width, use.rows, pitch)
+            for kind in use.kinds:
+                self._touch(Touch(pointer.buffer, kind, region), use.alignment)
+            self._pin(pointer.buffer, use.pins)
+
+    def _rebound(self, var: Var, pointer: Pointer) -> None:
+        """A name with two meanings: its offset is unknown, and so maybe is its buffer."""
+        earlier = self.pointers[var]
+        self.pointers[var] = replace(pointer, offset=None) if pointer.offset else pointer
+        if earlier.buffer != pointer.buffer:
+            self._escape(earlier)
+            self._escape(pointer)
+
+    def _load(self, load: Expr, _: Any) -> None:
+        self.access(load.source, load.indices, load, "read")
+
+    def _call(self, call: Expr, _: Any) -> None:
+        if pointer := self._pointer(call):
+            self._escape(pointer)
+        else:
+            self.call(intrinsics.name_of(call), list(call.args), result_is_used=True)
+
+    def _variable(self, var: Var, _: Any) -> None:
+        if pointer := self.pointers.get(var):
+            self._escape(pointer)
+
+    def _pointer(self, expr: Expr) -> Pointer | None:
+        """Return the shared address that ``expr`` is. If it is one, its parts are visited."""
+        if isinstance(expr, ir.Var):
+            pointer = self.pointers.get(expr)
+            if pointer:
+                self.allocations[pointer.buffer].addressed = True
+            return pointer
+        if not isinstance(expr, ir.Call):
+            return None
+        args = expr.args
+        match intrinsics.name_of(expr):
+            case "tirx.buffer_data":
+                pointer = self._pointer(args[0])
+                scalar = pointer and args[0].ty.dtype.dtype.lanes == 1
+                return replace(pointer, element=0) if pointer and not scalar else pointer
+            case "tirx.address_of" if isinstance(args[0], ir.TensorLoad):
+                if pointer := self.pointers.get(args[0].source):
+                    self.visit(args[0].indices)
+                    return self._element(pointer, args[0].indices)
+            case "tirx.tvm_access_ptr":
+                if pointer := self._pointer(args[1]):
+                    self.visit(args[2])
+                    dtype = args[0].ty.dtype
+                    self._align(pointer.buffer, natural_alignment(dtype))
+                    element = whole_bytes(dtype) if dtype.lanes == 1 else 0
+                    return replace(pointer.moved(args[2], element), element=element)
+            case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset":
+                if pointer := self._pointer(args[0]):
+                    self.visit(args[1])
+                    return replace(pointer.moved(args[1], 1), element=0)
+            case "tirx.cuda.cvta_generic_to_shared":
+                return self._pointer(args[0])
+            case "tirx.reinterpret" if isinstance(expr.ty, ir.PointerType):
+                if pointer := self._pointer(args[0]):
+                    return replace(pointer, element=0)
+        return None
+
+    def _element(self, pointer: Pointer, indices: Any) -> Pointer:
+        return pointer.moved(indices[0], pointer.element if len(indices) == 1 else 0)
+
+    def _touch(self, touch: Touch, alignment: int) -> None:
+        self._touches.append(touch)
+        self.allocations[touch.buffer].used = True
+        self._align(touch.buffer, alignment)
+
+    def _align(self, buffer: int, alignment: int) -> None:
+        allocation = self.allocations[buffer]
+        allocation.alignment = max(allocation.alignment, alignment)
+
+    def _pin(self, buffer: int, reason: str) -> None:
+        allocation = self.allocations[buffer]
+        allocation.pinned = allocation.pinned or reason
+
+    def _escape(self, pointer: Pointer) -> None:
+        self._pin(pointer.buffer, "its pointer escapes")
+        self._touch(Touch(pointer.buffer, "read"), intrinsics.STOCK_ALIGNMENT)
+        self._touch(Touch(pointer.buffer, "write"), intrinsics.STOCK_ALIGNMENT)
