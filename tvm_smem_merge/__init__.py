@@ -7,10 +7,12 @@ import sys
 from importlib import import_module
 
 _HOMES = {
+    "CheckError": ".errors",
+    "check": ".simulate.check",
     "MergeSharedMemory": ".transform",
     "SharedMemoryLimitError": ".errors",
 }
-__all__ = ["MergeSharedMemory", "SharedMemoryLimitError"]
+__all__ = ["CheckError", "MergeSharedMemory", "SharedMemoryLimitError", "check"]
 
 
 def __getattr__(name: str) -> object:

@@ -41,14 +41,16 @@ class Budget:
         return max(smallest, min(most, self.limit))
 
     def is_dynamic(self, kernel: Kernel, plan: Plan) -> bool:
-        if self.options.scope == "auto":
-            return self.has_dynamic or kernel.symbolic or plan.size > self.device.static_limit
-        if self.options.scope == "static" and kernel.symbolic:
+        scope, possible = self.options.scope, self.device.backend.has_dynamic
+        if scope == "dynamic" and not possible:
+            raise ValueError(f'scope is "dynamic", but {self.device.name} has only static pools')
+        if kernel.symbolic and (scope == "static" or not possible):
             name = next(buffer.name for buffer in kernel.buffers if buffer.symbolic)
             raise ValueError(
-                f"kernel {kernel.name!r} cannot have a static pool: {name!r} has a symbolic size"
+                f"kernel {kernel.name!r} must have a static pool, but {name!r} has a symbolic size"
             )
-        return self.options.scope == "dynamic"
+        wanted = self.has_dynamic or kernel.symbolic or plan.size > self.device.static_limit
+        return scope == "dynamic" or (scope == "auto" and possible and wanted)
 
     def require_fit(self, kernel: Kernel, plan: Plan) -> None:
         """Symbolic sizes are known only at launch, so they count as nothing here."""

@@ -33,16 +33,32 @@ class Multiprocessor:
 
 
 @dataclass(frozen=True)
+class Backend:
+    """What a code generator can do with a pool.
+
+    One that declares no alignment gets a pool of vectors, at most ``widest_word`` bytes each.
+    """
+
+    has_dynamic: bool
+    widest_word: int = 1
+
+
+@dataclass(frozen=True)
 class Device:
     """``limit`` is the most that a block may use; past ``static_limit`` it must be dynamic."""
 
     name: str
+    backend: Backend
     limit: int
     static_limit: int
     multiprocessor: Multiprocessor | None = None
     known: bool = True
 
 
+BACKENDS = {
+    "cuda": Backend(has_dynamic=True),
+    "opencl": Backend(has_dynamic=False, widest_word=64),
+}
 _CUDA_STATIC_LIMIT = 48 * KIB
 _CUDA = {
     "sm_70": Multiprocessor(96 * KIB, 256, 0, 32, 2048),
@@ -56,9 +72,15 @@ _CUDA = {
 }
 
 
-def cuda_device(attributes: Mapping[str, Any]) -> Device:
-    """A target's ``max_shared_memory_per_block`` is only the static limit, so it is not read."""
+def device(kind: str, attributes: Mapping[str, Any]) -> Device | None:
+    """Return the device of a target, or None if we do not serve its kind."""
+    if kind not in BACKENDS:
+        return None
+    if kind != "cuda":
+        limit = int(attributes["max_shared_memory_per_block"])
+        return Device(kind, BACKENDS[kind], limit, limit)
+    # Here max_shared_memory_per_block is usually the static limit, so it is not read.
     arch = str(attributes.get("arch", ""))
-    multiprocessor = _CUDA.get(re.sub("[af]$", "", arch))
-    limit = multiprocessor.room(1) if multiprocessor else _CUDA_STATIC_LIMIT
-    return Device(arch, limit, _CUDA_STATIC_LIMIT, multiprocessor, multiprocessor is not None)
+    sm = _CUDA.get(re.sub("[af]$", "", arch))
+    limit = sm.room(1) if sm else _CUDA_STATIC_LIMIT
+    return Device(arch, BACKENDS[kind], limit, _CUDA_STATIC_LIMIT, sm, known=sm is not None)

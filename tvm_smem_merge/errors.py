@@ -8,6 +8,10 @@ class SharedMemoryLimitError(RuntimeError):
     """A kernel's pool does not fit. The message lists the buffers that are live at the peak."""
 
 
+class CheckError(RuntimeError):
+    """``check`` can give no verdict: it met something that it does not model, or ran too long."""
+
+
 class MergeWarning(UserWarning):
     """A kernel was built, but not as the options asked."""
 

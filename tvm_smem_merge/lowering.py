@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
@@ -31,7 +31,17 @@ def as_module(mod: Any) -> Any:
     return mod
 
 
-def lower(mod: Any, target: Any, config: Mapping[str, Any] | None = None) -> Any:
+def entry_name(mod: Any) -> str:
+    """Return the name of the function that a caller of the module means."""
+    names = [var.name_hint for var, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)]
+    if "main" not in names and len(names) != 1:
+        raise ValueError(f"expected one PrimFunc, or one named main, but found {sorted(names)}")
+    return "main" if "main" in names else names[0]
+
+
+def lower(
+    mod: Any, target: Any, config: Mapping[str, Any] | None = None, instruments: Sequence[Any] = ()
+) -> Any:
     """Return the host functions and their kernels. ``config`` adds to the current context's."""
     target, outer = as_target(target), tvm.transform.PassContext.current()
     host = target.host or tvm.target.Target("llvm" if tvm.runtime.enabled("llvm") else "c")
@@ -40,6 +50,7 @@ def lower(mod: Any, target: Any, config: Mapping[str, Any] | None = None) -> Any
         outer.opt_level,
         outer.required_pass,
         outer.disabled_pass,
+        instruments,
         config={**outer.config, **(config or {})},
     ):
         pipeline, _, _ = tirx.get_tir_pipeline("default")

@@ -10,8 +10,9 @@ import tvm
 import tvm_ffi
 from tvm import tirx
 
+from . import devices
 from .budget import Budget
-from .devices import Device, cuda_device
+from .devices import Device
 from .errors import MergeWarning, SharedMemoryLimitError
 from .options import Options
 from .planner import policy, verify
@@ -21,6 +22,7 @@ from .tir import shield, tree
 from .tir.read import read
 from .tir.rewrite import rewrite
 from .tir.scan import scan
+from .tir.scopes import all_static
 from .tir.tree import Stmt
 
 Pass = Any
@@ -79,8 +81,8 @@ def _function_pass(name: str, transform: Callable[[PrimFunc], PrimFunc]) -> Pass
 def _device_of(func: PrimFunc) -> Device | None:
     target = func.attrs.get("target") or tvm.target.Target.current()
     if target is None:
-        return cuda_device({"arch": "a function without a target"})
-    return cuda_device(target.attrs) if target.kind.name == "cuda" else None
+        return devices.device("cuda", {"arch": "a function without a target"})
+    return devices.device(target.kind.name, target.attrs)
 
 
 def _merge_function(func: PrimFunc, options: Options) -> PrimFunc:
@@ -95,6 +97,8 @@ def _merge_function(func: PrimFunc, options: Options) -> PrimFunc:
 
 
 def _merge_kernel(name: str, stmt: Stmt, device: Device, options: Options) -> Stmt:
+    if not device.backend.has_dynamic:
+        stmt = all_static(stmt)
     outline = scan(stmt)
     if not outline.allocations:
         return stmt
@@ -111,7 +115,7 @@ def _merge_kernel(name: str, stmt: Stmt, device: Device, options: Options) -> St
     plan = _verified_plan(kernel, budget) if reuse else policy.plan_without_reuse(kernel)
     dynamic = budget.is_dynamic(kernel, plan)
     budget.require_fit(kernel, plan)
-    return rewrite(stmt, reading, plan, dynamic)
+    return rewrite(stmt, reading, plan, dynamic, device.backend.widest_word)
 
 
 def _verified_plan(kernel: Kernel, budget: Budget) -> Plan:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
+from operator import or_
 
 from .bits import Relation, members, relate
 from .graph import BackEdge, Graph
@@ -25,7 +26,7 @@ def cost(graph: Graph, added: Iterable[int]) -> int:
 
 def unparted(graph: Graph, liveness: Liveness, added: Collection[int]) -> Relation:
     """Return the pairs that some path joins with no barrier, given barriers at ``added``."""
-    stops, touched = _stops(graph, added), liveness.touched
+    stops, touched = _stops(graph, added), list(map(or_, graph.accessed, liveness.landed))
     unsynced = graph.solve(lambda point, state: 0 if point in stops else state | touched[point])
     return relate(graph.buffer_count, zip(unsynced, graph.accessed, strict=True))
 
@@ -60,11 +61,11 @@ class _Hazards:
         self.graph, self.overlaps, self.stops = graph, overlaps, stops
         n = graph.buffer_count
         self.made, self.feared = [], []
-        for touched, reads, writes in zip(liveness.touched, graph.reads, graph.writes, strict=True):
+        for landed, reads, writes in zip(liveness.landed, graph.reads, graph.writes, strict=True):
             beneath = 0
             for buffer in members(reads | writes):
                 beneath |= overlaps[buffer]
-            self.made.append(touched | reads << n | writes << 2 * n)
+            self.made.append(reads | writes | landed | reads << n | (writes | landed) << 2 * n)
             self.feared.append(beneath | writes << 3 * n | (reads | writes) << 4 * n)
         self.arriving = graph.solve(self._transfer)
 

@@ -14,19 +14,17 @@ from .model import Buffer, Commit, Discard, Wait
 class Liveness:
     """Sets of buffers at each point of a graph.
 
-    ``touched``: accessed here, or the target of a copy in flight. ``held``: written earlier and
-    read later.
+    ``in_flight``: the target of a copy. ``landed``: a copy into it is completed here.
+    ``held``: written earlier and read later.
     """
 
     in_flight: list[int]
-    touched: list[int]
+    landed: list[int]
     held: list[int]
 
 
 def analyse(graph: Graph, across_trips: bool = True) -> Liveness:
     """Work out liveness. ``across_trips=False`` is unsound, and serves only to explain."""
-    in_flight = _in_flight(graph)
-    touched = list(map(or_, graph.accessed, in_flight))
     kept = [
         ~(1 << point.buffer) if isinstance(point, Discard)
         else 0 if isinstance(point, BackEdge) and not across_trips
@@ -35,13 +33,13 @@ def analyse(graph: Graph, across_trips: bool = True) -> Liveness:
     ]  # fmt: skip
     written = graph.solve(lambda point, state: state & kept[point] | graph.writes[point])
     read = graph.solve(lambda point, state: state & kept[point] | graph.reads[point], backward=True)
-    return Liveness(in_flight, touched, [w & r for w, r in zip(written, read, strict=True)])
+    return Liveness(*_copies(graph), [w & r for w, r in zip(written, read, strict=True)])
 
 
 def conflicts(buffers: tuple[Buffer, ...], graph: Graph, liveness: Liveness) -> Relation:
     """Return the pairs that may not share, however many barriers are added."""
     everything = (1 << len(buffers)) - 1
-    occupied = map(or_, liveness.touched, liveness.held)
+    occupied = map(or_, graph.accessed, map(or_, liveness.in_flight, liveness.held))
     pairs = list(zip(graph.accessed, occupied, strict=True))
     pairs.append((mask_of(i for i, buffer in enumerate(buffers) if buffer.pinned), everything))
     for group in {buffer.group for buffer in buffers}:
@@ -50,10 +48,10 @@ def conflicts(buffers: tuple[Buffer, ...], graph: Graph, liveness: Liveness) -> 
     return relate(len(buffers), pairs)
 
 
-def _in_flight(graph: Graph) -> list[int]:
-    """Follow copies by age: one set for each number of commits since they were issued."""
+def _copies(graph: Graph) -> tuple[list[int], list[int]]:
+    """Return those in flight and those that land. There is a set for each age in commits."""
     if not any(graph.copies):
-        return graph.copies
+        return graph.copies, graph.copies
     width = graph.buffer_count
     # No wait tells apart ages beyond its count, so they are kept as one.
     oldest = 1 + max((p.in_flight for p in graph.points if isinstance(p, Wait)), default=0)
@@ -75,4 +73,9 @@ def _in_flight(graph: Graph) -> list[int]:
             buffers, ages = buffers | ages & up_to(0), ages >> width
         return buffers
 
-    return [of_any_age(ages) for ages in graph.solve(transfer)]
+    arriving = graph.solve(transfer)
+    landed = [
+        of_any_age(ages & ~up_to(point.in_flight)) if isinstance(point, Wait) else 0
+        for point, ages in zip(graph.points, arriving, strict=True)
+    ]
+    return [of_any_age(ages) for ages in arriving], landed

@@ -31,7 +31,11 @@ State = tuple[Facts, Copies] | None
 """``None`` where no thread arrives."""
 
 _SURVIVES_BARRIER = ("filled", "spoilt")
-_AFTER_BACK_EDGE = {"read": "read last trip", "written": "written last trip"}
+_AFTER_BACK_EDGE = {
+    "read": "read last trip",
+    "written": "written last trip",
+    "landed": "written last trip",
+}
 
 
 def objections(kernel: Kernel, plan: Plan) -> list[str]:

@@ -19,28 +19,38 @@ from .tree import Edit, Expr, Path, Stmt, Var
 POOL = "buf_shmem"
 
 
-def rewrite(kernel: Stmt, reading: Reading, plan: Plan, dynamic: bool) -> Stmt:
+def rewrite(kernel: Stmt, reading: Reading, plan: Plan, dynamic: bool, widest_word: int) -> Stmt:
     outline = reading.outline
     offsets, size = _addresses(reading, plan)
     alignment = max(16, *(buffer.alignment for buffer in reading.kernel.buffers))
     scope = "shared.dyn" if dynamic else "shared"
+    word = min(alignment, widest_word)
     # TVM cannot allocate nothing, and a pointer to an unused buffer may still be taken.
-    extent = max(size, 1) if isinstance(size, int) else size
-    pool = tirx.decl_buffer(
-        extent, "uint8", POOL, scope=scope, data_alignment=alignment, layout=None
-    )
+    words = max(-(-size // word), 1) if isinstance(size, int) else size
+    dtype = f"uint32x{word // 4}" if word > 1 else "uint8"
+    pool = tirx.decl_buffer(words, dtype, POOL, scope=scope, data_alignment=alignment, layout=None)
     twins = {
-        buffer: (_twin(buffer, pool), offset * 8 // element_bits(buffer.ty.dtype.dtype))
+        buffer: (
+            _twin(each.buffer.name, buffer, pool),
+            offset * 8 // element_bits(buffer.ty.dtype.dtype),
+        )
         for each, offset in zip(outline.allocations, offsets, strict=True)
         if each.volatile
         for buffer in (each.buffer, *each.views)
     }
     head = [tirx.AllocBuffer(pool, annotations={"tirx.volatile": True} if twins else {})]
     head += [tirx.DeclBuffer(twin, data=pool.data) for twin, _ in twins.values()]
+    as_bytes = pool
+    if word > 1:
+        # Taking an element's address also stops Metal from giving the pool its views' type.
+        as_bytes = tirx.decl_buffer(
+            words * word, "uint8", f"{POOL}_bytes", scope=scope, layout=None
+        )
+        head.append(tirx.DeclBuffer(as_bytes, data=tirx.address_of(tirx.BufferLoad(pool, [0]))))
     edits = list(_barrier_edits(reading, plan))
     edits += [(path, lambda stmt: [_shifted(stmt, twins)]) for path in outline.volatile_users]
     for each, offset in zip(outline.allocations, offsets, strict=True):
-        edits += [(path, _declaring(each, pool, offset)) for path in each.paths]
+        edits += [(path, _declaring(each, as_bytes, offset)) for path in each.paths]
     edits.append(((0,), lambda body: [*head, body]))
     return tree.edited(kernel, edits)
 
@@ -79,11 +89,11 @@ def _declaring(allocation: Allocation, pool: Var, offset: int | Expr) -> Edit:
     return lambda _: [tirx.DeclBuffer(allocation.buffer, data=address)]
 
 
-def _twin(buffer: Var, pool: Var) -> Var:
+def _twin(name: str, buffer: Var, pool: Var) -> Var:
     """Return a view of the whole pool with the buffer's type. Only such a view stays volatile."""
     dtype = buffer.ty.dtype
-    count = pool.ty.shape[0] * 8 // element_bits(dtype.dtype)
-    return tirx.decl_buffer(count, dtype, buffer.name, scope=pool.ty.storage_scope, layout=None)
+    count = pool.ty.shape[0] * element_bits(pool.ty.dtype.dtype) // element_bits(dtype.dtype)
+    return tirx.decl_buffer(count, dtype, name, scope=pool.ty.storage_scope, layout=None)
 
 
 def _shifted(stmt: Stmt, twins: dict[Var, tuple[Var, int | Expr]]) -> Stmt:

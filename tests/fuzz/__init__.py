@@ -1,0 +1,1 @@
+"""Generated kernels that are right with a buffer each. Run a campaign: python -m tests.fuzz."""

@@ -1,0 +1,51 @@
+"""A long campaign. Each kernel is built and checked under each policy."""
+
+import argparse
+import json
+import sys
+from collections import Counter
+from functools import partial
+from itertools import count
+from multiprocessing import Pool
+
+from .trial import REFUSED, Trial
+
+
+def judge(seed, policies, options):
+    trial = Trial(seed)
+    for policy in policies:
+        given = {**options, "policy": policy}
+        if (fault := trial.fault(**given)) == REFUSED:
+            return "refused by TVM", ""
+        if fault:
+            small = trial.shrunk(**given)
+            return "failed", f"seed {seed}, {given}:\n{small.fault(**given)}\n{small.script}"
+    return "passed", ""
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.fuzz", description=__doc__)
+    parser.add_argument("--kernels", type=int, default=20_000, help="how many must be judged")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--policies", nargs="+", default=["smallest", "occupancy"])
+    parser.add_argument("--options", type=json.loads, default={}, help="further options, as JSON")
+    parser.add_argument("--jobs", type=int, help="default: one for each core")
+    args = parser.parse_args()
+    tally, seeds = Counter(), count(args.first_seed)
+    work = partial(judge, policies=args.policies, options=args.options)
+    with Pool(args.jobs) as pool:
+        while left := args.kernels - tally["passed"] - tally["failed"]:
+            for verdict, details in pool.imap(
+                work, [next(seeds) for _ in range(min(left, 500))], 5
+            ):
+                tally[verdict] += 1
+                print(details, end="", flush=True)
+            print(
+                f"seeds {args.first_seed} to {args.first_seed + tally.total() - 1}: {dict(tally)}",
+                flush=True,
+            )
+    return int(tally["failed"] > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,167 @@
+"""Prints a program as TVMScript."""
+
+from itertools import count
+
+from .program import INPUT_ROWS, ORDERS, THREADS, Act, Use, uses
+from .reference import MODULUS
+
+HALF_AS_WIDE = {"int8": "uint8", "int16": "int8", "int32": "int16", "int64": "int32"}
+OUTPUT = "X[tx] = acc[0]"
+
+
+def script(program):
+    return _Printer(program).text()
+
+
+def _indented(lines):
+    return [f"    {line}" for line in lines or ["T.evaluate(0)"]]
+
+
+def _allocation(buffer, how="alloc_buffer"):
+    size = buffer.rows * buffer.width
+    return f'{buffer.name} = T.{how}(({size},), "{buffer.dtype}", scope="{buffer.scope}")'
+
+
+def _local(name, dtype):
+    return f'{name} = T.alloc_buffer((1,), "{dtype}", scope="local")'
+
+
+class _Printer:
+    def __init__(self, program):
+        self.program, self.numbers = program, count()
+        self.buffers = list(dict.fromkeys(use.buffer for use in uses(program)))
+        self.homes = {
+            b: self.home(b, program) if b.declared == "inner" else program for b in self.buffers
+        }
+
+    def home(self, buffer, block):
+        """Return the innermost block that holds all uses of the buffer."""
+        holders = [node for node in block if any(use.buffer == buffer for use in uses([node]))]
+        inner = [
+            b for b in getattr(holders[0], "blocks", ()) if any(u.buffer == buffer for u in uses(b))
+        ]
+        return self.home(buffer, inner[0]) if len(holders) == len(inner) == 1 else block
+
+    def text(self):
+        body = [_local("acc", "int32"), "acc[0] = 0", *self.block(self.program), OUTPUT]
+        threads = [
+            f'for tx in T.thread_binding({THREADS}, thread="threadIdx.x"):',
+            *_indented(body),
+        ]
+        lines = [
+            _allocation(b, "sblock_alloc_buffer") for b in self.buffers if b.declared == "sblock"
+        ]
+        lines += ['for bx in T.thread_binding(1, thread="blockIdx.x"):', *_indented(threads)]
+        arrays = (
+            f'A: T.Buffer(({INPUT_ROWS}, {THREADS}), "int32"), X: T.Buffer(({THREADS},), "int32")'
+        )
+        return "\n".join(
+            ["@T.prim_func(s_tir=True)", f"def main({arrays}, n: T.int32):", *_indented(lines), ""]
+        )
+
+    def block(self, block):
+        lines = [
+            _allocation(b)
+            for b in self.buffers
+            if self.homes[b] is block and b.declared != "sblock"
+        ]
+        if block is self.program:
+            lines += self.aliases()
+        for node in block:
+            printer = (
+                self.use
+                if isinstance(node, Use)
+                else self.act
+                if isinstance(node, Act)
+                else self.nest
+            )
+            lines += printer(node)
+        return lines
+
+    def aliases(self):
+        """Views and pointers are made at the top, far from their uses."""
+        lines = []
+        for use in uses(self.program):
+            b = use.buffer
+            if use.verb == "view":
+                size = b.rows * b.width * (1 if b.dtype == "int8" else 2)
+                how = f'"{HALF_AS_WIDE[b.dtype]}", data={b.name}.data, scope="{b.scope}"'
+                lines.append(f"{b.name}_view = T.decl_buffer(({size},), {how})")
+            elif use.verb == "pointer":
+                lines.append(f"{b.name}_start = T.bind(T.address_of({b.name}[0]))")
+        return list(dict.fromkeys(lines))
+
+    def use(self, use):
+        b, row = use.buffer, "r" if use.row == "all" else f"({use.row})"
+        order = ORDERS[use.order]
+        place = f"{row} * {b.width} + {order if use.writes else f'{order} % {b.width}'}"
+        is_vector = b.dtype == "float32x4"
+        held = f"{b.name}[{place}]"
+        loaded = f"T.Shuffle([{held}], [{use.salt % 4}])" if is_vector else held
+        if use.verb == "view":
+            loaded = f"{b.name}_view[({place}) * {1 if b.dtype == 'int8' else 2}]"
+        elif use.verb == "pointer":
+            pointer = f"T.handle_add_byte_offset({b.name}_start, ({place}) * 4)"
+            loaded = f'T.call_extern("int32", "atomicAdd", {pointer}, 0)'
+        loaded, lines = f'T.Cast("int32", {loaded})', []
+        if use.verb == "copy":
+            lines = [
+                'with T.attr("default", "async_scope", 1):',
+                f"    {held} = A[{use.salt % 8}, {order}]",
+            ]
+        elif use.writes:
+            fresh = f"acc[0] + A[{use.salt % 8}, tx] + {use.salt} + {row}"
+            value = f"({f'{loaded} + 1' if use.verb == 'update' else fresh}) % 100"
+            value = (
+                f'T.Broadcast(T.Cast("float32", {value}), 4)'
+                if is_vector
+                else f'T.Cast("{b.dtype}", {value})'
+            )
+            lines = [f"{held} = {value}"]
+            if b.width < THREADS:
+                lines = [f"if tx < {b.width}:", *_indented(lines)]
+        else:
+            if use.verb == "bind":
+                name = f"bound{next(self.numbers)}"
+                lines, loaded = [f"{name} = T.bind({loaded})"], name
+            lines.append(f"acc[0] = (acc[0] * 3 + {loaded}) % {MODULUS}")
+        if use.row == "all":
+            lines = [f"for r in range({b.rows}):", *_indented(lines)]
+        return lines + ["T.ptx.cp.async_.commit_group()"] * (use.verb == "copy")
+
+    def act(self, act):
+        if act.verb == "reduce":
+            total, dtype = f"total{next(self.numbers)}", act.argument
+            reducer = f"T.comm_reducer(lambda x, y: x + y, [T.{dtype}(0)])"
+            part = f'T.Cast("{dtype}", acc[0] % 7)'
+            return [
+                _local(total, dtype),
+                f'with T.attr({reducer}, "reduce_scope", 0):',
+                f"    T.tvm_thread_allreduce(T.uint32(1), {part}, T.bool(True), {total}[0], tx)",
+                f'acc[0] = acc[0] + T.Cast("int32", {total}[0])',
+            ]
+        return {
+            "sync": ['T.tvm_storage_sync("shared")'],
+            "wait": [f"T.ptx.cp.async_.wait_group({act.argument})"],
+            "return": [OUTPUT, "T.thread_return()"],
+        }.get(act.verb, [act.verb])
+
+    def nest(self, nest):
+        blocks, k = [self.block(block) for block in nest.blocks], nest.counter
+        if nest.kind == "tail":
+            return [f"if {nest.header}:", *_indented(self.act(Act("return"))), *blocks[0]]
+        if nest.kind == "if":
+            condition = f"T.tvm_thread_invariant({nest.header})" if nest.together else nest.header
+            otherwise = ["else:", *_indented(blocks[1])] if blocks[1:] else []
+            return [f"if {condition}:", *_indented(blocks[0]), *otherwise]
+        if nest.kind == "while":
+            step = [f"{k} = T.bind({k}_next[0])", f"{k}_next[0] = {k} + 1"]
+            test = f"while T.tvm_thread_invariant({k}_next[0] < {nest.header}):"
+            return [
+                _local(f"{k}_next", "int32"),
+                f"{k}_next[0] = 0",
+                test,
+                *_indented(step + blocks[0]),
+            ]
+        loop = "T.unroll" if nest.kind == "unroll" else "range"
+        return [f"for {k} in {loop}({nest.header}):", *_indented(blocks[0])]

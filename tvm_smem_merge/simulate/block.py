@@ -1,0 +1,249 @@
+"""A thread block as it runs: who is active, and its loads, stores, copies and barriers."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..errors import CheckError
+from .findings import Findings, Site
+from .hazards import Access, Hazards, Warps
+from .memory import NEVER_WRITTEN, Memory, Pointer
+from .values import Array, Element, Value, element, rearranged
+
+MOST_STEPS = 2_000_000
+BYTE = element("uint8")
+
+
+@dataclass(frozen=True)
+class _UndefinedRead:
+    site: Site
+    buffer: str
+    thread: int
+    start: int
+    size: int
+
+
+@dataclass
+class Run:
+    """What lasts from one block to the next."""
+
+    lockstep: bool
+    has_warp_barriers: bool
+    """TVM emits nothing for a barrier of scope "warp" on CUDA."""
+    findings: Findings = field(default_factory=Findings)
+    steps: int = 0
+    origins: dict[Site, int] = field(default_factory=dict)
+    undefined_reads: dict[int, _UndefinedRead] = field(default_factory=dict)
+    stored_by: dict[int, Site] = field(default_factory=dict)
+
+    def report_undefined(self, taint: int, use: Site) -> None:
+        read = self.undefined_reads[taint]
+        place = [read.thread], [read.buffer], read.start, read.size
+        self.findings.add("undefined", (read.site, use), *place)
+
+
+@dataclass
+class _Copy:
+    """An asynchronous copy, with a row for each thread that has not yet waited for it."""
+
+    site: Site
+    target: Pointer
+    threads: Array
+    groups: Array
+    offsets: Array
+    value: Value
+    access: Access
+
+
+class Block:
+    """Offsets given to its methods have a row for each of ``threads``, and are in bytes."""
+
+    def __init__(self, run: Run, size: int = 1, warp_size: int = 1, dynamic_bytes: int = 0) -> None:
+        self.run, self.size, self.dynamic_bytes = run, size, dynamic_bytes
+        self.variables: dict[int, Any] = {}
+        self.everyone = np.arange(size, dtype=np.int32)
+        self.warps = Warps(size, warp_size, run.lockstep)
+        self.shared: list[Hazards] = []
+        self.site: Site
+        self.jumped = {kind: np.zeros(size, bool) for kind in ("break", "continue", "return")}
+        self._copies: list[_Copy] = []
+        self._commits = np.zeros(size, np.int64)
+        self.activate(np.ones(size, bool))
+
+    def activate(self, active: Array) -> bool:
+        self.active, self.threads = active, self.everyone[active]
+        return len(self.threads) > 0
+
+    @contextmanager
+    def only(self, condition: Array) -> Iterator[bool]:
+        """Narrow the active threads, and give whether there are any."""
+        outer = self.active
+        yield self.activate(outer & condition[:, 0])
+        self.activate(outer)
+
+    def step(self, site: Site) -> None:
+        self.site = site
+        self.run.steps += 1
+        if self.run.steps > MOST_STEPS:
+            raise CheckError(
+                f"check stopped in {site.kernel} after {MOST_STEPS:,} steps, at: {site.text}. "
+                "The kernel may not end; otherwise check a smaller problem."
+            )
+
+    def rows(self, array: Array) -> Array:
+        """Return the active threads' rows."""
+        if len(array) == 1:
+            return array.repeat(len(self.threads), 0)
+        return array if len(self.threads) == self.size else array[self.threads]
+
+    def spread(self, value: Value) -> Value:
+        """Turn a row for each active thread into a row for each thread."""
+
+        def widened(rows: Array) -> Array:
+            full = np.zeros((self.size, rows.shape[1]), rows.dtype)
+            full[self.threads] = rows
+            return full
+
+        return value if len(self.threads) == self.size else rearranged(value, widened)
+
+    def defined(self, value: Value) -> Array:
+        """Return the data of a value that steers the kernel."""
+        if value.taint is not None and (taint := self.rows(value.taint).max(initial=0)):
+            self.run.report_undefined(int(taint), self.site)
+        return value.data
+
+    def uniform(self, value: Value, what: str) -> int:
+        rows = self.rows(self.defined(value))
+        if (rows != rows[0]).any():
+            raise CheckError(f"check needs {what} to be the same for all threads: {self.site.text}")
+        return int(rows[0, 0])
+
+    def allocate_shared(self, size: int, alignment: int) -> Memory:
+        memory = Memory(size, address=alignment)
+        memory.hazards = Hazards(len(memory.data), self.warps, self.run.findings)
+        self.shared.append(memory.hazards)
+        return memory
+
+    def barrier(self) -> None:
+        if len(self.threads) < self.size:
+            threads = self.threads[0], self.everyone[~self.active][0]
+            self.run.findings.add("divergent-barrier", [self.site], threads)
+        for hazards in self.shared:
+            hazards.barrier()
+
+    def require_aligned(self, pointer: Pointer, threads: Array, offsets: Array, size: int) -> None:
+        if (wrong := (offsets + pointer.memory.address) % size).any():
+            self._report("misaligned", pointer, threads, offsets, wrong != 0, size)
+
+    def read(
+        self, pointer: Pointer, threads: Array, offsets: Array, kind: Element, atomic: bool = False
+    ) -> Value:
+        memory, size = pointer.memory, kind.dtype.itemsize
+        places, inside = self._places(pointer, threads, offsets, size)
+        data = memory.data.view(kind.dtype)[places]
+        taint = memory.taint.view(f"u{size}")[places]
+        if memory.hazards:
+            access = self._access(
+                "atomic" if atomic else "read", pointer, threads, places, size, inside
+            )
+            if (foreign := memory.hazards.read(access)).any():
+                taint[inside] |= foreign.reshape(-1, size).any(1) * taint.dtype.type(NEVER_WRITTEN)
+        if not taint.any():
+            return Value(data)
+        taint = np.ascontiguousarray(taint).view(np.uint8).reshape(*taint.shape, size).max(-1)
+        if (fresh := taint == NEVER_WRITTEN).any():
+            row, column = np.argwhere(fresh)[0]
+            run = self.run
+            number = run.origins.setdefault(self.site, min(len(run.origins) + 1, NEVER_WRITTEN - 1))
+            first = _UndefinedRead(
+                self.site, pointer.buffer, threads[row], offsets[row, column], size
+            )
+            run.undefined_reads.setdefault(number, first)
+            taint[fresh] = number
+        return Value(data, taint)
+
+    def write(
+        self, pointer: Pointer, threads: Array, offsets: Array, value: Value, atomic: bool = False
+    ) -> None:
+        memory, size = pointer.memory, value.data.dtype.itemsize
+        places, inside = self._places(pointer, threads, offsets, size)
+        cells, where = memory.data.view(f"u{size}"), places[inside]
+        new = np.broadcast_to(value.data.view(cells.dtype), places.shape)[inside]
+        old = cells[where] if memory.hazards else None
+        cells[where] = new
+        taint = 0
+        if value.taint is not None:
+            taint = np.broadcast_to(value.taint, places.shape)[inside][:, None]
+            if memory.is_argument:
+                self.run.stored_by |= dict.fromkeys(np.unique(taint).tolist(), self.site)
+        memory.taint.reshape(-1, size)[where] = taint
+        if memory.hazards and old is not None:
+            access = self._access(
+                "atomic" if atomic else "write", pointer, threads, places, size, inside
+            )
+            memory.hazards.write(access, *(a.view(np.uint8) for a in (old, new, cells[where])))
+
+    def start_copy(self, target: Pointer, offsets: Array, value: Value) -> None:
+        if target.memory.hazards is None:
+            raise CheckError(f"an asynchronous copy must go to shared memory: {self.site.text}")
+        places, inside = self._places(target, self.threads, offsets, 1)
+        access = self._access("write", target, self.threads, places, 1, inside)
+        target.memory.hazards.start_copy(access)
+        groups = self._commits[self.threads]
+        self._copies.append(_Copy(self.site, target, self.threads, groups, offsets, value, access))
+
+    def commit(self) -> None:
+        self._commits[self.threads] += 1
+
+    def wait(self, in_flight: int) -> None:
+        """Land the active threads' copies, but for their latest ``in_flight`` groups."""
+        waiting = self.site
+        for copy in self._copies:
+            due = self.active[copy.threads] & (
+                copy.groups < self._commits[copy.threads] - in_flight
+            )
+            if due.any() and (hazards := copy.target.memory.hazards):
+                hazards.finish_copy(copy.access, copy.threads[due])
+                self.site = copy.site
+                landed = rearranged(copy.value, lambda rows, due=due: rows[due])
+                self.write(copy.target, copy.threads[due], copy.offsets[due], landed)
+                copy.value = rearranged(copy.value, lambda rows, due=due: rows[~due])
+                rest = (each[~due] for each in (copy.threads, copy.groups, copy.offsets))
+                copy.threads, copy.groups, copy.offsets = rest
+        self._copies = [copy for copy in self._copies if len(copy.threads)]
+        self.site = waiting
+
+    def _places(
+        self, pointer: Pointer, threads: Array, offsets: Array, size: int
+    ) -> tuple[Array, Array]:
+        """Return the elements' indices in memory, and which of them are in bounds."""
+        inside = (offsets >= pointer.low) & (
+            offsets <= min(pointer.high, pointer.memory.size) - size
+        )
+        if not inside.all():
+            self._report("out-of-bounds", pointer, threads, offsets, ~inside, size)
+            offsets = offsets * inside
+        if pointer.memory.stride:
+            offsets = offsets + threads[:, None].astype(np.int64) * pointer.memory.stride
+        return offsets // size, inside
+
+    def _access(
+        self, kind: str, pointer: Pointer, threads: Array, places: Array, size: int, inside: Array
+    ) -> Access:
+        if pointer.volatile:  # TVM's reductions rely on this within a warp
+            self.warps.sync(threads)
+        owners = threads[:, None].repeat(places.shape[1], 1)[inside].repeat(size)
+        each_byte = (places[inside][:, None] * size + np.arange(size)).ravel()
+        return Access(kind, self.site, pointer.buffer, owners, each_byte, size, self.warps.now)
+
+    def _report(
+        self, kind: str, pointer: Pointer, threads: Array, offsets: Array, wrong: Array, size: int
+    ) -> None:
+        row, column = np.argwhere(wrong)[0]
+        place = [threads[row]], [pointer.buffer], offsets[row, column], size
+        self.run.findings.add(kind, [self.site], *place)

@@ -1,0 +1,252 @@
+"""Intrinsics: mathematics, pointers, atomics, shuffles, barriers and asynchronous copies.
+
+Each takes the block, the name of its result's type, and its evaluated arguments.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..errors import CheckError
+from .block import BYTE, Block
+from .memory import Pointer
+from .values import Array, Value, chosen, constant, element, joint_taint, rearranged
+
+Call = Callable[..., Any]
+
+_NUMPY_NAMES = "exp exp2 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh floor ceil trunc fabs"
+_REAL: dict[str, Call] = {
+    **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
+    **{
+        name: getattr(np, name)
+        for name in ("fmod", "hypot", "copysign", "isnan", "isinf", "isfinite")
+    },
+    **{
+        f"a{name}": getattr(np, f"arc{name}")
+        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
+    },
+    "exp10": lambda x: 10**x,
+    "rsqrt": lambda x: 1 / np.sqrt(x),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "erf": np.vectorize(math.erf),
+    "pow": np.power,
+    "round": np.rint,
+    "nearbyint": np.rint,
+    "fma": lambda a, b, c: a * b + c,
+}
+
+
+def _real(function: Call) -> Call:
+    def call(_: Block, result: str, *args: Value) -> Value:
+        data = function(*(arg.data.astype(np.float64) for arg in args))
+        return Value(data.astype(element(result).dtype), joint_taint(*(arg.taint for arg in args)))
+
+    return call
+
+
+def _on_bits(function: Callable[[int, int], int]) -> Call:
+    def call(_: Block, result: str, value: Value) -> Value:
+        size = value.data.dtype.itemsize
+        each = np.vectorize(lambda word: function(int(word), size * 8))
+        return Value(each(value.data.view(f"u{size}")).astype(element(result).dtype), value.taint)
+
+    return call
+
+
+def _reinterpret(block: Block, result: str, value: Value | Pointer) -> Value:
+    if isinstance(value, Pointer):
+        return _address(block, result, value)
+    if element(result).bits < 8:
+        raise CheckError(f"check does not model reinterpreting as {result}")
+    taint = None if value.taint is None else value.taint.max(1, keepdims=True)
+    return Value(np.ascontiguousarray(value.data).view(element(result).dtype), taint)
+
+
+def _address(_: Block, result: str, pointer: Pointer) -> Value:
+    return Value((pointer.offset + pointer.memory.address).astype(element(result).dtype))
+
+
+def _access_ptr(
+    block: Block, _: str, bits: int, base: Pointer, offset: Value, *rest: Value
+) -> Pointer:
+    return replace(base, bits=bits).moved(block.defined(offset))
+
+
+def _byte_offset(block: Block, _: str, base: Pointer, offset: Value, bits: int = 8) -> Pointer:
+    return replace(base.moved(block.defined(offset), 8), bits=bits)
+
+
+def _dp4a(_: Block, result: str, a: Value, b: Value, total: Value) -> Value:
+    x, y = (
+        np.ascontiguousarray(v.data).view(f"{v.data.dtype.kind}1").astype(np.int32) for v in (a, b)
+    )
+    data = total.data + (x * y).sum(1, keepdims=True).astype(total.data.dtype)
+    taint = joint_taint(a.taint, b.taint, total.taint)
+    return Value(data, None if taint is None else taint.max(1, keepdims=True))
+
+
+def _atomic(update: Call) -> Call:
+    """Threads take their turns in rising order."""
+
+    def call(block: Block, _: str, pointer: Pointer, *operands: Value) -> Value:
+        kind, offsets = element(str(operands[0].data.dtype)), block.rows(pointer.offset)
+        block.require_aligned(pointer, block.threads, offsets, kind.dtype.itemsize)
+        old = block.read(pointer, block.threads, offsets, kind, atomic=True)
+        rows, current = [block.rows(each.data)[:, 0] for each in operands], {}  # type: ignore[var-annotated]
+        for row, offset in enumerate(offsets[:, 0]):
+            old.data[row] = before = current.get(offset, old.data[row, 0])
+            current[offset] = update(before, *(column[row] for column in rows))
+        final = np.array([[current[offset]] for offset in offsets[:, 0]], kind.dtype)
+        taints = [None if each.taint is None else block.rows(each.taint) for each in operands]
+        taint = joint_taint(None if update is _exchange else old.taint, *taints)
+        if taint is not None:  # what one thread brings stays for all that follow
+            taint = (taint.T * (offsets == offsets.T)).max(1, keepdims=True)
+        block.write(pointer, block.threads, offsets, Value(final, taint), atomic=True)
+        return block.spread(old)
+
+    return call
+
+
+def _exchange(_: Any, new: Any) -> Any:
+    return new
+
+
+def _shuffle(source: Callable[[Array, Array, Array], Array]) -> Call:
+    """``source`` gives the lane to read, given one's own within its segment of ``width``."""
+
+    def call(
+        block: Block, _: str, mask: Value, value: Value, by: Value, width: Value, *rest: Value
+    ) -> Value:
+        block.warps.sync(block.threads)
+        lane = block.everyone[:, None] % width.data
+        wanted = source(lane, block.defined(by).astype(np.int64), width.data)
+        picked = np.where((wanted >= 0) & (wanted < width.data), wanted - lane, 0)[:, 0]
+        picked = np.minimum(block.everyone + picked, block.size - 1)
+        return value if len(value.data) == 1 else rearranged(value, lambda rows: rows[picked])
+
+    return call
+
+
+def _active_mask(block: Block, result: str) -> Value:
+    warps, lanes = np.divmod(block.everyone, block.warps.size)
+    masks = np.zeros(warps[-1] + 1, np.uint64)
+    np.bitwise_or.at(masks, warps, block.active.astype(np.uint64) << lanes.astype(np.uint64))
+    return Value(masks[warps, None].astype(element(result).dtype))
+
+
+def _sync(block: Block, _: str, scope: str = "shared", *rest: Any) -> None:
+    if scope == "warp":
+        if block.run.has_warp_barriers:
+            block.warps.sync(block.threads)
+    elif scope.startswith("shared"):
+        block.barrier()
+    else:
+        raise CheckError(f"check does not model a barrier of scope {scope!r}")
+
+
+def _copy(block: Block, target: Pointer, source: Pointer, size: int, wanted: Array) -> None:
+    """Threads for which ``wanted`` is false fill their bytes with zeros."""
+    each_byte, nothing = np.arange(size), constant(0, np.uint8)
+    value = Value(nothing.data.repeat(size, 1))
+    with block.only(wanted) as anyone:
+        if anyone:
+            starts = block.rows(source.offset)
+            block.require_aligned(source, block.threads, starts, size)
+            read = block.read(source, block.threads, starts + each_byte, BYTE)
+            value = chosen(Value(wanted), block.spread(read), nothing)
+    starts = block.rows(target.offset)
+    block.require_aligned(target, block.threads, starts, size)
+    block.start_copy(target, starts + each_byte, rearranged(value, block.rows))
+
+
+_ALWAYS = constant(True, bool)
+
+
+def _raw_copy(
+    block: Block,
+    result: str,
+    target: Pointer,
+    to: Value,
+    source: Pointer,
+    at: Value,
+    size: Value,
+    wanted: Value = _ALWAYS,
+) -> None:
+    bits = element(result).bits
+    ends = target.moved(block.defined(to), bits), source.moved(block.defined(at), bits)
+    _copy(block, *ends, block.uniform(size, "a copy's size"), block.defined(wanted) != 0)
+
+
+def _ptx_copy(
+    block: Block, _: str, target: Pointer, source: Pointer, size: Value, *rest: Any
+) -> None:
+    _copy(block, target, source, block.uniform(size, "a copy's size"), _ALWAYS.data)
+
+
+def _wait_all(block: Block, *_: Any) -> None:
+    block.commit()
+    block.wait(0)
+
+
+def jump(block: Block, kind: str) -> None:
+    block.jumped[kind] = block.jumped[kind] | block.active
+    block.activate(np.zeros(block.size, bool))
+
+
+_ATOMICS = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Max": max,
+    "Min": min,
+    "And": operator.and_,
+    "Or": operator.or_,
+    "Xor": operator.xor,
+    "Exch": _exchange,
+    "CAS": lambda old, expected, new: new if old == expected else old,
+}
+FOREIGN_CALLS: dict[str, Call] = {
+    **{f"atomic{name}": _atomic(update) for name, update in _ATOMICS.items()},
+    "__cvta_generic_to_shared": _address,
+    "__dp4a": _dp4a,
+}
+_TIRX: dict[str, Call] = {
+    **{name: _real(function) for name, function in _REAL.items()},
+    "popcount": _on_bits(lambda word, _: word.bit_count()),
+    "clz": _on_bits(lambda word, bits: bits - word.bit_length()),
+    "dp4a": _dp4a,
+    "reinterpret": _reinterpret,
+    "likely": lambda _, __, value: value,
+    "tvm_thread_invariant": lambda _, __, value: value,
+    "buffer_data": lambda _, __, pointer: pointer,
+    "tvm_access_ptr": _access_ptr,
+    "handle_add_byte_offset": _byte_offset,
+    "ptr_byte_offset": _byte_offset,
+    "cuda.cvta_generic_to_shared": _address,
+    "atomic_add": FOREIGN_CALLS["atomicAdd"],
+    "cuda.atomic_add": FOREIGN_CALLS["atomicAdd"],
+    "cuda.atomic_cas": FOREIGN_CALLS["atomicCAS"],
+    "tvm_warp_activemask": _active_mask,
+    "tvm_warp_shuffle": _shuffle(lambda lane, by, width: by % width + lane * 0),
+    "tvm_warp_shuffle_up": _shuffle(lambda lane, by, _: lane - by),
+    "tvm_warp_shuffle_down": _shuffle(lambda lane, by, _: lane + by),
+    "tvm_warp_shuffle_xor": _shuffle(lambda lane, by, _: lane ^ by),
+    "tvm_storage_sync": _sync,
+    "cuda.cta_sync": _sync,
+    "cuda.warp_sync": lambda block, _: block.warps.sync(block.threads),
+    "s_tir.cp_async_raw": _raw_copy,
+    "ptx.cp_async_ca": _ptx_copy,
+    "ptx.cp_async_cg": _ptx_copy,
+    "ptx.cp_async_commit_group": lambda block, *_: block.commit(),
+    "ptx.cp_async_wait_group": lambda block, _, n, *rest: block.wait(block.uniform(n, "a wait")),
+    "ptx.cp_async_wait_all": _wait_all,
+    "break_loop": lambda block, _: jump(block, "break"),
+    "continue_loop": lambda block, _: jump(block, "continue"),
+    "thread_return": lambda block, _: jump(block, "return"),
+}
+CALLS = {f"{space}.{name}": call for name, call in _TIRX.items() for space in ("tirx", "prim")}

@@ -1,0 +1,113 @@
+"""Lowers a function, runs its host code, and runs each kernel that it launches block by block."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from itertools import product
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import tirx
+
+from ..errors import CheckError
+from ..lowering import as_module, as_target, device_functions, entry_name, lower
+from .arguments import bind
+from .block import Block, Run
+from .findings import Result
+from .memory import Pointer
+from .statements import Statements
+from .values import Value, constant
+
+_DYNAMIC_BYTES = "tirx.use_dyn_shared_memory"
+
+
+def check(
+    mod: Any,
+    target: Any,
+    arguments: Sequence[Any],
+    config: Mapping[str, Any] | None = None,
+    lockstep: bool = False,
+) -> Result:
+    """Lower ``mod`` under ``config`` as a build would, run it on the CPU, and report faults.
+
+    ``arguments`` are numpy arrays and numbers, and are not changed. ``lockstep`` assumes that a
+    warp's threads run together. What is not modelled raises ``CheckError``. See docs/check.md.
+    """
+    mod = as_module(mod)
+    name, keeper = entry_name(mod), _HostKeeper()
+    kernels = device_functions(lower(mod, target, config, instruments=[keeper]))
+    host, run = keeper.modules[-1][name], Run(lockstep, as_target(target).kind.name != "cuda")
+    bound = bind(list(host.params), arguments)
+    compiled: dict[str, _Kernel] = {}
+
+    def launch(_: Block, kernel: str, values: list[Any]) -> None:
+        if kernel not in compiled:
+            compiled[kernel] = _Kernel(kernel, kernels[kernel])
+        compiled[kernel].launch(run, values)
+
+    statements, block = Statements(name, launch), Block(run)
+    block.variables = {statements.slot(var): value for var, value in bound.items()}
+    with np.errstate(all="ignore"):
+        statements.compile(host.body)(block)
+    pairs = zip(host.params, arguments, strict=True)
+    outputs = [_output(run, bound[parameter], argument) for parameter, argument in pairs]
+    return Result(outputs, run.findings.all())
+
+
+@tvm.ir.instrument.pass_instrument
+class _HostKeeper:
+    """Keeps the host's code from before it is wrapped in the unpacking of arguments."""
+
+    def __init__(self) -> None:
+        self.modules: list[Any] = []
+
+    def run_before_pass(self, mod: Any, info: Any) -> None:
+        if info.name.endswith("MakePackedAPI"):
+            self.modules.append(mod.clone())
+
+
+class _Kernel:
+    def __init__(self, name: str, func: Any) -> None:
+        # The rest of a build's passes, but for the one that turns intrinsics into foreign calls.
+        finish = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
+        func = tvm.transform.Sequential(finish)(tvm.IRModule({name: func}))[name]
+        self.statements = Statements(name, _no_launch)
+        self.body = self.statements.compile(func.body)
+        self.parameters = [self.statements.slot(parameter) for parameter in func.params]
+        self.tags = [str(tag) for tag in func.attrs["tirx.kernel_launch_params"]]
+        self.warp_size = int(func.attrs["target"].attrs.get("thread_warp_size", 1))
+
+    def launch(self, run: Run, values: list[Any]) -> None:
+        numbers = (value.data.item() for value in values[len(self.parameters) :])
+        extents = dict(zip(self.tags, numbers, strict=False))
+        for tag in self.tags:
+            if not tag.startswith(("blockIdx", "threadIdx", _DYNAMIC_BYTES)):
+                raise CheckError(f"check does not model a launch with {tag}")
+        grid, shape = (
+            [extents.get(f"{kind}Idx.{axis}", 1) for axis in "zyx"] for kind in ("block", "thread")
+        )
+        places = dict(zip("zyx", np.indices(shape).reshape(3, -1, 1), strict=True))
+        for position in product(*map(range, grid)):
+            block = Block(run, math.prod(shape), self.warp_size, extents.get(_DYNAMIC_BYTES, 0))
+            block.variables = dict(zip(self.parameters, values, strict=False))
+            for slot, (tag, dtype) in self.statements.thread_slots.items():
+                of_block = constant(position["zyx".index(tag[-1])], dtype)
+                of_thread = Value(places[tag[-1]].astype(dtype))
+                block.variables[slot] = of_block if tag.startswith("block") else of_thread
+            self.body(block)
+
+
+def _no_launch(*_: Any) -> None:
+    raise CheckError("check does not model a kernel that launches another")
+
+
+def _output(run: Run, bound: Pointer | Value, argument: Any) -> Any:
+    if not isinstance(bound, Pointer):
+        return argument
+    memory = bound.memory
+    for taint in np.unique(memory.taint[memory.taint > 0]).tolist():
+        run.report_undefined(taint, run.stored_by[taint])
+    like = argument.numpy() if isinstance(argument, tvm.runtime.Tensor) else np.asarray(argument)
+    return memory.data[: memory.size].view(like.dtype).reshape(like.shape)

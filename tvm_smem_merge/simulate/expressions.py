@@ -1,0 +1,258 @@
+"""Compiles expressions to closures, so that TVM's nodes are walked once."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import ir, tirx
+
+from ..errors import CheckError
+from . import elements
+from .block import Block
+from .calls import CALLS, FOREIGN_CALLS
+from .matrices import MATRIX_CALLS
+from .memory import Pointer
+from .values import Array, Value, chosen, constant, element, element_of, joint_taint
+
+Code = Callable[[Block], Any]
+"""Gives a Value, a Pointer, a string, or the storage of matrix fragments."""
+
+
+def _divide(a: Array, b: Array) -> Array:
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+_BINARY: dict[type, Callable[[Array, Array], Array]] = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.Div: _divide,
+    tirx.Mod: np.fmod,
+    tirx.FloorDiv: operator.floordiv,
+    tirx.FloorMod: operator.mod,
+    tirx.Min: np.fmin,
+    tirx.Max: np.fmax,
+    tirx.EQ: operator.eq,
+    tirx.NE: operator.ne,
+    tirx.LT: operator.lt,
+    tirx.LE: operator.le,
+    tirx.GT: operator.gt,
+    tirx.GE: operator.ge,
+    tirx.LShift: operator.lshift,
+    tirx.RShift: operator.rshift,
+    tirx.BitwiseAnd: operator.and_,
+    tirx.BitwiseOr: operator.or_,
+    tirx.BitwiseXor: operator.xor,
+}
+
+
+def bits_of(buffer: Any) -> int:
+    dtype = buffer.ty.dtype.dtype
+    return element(str(dtype)).bits * dtype.lanes
+
+
+def vector_alignment(expr: Any) -> int:
+    size = element_of(expr).bits * expr.ty.dtype.lanes // 8
+    return min(16, size & -size) or 1
+
+
+class Expressions:
+    """Variables are numbered as they are met; a block holds their values by number."""
+
+    def __init__(self) -> None:
+        self._slots: dict[Any, int] = {}
+
+    def slot(self, var: Any) -> int:
+        return self._slots.setdefault(var, len(self._slots))
+
+    def compile(self, expr: Any) -> Code:
+        if function := _BINARY.get(type(expr)):
+            return self._binary(function, self.compile(expr.a), self.compile(expr.b))
+        match expr:
+            case ir.Var():
+                slot = self.slot(expr)
+                return lambda block: block.variables[slot]
+            case tirx.IntImm() | tirx.FloatImm():
+                value = constant(expr.value, element_of(expr).dtype)
+                return lambda _: value
+            case ir.StringImm():
+                text = str(expr.value)
+                return lambda _: text
+            case ir.TensorLoad():
+                return self._load(expr)
+            case ir.Call():
+                return self._call(expr)
+            case tirx.Cast():
+                return self._unary(_caster(expr), expr.value)
+            case tirx.Not() | tirx.BitwiseNot():
+                return self._unary(operator.invert, expr.a)
+            case tirx.And():
+                return self._lazy(expr.a, expr.b, tirx.const(False))
+            case tirx.Or():
+                return self._lazy(expr.a, tirx.const(True), expr.b)
+            case tirx.Select():
+                return self._lazy(expr.condition, expr.true_value, expr.false_value)
+            case tirx.Broadcast():
+                lanes = int(expr.lanes)
+                return self._unary(lambda data: data.repeat(lanes, 1), expr.value)
+            case tirx.Ramp():
+                steps = np.arange(int(expr.lanes)).astype(element_of(expr).dtype)
+                parts = self.compile(expr.base), self.compile(expr.stride)
+                return self._binary(lambda base, stride: base + stride * steps, *parts)
+            case tirx.Shuffle():
+                return self._shuffle(expr)
+            case tirx.Let():
+                return self._let(
+                    self.slot(expr.var), self.compile(expr.value), self.compile(expr.body)
+                )
+        raise CheckError(f"check does not model expressions of type {type(expr).__name__}")
+
+    def place(self, buffer: Any, indices: Any, value: Any, storing: bool) -> Code:
+        """Return code for an access's pointer, and the bit offset of each active lane."""
+        if buffer.ty.storage_scope.startswith(("wmma", "metal")):
+            raise CheckError(f"check does not model the elements of fragment {buffer.name!r}")
+        slot, index = self.slot(buffer), self._flat_index(buffer, indices)
+        kind, lanes = element_of(value), value.ty.dtype.lanes
+        is_ramp = isinstance(indices[-1], tirx.Ramp) and _is_one(indices[-1].stride)
+        whole = is_ramp or buffer.ty.dtype.dtype.lanes == lanes
+        alignment = vector_alignment(value) if whole else max(1, kind.bits // 8)
+
+        def locate(block: Block) -> tuple[Pointer, Array]:
+            base, positions = block.variables[slot], block.defined(index(block))
+            bits = elements.bit_offsets(block, base, positions, lanes, kind)
+            starts = bits[:, :1] >> 3
+            if is_ramp and not storing:
+                # TVM loads a whole vector only if its index is a multiple of its lanes.
+                starts = np.where(
+                    block.rows(positions)[:, :1] % lanes, -base.memory.address, starts
+                )
+            if alignment > 1 and not base.memory.stride:
+                block.require_aligned(base, block.threads, starts, alignment)
+            return base, bits
+
+        return locate
+
+    def _flat_index(self, buffer: Any, indices: Any) -> Code:
+        flat = indices[0]
+        for extent, index in zip(list(buffer.ty.shape)[1:], list(indices)[1:], strict=True):
+            flat = flat * extent + index
+        return self.compile(flat)
+
+    def _load(self, expr: Any) -> Code:
+        locate, kind = self.place(expr.source, expr.indices, expr, storing=False), element_of(expr)
+
+        def load(block: Block) -> Value:
+            base, bits = locate(block)
+            return block.spread(elements.load(block, base, block.threads, bits, kind))
+
+        return load
+
+    def _binary(self, function: Callable[[Array, Array], Array], left: Code, right: Code) -> Code:
+        def binary(block: Block) -> Value:
+            (a, a_taint), (b, b_taint) = left(block), right(block)
+            clean = a_taint is None and b_taint is None
+            return Value(function(a, b), None if clean else joint_taint(a_taint, b_taint))
+
+        return binary
+
+    def _unary(self, function: Callable[[Array], Array], operand: Any) -> Code:
+        code = self.compile(operand)
+
+        def unary(block: Block) -> Value:
+            data, taint = code(block)
+            return Value(function(data), taint)
+
+        return unary
+
+    def _lazy(self, condition: Any, yes: Any, no: Any) -> Code:
+        """As in C, a thread evaluates only the side that it takes."""
+        if isinstance(yes.ty, ir.PointerType):
+            raise CheckError("check does not model a choice between pointers")
+        test, sides = self.compile(condition), (self.compile(yes), self.compile(no))
+
+        def choose(block: Block) -> Value:
+            verdict = test(block)
+            if verdict.data.shape[1] > 1:
+                return chosen(verdict, sides[0](block), sides[1](block))
+            results = []
+            for taken, side in zip((verdict.data, ~verdict.data), sides, strict=True):
+                with block.only(taken) as anyone:
+                    results += [side(block)] if anyone else []
+            return chosen(verdict, results[0], results[-1])
+
+        return choose
+
+    def _let(self, slot: int, value: Code, body: Code) -> Code:
+        def let(block: Block) -> Any:
+            block.variables[slot] = value(block)
+            return body(block)
+
+        return let
+
+    def _shuffle(self, expr: Any) -> Code:
+        vectors, picks = [*map(self.compile, expr.vectors)], [*map(int, expr.indices)]
+
+        def shuffle(block: Block) -> Value:
+            parts = [vector(block) for vector in vectors]
+            data = [np.broadcast_to(p.data, (block.size, p.data.shape[1])) for p in parts]
+            taint = [
+                np.broadcast_to(np.uint8(0) if part.taint is None else part.taint, each.shape)
+                for part, each in zip(parts, data, strict=True)
+            ]
+            return Value(np.hstack(data)[:, picks], np.hstack(taint)[:, picks])
+
+        return shuffle
+
+    def _call(self, call: Any) -> Code:
+        name = call.op.name if isinstance(call.op, ir.Op) else f"function {call.op.name_hint}"
+        args = list(call.args)
+        if name == "prim.if_then_else":
+            return self._lazy(*args)
+        if name == "tirx.address_of" and isinstance(args[0], ir.TensorLoad):
+            slot, index = (
+                self.slot(args[0].source),
+                self._flat_index(args[0].source, args[0].indices),
+            )
+            return lambda block: block.variables[slot].moved(block.defined(index(block))[:, :1])
+        if name == "tirx.type_annotation":
+            bits = element_of(call).bits * call.ty.dtype.lanes
+            return lambda _: bits
+        if name == "tirx.reinterpret" and isinstance(call.ty, ir.PointerType):
+            return self._retyped(call)
+        if name.startswith("tirx.ptx.cp_async"):  # keep the pointer behind a shared address
+            args = [_without_cvta(arg) for arg in args]
+        table = {**CALLS, **MATRIX_CALLS}
+        if name in ("tirx.call_extern", "tirx.call_pure_extern"):
+            name, args, table = str(args[0].value), args[1:], FOREIGN_CALLS
+        if name not in table:
+            raise CheckError(f"check does not model the intrinsic {name.removeprefix('tirx.')}")
+        function, codes = table[name], [*map(self.compile, args)]
+        result = str(getattr(call.ty, "dtype", ""))
+        return lambda block: function(block, result, *[code(block) for code in codes])
+
+    def _retyped(self, call: Any) -> Code:
+        if not isinstance(call.args[0].ty, ir.PointerType):
+            raise CheckError("check does not model a pointer that is made from an integer")
+        code, pointee = self.compile(call.args[0]), str(call.ty.element_type.dtype)
+        bits = element(pointee).bits * call.ty.element_type.dtype.lanes if pointee else 8
+        return lambda block: replace(code(block), bits=bits)
+
+
+def _caster(cast: Any) -> Callable[[Array], Array]:
+    kind = element_of(cast)
+    if kind.bits < 8:
+        return lambda data: data.astype(kind.dtype) << 4 >> 4
+    return lambda data: data.astype(kind.dtype)
+
+
+def _is_one(expr: Any) -> bool:
+    return isinstance(expr, tirx.IntImm) and expr.value == 1
+
+
+def _without_cvta(arg: Any) -> Any:
+    is_cvta = isinstance(arg, ir.Call) and arg.op.name == "tirx.cuda.cvta_generic_to_shared"
+    return arg.args[0] if is_cvta else arg

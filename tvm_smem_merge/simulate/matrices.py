@@ -1,0 +1,228 @@
+"""Tensor-core intrinsics. Each is an act of a whole warp, and orders memory within it."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..errors import CheckError
+from . import elements
+from .block import Block
+from .calls import Call
+from .memory import Pointer
+from .values import Array, Element, Value, element, rearranged
+
+WARP = 32
+_GROUP, _MEMBER = np.divmod(np.arange(WARP)[:, None], 4)
+
+
+@dataclass
+class Fragments:
+    """A wmma buffer: by index, a matrix for each warp."""
+
+    name: str
+    scope: str
+    kind: Element
+    held: dict[int, Value] = field(default_factory=dict)
+
+    def shape(self, m: Value, n: Value, k: Value) -> tuple[int, int]:
+        rows, columns = {"wmma.matrix_a": (m, k), "wmma.matrix_b": (k, n)}.get(self.scope, (m, n))
+        return rows.data.item(), columns.data.item()
+
+    def get(self, block: Block, index: Value, warps: Array) -> Value:
+        number = block.uniform(index, "a fragment's index")
+        if number not in self.held:
+            raise CheckError(f"fragment {number} of {self.name!r} is used before it is filled")
+        return rearranged(self.held[number], lambda matrices: matrices[warps])
+
+    def put(self, block: Block, index: Value, warps: Array, value: Value) -> None:
+        shape = (-(-block.size // WARP), *value.data.shape[1:])
+        fresh = Value(np.zeros(shape, self.kind.dtype), np.zeros(shape, np.uint8))
+        held: Any = self.held.setdefault(block.uniform(index, "a fragment's index"), fresh)
+        held.data[warps], held.taint[warps] = value.data, 0 if value.taint is None else value.taint
+
+
+def _whole_warps(block: Block) -> Array:
+    """Return the active warps, which must be whole."""
+    padded = np.pad(block.active, (0, -block.size % WARP)).reshape(-1, WARP)
+    for warp in np.flatnonzero(padded.any(1) & ~padded.all(1))[:1]:
+        threads = warp * WARP + padded[warp].argmax(), warp * WARP + padded[warp].argmin()
+        raise CheckError(
+            f"thread {threads[0]} runs, without thread {threads[1]}: {block.site.text}"
+        )
+    block.warps.sync(block.threads)
+    return np.flatnonzero(padded.any(1))
+
+
+def _tile(
+    block: Block,
+    pointer: Pointer,
+    shape: tuple[int, int],
+    kind: Element,
+    stride: Value,
+    layout: str,
+) -> Array:
+    """Return the bit offsets of each warp's tile, a row for each warp."""
+    leaders = block.threads[::WARP]
+    starts = block.rows(pointer.offset)[::WARP]
+    pitch = block.rows(block.defined(stride))[::WARP].astype(np.int64) * kind.bits
+    line = shape[layout == "row_major"] * kind.bits // 8
+    block.require_aligned(pointer, leaders, starts, min(32, line))
+    block.require_aligned(pointer, leaders, starts + pitch // 8, 16)
+    rows, columns = (axis.ravel() for axis in np.indices(shape))
+    major, minor = (rows, columns) if layout == "row_major" else (columns, rows)
+    return starts * 8 + major * pitch + minor * kind.bits
+
+
+def _fill_fragment(
+    block: Block, _: str, into: Fragments, m: Value, n: Value, k: Value, index: Value, value: Value
+) -> None:
+    warps, shape = _whole_warps(block), into.shape(m, n, k)
+    filled = rearranged(value, lambda v: np.tile(block.rows(v)[::WARP, :, None], (1, *shape)))
+    into.put(block, index, warps, filled)
+
+
+def _load_fragment(block: Block, _: str, into: Fragments, *args: Any) -> None:
+    m, n, k, index, pointer, stride, layout = args
+    warps, shape = _whole_warps(block), into.shape(m, n, k)
+    bits = _tile(block, pointer, shape, into.kind, stride, layout)
+    value = elements.load(block, pointer, block.threads[::WARP], bits, into.kind)
+    into.put(block, index, warps, rearranged(value, lambda rows: rows.reshape(-1, *shape)))
+    block.warps.sync(block.threads)
+
+
+def _store_fragment(block: Block, _: str, held: Fragments, *args: Any) -> None:
+    m, n, k, index, pointer, stride, layout = args
+    warps, shape = _whole_warps(block), held.shape(m, n, k)
+    bits = _tile(block, pointer, shape, held.kind, stride, layout)
+    value = rearranged(held.get(block, index, warps), lambda tiles: tiles.reshape(len(warps), -1))
+    elements.store(block, pointer, block.threads[::WARP], bits, held.kind, value)
+    block.warps.sync(block.threads)
+
+
+def _product(a: Value, b: Value, c: Value) -> Value:
+    """Return ``a @ b + c`` for each warp. An undefined element spoils its row or column."""
+    data = a.data.astype(np.float64) @ b.data.astype(np.float64) + c.data.astype(np.float64)
+    taint = np.zeros(data.shape, np.uint8) if c.taint is None else c.taint
+    for factor, axis in ((a, 2), (b, 1)):
+        if factor.taint is not None:
+            taint = np.maximum(taint, factor.taint.max(axis, keepdims=True))
+    exact = data.astype(np.int64) if c.data.dtype.kind == "i" else data
+    return Value(exact.astype(c.data.dtype), taint)
+
+
+def _multiply_fragments(block: Block, _: str, into: Fragments, index: Value, *args: Any) -> None:
+    warps = _whole_warps(block)
+    operands = (held.get(block, at, warps) for held, at in zip(args[::2], args[1::2], strict=True))
+    into.put(block, index, warps, _product(*operands))
+
+
+def _ldmatrix(block: Block, _: str, transposed: Value, count: Value, __: str, *args: Any) -> None:
+    """Lane ``8 * i + r`` names row ``r`` of matrix ``i``; each lane gets a word of each matrix."""
+    local, to, shared, at = args
+    warps, matrices, half = _whole_warps(block), count.data.item(), element("uint16")
+    if transposed.data.item() and shared.bits != 16:
+        raise CheckError("check models a transposed ldmatrix only for 16-bit elements")
+    naming = np.arange(len(block.threads)) % WARP < 8 * matrices
+    threads, starts = (
+        block.threads[naming],
+        block.rows(shared.moved(block.defined(at)).offset)[naming],
+    )
+    block.require_aligned(shared, threads, starts, 16)
+
+    def dealt(rows: Array) -> Array:
+        tiles = rows.reshape(len(warps), matrices, 8, 8)
+        tiles = tiles.swapaxes(2, 3) if transposed.data.item() else tiles
+        return tiles.reshape(-1, matrices, WARP, 2).swapaxes(1, 2).reshape(-1, matrices * 2)
+
+    value = rearranged(block.read(shared, threads, starts + np.arange(8) * 2, half), dealt)
+    _put_registers(block, local.moved(block.defined(to)), half, value)
+    block.warps.sync(block.threads)
+
+
+def _registers(block: Block, pointer: Pointer, count: int, kind: Element) -> Value:
+    return elements.load(
+        block, pointer, block.threads, elements.consecutive(block, pointer, count, kind), kind
+    )
+
+
+def _put_registers(block: Block, pointer: Pointer, kind: Element, value: Value) -> None:
+    bits = elements.consecutive(block, pointer, value.data.shape[1], kind)
+    elements.store(block, pointer, block.threads, bits, kind, value)
+
+
+def _accumulator_layout(count: int) -> tuple[Array, Array]:
+    """Return the row and column of each lane's registers, for tiles of 16x8 side by side."""
+    i = np.arange(count)
+    return _GROUP + i // 2 % 2 * 8, _MEMBER * 2 + i % 2 + i // 4 * 8
+
+
+_PTX_TYPES = {
+    "fp16": "float16",
+    "fp32": "float32",
+    "bf16": "bfloat16",
+    "e4m3": "float8_e4m3fn",
+    "e5m2": "float8_e5m2",
+}
+
+
+def _mma(block: Block, _: str, shape: str, a_layout: str, b_layout: str, *args: Any) -> None:
+    """The layouts are those that the PTX manual gives for the shapes m16n8kK."""
+    depth = re.fullmatch(r"m16n8k(\d+)", shape)
+    if not depth or (a_layout, b_layout) != ("row", "col"):
+        raise CheckError(f"check does not model mma of shape {shape}, {a_layout}.{b_layout}")
+    warps, k = _whole_warps(block), int(depth[1])
+    kinds = [element(_PTX_TYPES.get(name, name)) for name in args[:3]]
+    pointers = [args[i].moved(block.defined(args[i + 1])) for i in (3, 5, 7)]
+    per_word = 32 // kinds[0].bits
+    word, within = np.divmod(np.arange(k // 2), per_word)
+    along = _MEMBER * per_word + within
+    layouts = [
+        (_GROUP + word % 2 * 8, along + word // 2 * 4 * per_word),
+        ((along + word * 4 * per_word)[:, : k // 4], _GROUP.repeat(k // 4, 1)),
+        _accumulator_layout(4),
+    ]
+
+    def matrix(pointer: Pointer, kind: Element, layout: tuple[Array, Array]) -> Value:
+        def assembled(registers: Array) -> Array:
+            whole = np.zeros((len(warps), *(axis.max() + 1 for axis in layout)), registers.dtype)
+            whole[:, layout[0], layout[1]] = registers.reshape(len(warps), WARP, -1)
+            return whole
+
+        return rearranged(_registers(block, pointer, layout[0].shape[1], kind), assembled)
+
+    rows, columns = layouts[2]
+    result = _product(*map(matrix, pointers, kinds, layouts))
+    registers = rearranged(result, lambda whole: whole[:, rows, columns].reshape(-1, 4))
+    _put_registers(block, pointers[2], kinds[2], registers)
+
+
+def _mma_fill(block: Block, result: str, count: Value, local: Pointer, at: Value) -> None:
+    kind = element(result)
+    zeros = Value(np.zeros((1, count.data.item()), kind.dtype))
+    _put_registers(block, local.moved(block.defined(at)), kind, zeros)
+
+
+def _mma_store(block: Block, result: str, m: Value, n: Value, *args: Any) -> None:
+    target, local, at, stride = args
+    warps, kind = _whole_warps(block), element(result)
+    rows, columns = (np.tile(axis, (len(warps), 1)) for axis in _accumulator_layout(8))
+    value = _registers(block, local.moved(block.defined(at)), 8, kind)
+    index = rows * block.rows(block.defined(stride)) + columns
+    bits = block.rows(target.offset) * 8 + index * kind.bits
+    elements.store(block, target, block.threads, bits, kind, value)
+
+
+MATRIX_CALLS: dict[str, Call] = {
+    "tirx.tvm_fill_fragment": _fill_fragment,
+    "tirx.tvm_load_matrix_sync": _load_fragment,
+    "tirx.tvm_store_matrix_sync": _store_fragment,
+    "tirx.tvm_mma_sync": _multiply_fragments,
+    "tirx.ptx_legacy.ldmatrix": _ldmatrix,
+    "tirx.ptx_legacy.mma": _mma,
+    "tirx.mma_fill_legacy": _mma_fill,
+    "tirx.mma_store_legacy": _mma_store,
+}

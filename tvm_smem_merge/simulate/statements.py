@@ -1,0 +1,238 @@
+"""Compiles statements to closures. Threads that diverge run one side after the other."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from tvm import ir, tirx
+
+from ..errors import CheckError
+from . import elements
+from .block import Block
+from .calls import jump
+from .expressions import Code, Expressions, bits_of
+from .findings import Site
+from .matrices import Fragments
+from .memory import Memory, Pointer
+from .values import Value, element, element_of
+
+Launcher = Callable[[Block, str, list[Any]], None]
+
+# Our pool and those of TVM's own merge. A view of one is a buffer in its own right.
+POOLS = ("buf_shmem", "buf_dyn_shmem")
+_JUMPS = {tirx.Break: "break", tirx.Continue: "continue", tirx.Return: "return"}
+
+
+class Statements:
+    """Compiles one function. ``launch`` runs a kernel that it calls."""
+
+    def __init__(self, name: str, launch: Launcher) -> None:
+        self.name, self.launch = name, launch
+        self.expressions = Expressions()
+        self.thread_slots: dict[int, tuple[str, Any]] = {}
+        """For each thread or block index, its tag and numpy type."""
+        self.slot, self.value = self.expressions.slot, self.expressions.compile
+
+    def compile(self, stmt: Any) -> Code:
+        match stmt:
+            case tirx.SeqStmt():
+                return _sequence([*map(self.compile, stmt.seq)])
+            case tirx.AttrStmt():
+                return self._attribute(stmt)
+            case tirx.IfThenElse():
+                return self._if(stmt)
+            case tirx.For():
+                return self._for(stmt)
+            case tirx.While():
+                test = self._stepping(stmt.condition, self.value(stmt.condition), "while")
+                body = self.compile(stmt.body)
+                return lambda block: _loop(block, lambda: block.defined(test(block)), body)
+        return self._stepping(stmt, self._simple(stmt))
+
+    def _stepping(self, node: Any, code: Code, keyword: str = "") -> Code:
+        site = Site(self.name, node, keyword)
+
+        def step(block: Block) -> Any:
+            block.step(site)
+            return code(block)
+
+        return step
+
+    def _simple(self, stmt: Any) -> Code:
+        match stmt:
+            case tirx.BufferStore():
+                return self._store(stmt)
+            case tirx.Bind():
+                return _binding(self.slot(stmt.var), self.value(stmt.value))
+            case tirx.AllocBuffer():
+                return _binding(self.slot(stmt.buffer), self._allocation(stmt))
+            case tirx.DeclBuffer():
+                return _binding(self.slot(stmt.buffer), self._view(stmt))
+            case tirx.Evaluate(value=ir.Call(op=ir.Op(name="tirx.call_ffi_kernel")) as call):
+                name, args = str(call.args[0].value), [*map(self.value, call.args[1:])]
+                return lambda block: self.launch(block, name, [arg(block) for arg in args])
+            case tirx.Evaluate():
+                return self.value(stmt.value)
+            case tirx.AssertStmt():
+                return self._assertion(stmt)
+        if kind := _JUMPS.get(type(stmt)):
+            return lambda block: jump(block, kind)
+        raise CheckError(f"check does not model statements of type {type(stmt).__name__}")
+
+    def _store(self, stmt: Any) -> Code:
+        value, kind = self.value(stmt.value), element_of(stmt.value)
+        locate = self.expressions.place(stmt.buffer, stmt.indices, stmt.value, storing=True)
+
+        def store(block: Block) -> None:
+            stored = elements.active_rows(block, value(block))
+            base, bits = locate(block)
+            elements.store(block, base, block.threads, bits, kind, stored)
+
+        return store
+
+    def _size(self, buffer: Any) -> Callable[[Block], int]:
+        extents, bits = [*map(self.value, buffer.ty.shape)], bits_of(buffer)
+
+        def size(block: Block) -> int:
+            count = math.prod(block.uniform(extent(block), "a buffer's size") for extent in extents)
+            return max(0, -(-count * bits // 8))
+
+        return size
+
+    def _allocation(self, stmt: Any) -> Code:
+        buffer = stmt.buffer
+        name, scope, bits = str(buffer.name), str(buffer.ty.storage_scope), bits_of(buffer)
+        if scope.startswith("wmma"):
+            kind = element(str(buffer.ty.dtype.dtype))
+            return lambda _: Fragments(name, scope, kind)
+        size, volatile = self._size(buffer), "tirx.volatile" in stmt.annotations
+        alignment, slot = buffer.ty.data_alignment, self.slot(buffer)
+
+        def allocate(block: Block) -> Pointer:
+            if not scope.startswith("shared"):
+                memory = Memory(size(block), copies=1 if scope == "global" else block.size)
+            elif slot in block.variables:  # the bytes are the same on each trip of a loop
+                return block.variables[slot]
+            else:
+                declared = block.dynamic_bytes if scope == "shared.dyn" else size(block)
+                memory = block.allocate_shared(declared, alignment)
+            return Pointer.to(memory, name, bits, volatile)
+
+        return allocate
+
+    def _view(self, stmt: Any) -> Code:
+        data, name, bits = self.value(stmt.data), str(stmt.buffer.name), bits_of(stmt.buffer)
+        # A view of a whole pool is indexed from the pool's start, so its shape says nothing.
+        is_part = isinstance(stmt.data, ir.Call) and stmt.data.op.name == "tirx.address_of"
+        size = self._size(stmt.buffer) if is_part else None
+
+        def view(block: Block) -> Any:
+            pointer = data(block)
+            if isinstance(pointer, Fragments):
+                return pointer
+            if not pointer.buffer.startswith(POOLS):
+                return replace(pointer, bits=bits)
+            pointer = replace(pointer, bits=bits, buffer=name)
+            if size:
+                low = block.uniform(Value(pointer.offset), "a buffer's offset")
+                pointer = replace(pointer, low=low, high=low + size(block))
+            return pointer
+
+        return view
+
+    def _assertion(self, stmt: Any) -> Code:
+        condition = self.value(stmt.condition)
+
+        def check(block: Block) -> None:
+            if not block.rows(block.defined(condition(block))).all():
+                raise CheckError(f"an assertion failed in {self.name}: {block.site.text}")
+
+        return check
+
+    def _attribute(self, stmt: Any) -> Code:
+        body = self.compile(stmt.body)
+        if stmt.attr_key == "thread_extent":
+            node = stmt.node
+            var, tag = (
+                (node.var, node.thread_tag) if isinstance(node, tirx.IterVar) else (node, node.name)
+            )
+            self.thread_slots[self.slot(var)] = str(tag), element_of(var).dtype
+        elif stmt.attr_key == "async_commit_queue_scope":
+            return _sequence([body, lambda block: block.commit()])
+        elif stmt.attr_key == "async_wait_inflight_count":
+            count = self._stepping(stmt.value, self.value(stmt.value), "wait")
+            return _sequence(
+                [lambda block: block.wait(block.uniform(count(block), "a wait")), body]
+            )
+        return body
+
+    def _if(self, stmt: Any) -> Code:
+        test = self._stepping(stmt.condition, self.value(stmt.condition), "if")
+        arms = [self.compile(arm) for arm in (stmt.then_case, stmt.else_case) if arm is not None]
+
+        def branch(block: Block) -> None:
+            taken = block.defined(test(block))[:, 0] != 0
+            sides = [block.active & taken, block.active & ~taken]
+            for position, arm in enumerate(arms):
+                if block.activate(sides[position]):
+                    arm(block)
+                    sides[position] = block.active
+            block.activate(sides[0] | sides[1])
+
+        return branch
+
+    def _for(self, stmt: Any) -> Code:
+        slot, body = self.slot(stmt.loop_var), self.compile(stmt.body)
+        first = self._stepping(stmt.min, self.value(stmt.min), "for from")
+        # Generated code evaluates the bound again before each trip.
+        extent = self._stepping(stmt.extent, self.value(stmt.extent), "for up to")
+        stride = self.value(stmt.step if stmt.step is not None else tirx.const(1, "int32"))
+        dtype = element_of(stmt.loop_var).dtype
+
+        def run(block: Block) -> None:
+            start, step = block.defined(first(block)), block.defined(stride(block))
+            counter = start - step
+
+            def advance() -> Any:
+                nonlocal counter
+                counter = (counter + step).astype(dtype)
+                block.variables[slot] = Value(counter)
+                return counter < start + block.defined(extent(block))
+
+            _loop(block, advance, body)
+
+        return run
+
+
+def _sequence(parts: list[Code]) -> Code:
+    def sequence(block: Block) -> None:
+        for part in parts:
+            if len(block.threads):
+                part(block)
+
+    return sequence
+
+
+def _binding(slot: int, value: Code) -> Code:
+    def bind(block: Block) -> None:
+        block.variables[slot] = value(block)
+
+    return bind
+
+
+def _loop(block: Block, test: Callable[[], Any], body: Code) -> None:
+    entered, outer = block.active, block.jumped
+    nobody = np.zeros(block.size, bool)
+    block.jumped = {"break": nobody, "continue": nobody, "return": outer["return"]}
+    while block.activate(block.active & (test()[:, 0] != 0)):
+        body(block)
+        going_on = block.active | block.jumped["continue"]
+        block.jumped["continue"] = nobody
+        if not block.activate(going_on):
+            break
+    block.jumped = {**outer, "return": block.jumped["return"]}
+    block.activate(entered & ~block.jumped["return"])
