@@ -168,7 +168,7 @@ def test_a_symbolic_pool_cannot_be_static():
 def test_a_pool_over_the_limit_is_explained(target, options, words):
     with pytest.raises(SharedMemoryLimitError) as error:
         source(tiles(8192, 16384), config(**options), target)
-    for word in [*words, "'main_kernel'", "98,304", "t0", "32,768", "t1"]:
+    for word in [*words, "main_kernel", "98,304", "t0", "32,768", "t1"]:
         assert word in str(error.value)
 
 

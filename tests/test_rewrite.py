@@ -20,7 +20,7 @@ def main(A: T.Buffer((64,), "float32"), n: T.int32):
 
 def assert_merges(before, after, **options):
     merged = MergeSharedMemory(**options)(tvm.IRModule({"main": function(before)}))["main"]
-    assert merged.script() == function(after).script()
+    assert merged.without_attr("tir.shared_memory_merged").script() == function(after).script()
 
 
 POOL = 'buf_shmem = T.alloc_buffer(({},), "uint8", scope="{}", align=16)'

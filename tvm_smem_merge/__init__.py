@@ -9,10 +9,12 @@ from importlib import import_module
 _HOMES = {
     "CheckError": ".errors",
     "check": ".simulate.check",
+    "plan": ".report.report",
+    "Report": ".report.report",
     "MergeSharedMemory": ".transform",
     "SharedMemoryLimitError": ".errors",
 }
-__all__ = ["CheckError", "MergeSharedMemory", "SharedMemoryLimitError", "check"]
+__all__ = ["CheckError", "MergeSharedMemory", "Report", "SharedMemoryLimitError", "check", "plan"]
 
 
 def __getattr__(name: str) -> object:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from .devices import Device
-from .errors import SharedMemoryLimitError
 from .options import Options
 from .planner.model import Kernel, Plan
 
@@ -20,6 +19,7 @@ class Budget:
     options: Options
     threads: int | None
     has_dynamic: bool
+    symbolic: bool
 
     @property
     def limit(self) -> int:
@@ -30,10 +30,18 @@ class Budget:
         multiprocessor = self.device.multiprocessor
         return multiprocessor.blocks(size, self.threads) if multiprocessor else None
 
+    def over_next_block(self, size: int) -> int | None:
+        """Return how many bytes must go for one more block on an SM, if that would do it."""
+        multiprocessor, blocks = self.device.multiprocessor, self.blocks_per_sm(size) or 0
+        if not multiprocessor or multiprocessor.blocks(0, self.threads) <= blocks:
+            return None
+        return size - multiprocessor.room(blocks + 1)
+
     def tolerated(self, smallest: int) -> int:
         """Return the largest pool that is as good as one of ``smallest`` bytes."""
         most = smallest + NOT_WORTH_A_BARRIER
-        if self.options.policy == "occupancy":
+        # With symbolic sizes, there is no telling whether the kernel fits without a barrier.
+        if self.options.policy == "occupancy" and not self.symbolic:
             multiprocessor, blocks = self.device.multiprocessor, self.blocks_per_sm(smallest)
             most = multiprocessor.room(blocks) if multiprocessor and blocks else self.limit
         elif smallest <= self.device.static_limit:
@@ -44,32 +52,21 @@ class Budget:
         scope, possible = self.options.scope, self.device.backend.has_dynamic
         if scope == "dynamic" and not possible:
             raise ValueError(f'scope is "dynamic", but {self.device.name} has only static pools')
-        if kernel.symbolic and (scope == "static" or not possible):
+        if self.symbolic and (scope == "static" or not possible):
             name = next(buffer.name for buffer in kernel.buffers if buffer.symbolic)
             raise ValueError(
                 f"kernel {kernel.name!r} must have a static pool, but {name!r} has a symbolic size"
             )
-        wanted = self.has_dynamic or kernel.symbolic or plan.size > self.device.static_limit
+        wanted = self.has_dynamic or self.symbolic or plan.size > self.device.static_limit
         return scope == "dynamic" or (scope == "auto" and possible and wanted)
 
-    def require_fit(self, kernel: Kernel, plan: Plan) -> None:
+    def fits(self, kernel: Kernel, plan: Plan) -> bool:
         """Symbolic sizes are known only at launch, so they count as nothing here."""
-        peak = [kernel.buffers[i] for i in plan.peak if not kernel.buffers[i].symbolic]
-        size = plan.size
-        if kernel.symbolic:
-            placed = zip(kernel.buffers, plan.offsets, strict=True)
-            size = max((offset + b.size for b, offset in placed if not b.symbolic), default=0)
-        if size <= self.limit:
-            return
-        lines = [
-            f"kernel {kernel.name!r} needs {size:,} bytes of shared memory, "
-            f"{size - self.limit:,} over the limit of {self.limit:,} ({self._source()}).",
-            "Live together at the peak:",
-            *(f"  {buffer.name}: {buffer.size:,} bytes" for buffer in peak),
-        ]
-        raise SharedMemoryLimitError("\n".join(lines))
+        placed = zip(kernel.buffers, plan.offsets, strict=True)
+        return all(offset + b.size <= self.limit for b, offset in placed if not b.symbolic)
 
-    def _source(self) -> str:
+    @property
+    def limit_source(self) -> str:
         if self.limit == self.options.limit_bytes:
             return "set by limit_bytes"
         if self.options.scope == "static":

@@ -1,5 +1,6 @@
 """What the pass raises, and what it warns with."""
 
+import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -14,6 +15,10 @@ class CheckError(RuntimeError):
 
 class MergeWarning(UserWarning):
     """A kernel was built, but not as the options asked."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, MergeWarning, stacklevel=2)
 
 
 def nearest(name: object, valid: Iterable[str]) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from . import plugin
@@ -15,9 +16,11 @@ plugin.install()
 
 
 def as_target(target: Any) -> Any:
-    """Take whatever TVM takes, and also a bare architecture, such as "sm_80"."""
-    if isinstance(target, str) and re.fullmatch(r"sm_\d+[af]?", target):
+    """Take whatever TVM takes, and also a bare architecture, such as "sm_80" or "gfx90a"."""
+    if isinstance(target, str) and re.fullmatch(r"sm_([5-9]|1[0-2])\d[af]?", target):
         target = {"kind": "cuda", "arch": target}
+    elif isinstance(target, str) and re.fullmatch(r"gfx[0-9a-f]{3,4}", target):
+        target = {"kind": "rocm", "mcpu": target}
     return tvm.target.Target(target)
 
 
@@ -39,22 +42,52 @@ def entry_name(mod: Any) -> str:
     return "main" if "main" in names else names[0]
 
 
+def is_model(mod: Any) -> bool:
+    return any(not isinstance(func, tirx.PrimFunc) for func in mod.functions.values())
+
+
 def lower(
-    mod: Any, target: Any, config: Mapping[str, Any] | None = None, instruments: Sequence[Any] = ()
+    mod: Any,
+    target: Any,
+    config: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    instruments: Sequence[Any] = (),
 ) -> Any:
-    """Return the host functions and their kernels. ``config`` adds to the current context's."""
-    target, outer = as_target(target), tvm.transform.PassContext.current()
+    """Return the host functions and their kernels.
+
+    ``config`` adds to the current context's, and ``options`` to the merge's options there.
+    """
+    mod, target, outer = as_module(mod), as_target(target), tvm.transform.PassContext.current()
     host = target.host or tvm.target.Target("llvm" if tvm.runtime.enabled("llvm") else "c")
+    config = {**outer.config, **(config or {})}
+    if options:
+        config[plugin.OPTIONS] = {**config.get(plugin.OPTIONS, {}), **options}
     # Entering a context sets up its instruments again, so the outer ones are left out.
-    with tvm.transform.PassContext(
-        outer.opt_level,
-        outer.required_pass,
-        outer.disabled_pass,
-        instruments,
-        config={**outer.config, **(config or {})},
-    ):
-        pipeline, _, _ = tirx.get_tir_pipeline("default")
-        return pipeline(tirx.transform.BindTarget(target.with_host(host))(as_module(mod)))
+    passes = outer.required_pass, outer.disabled_pass
+    with tvm.transform.PassContext(outer.opt_level, *passes, instruments, config):
+        if is_model(mod):
+            mod = _prim_funcs_of_model(mod, target)
+        pipeline, _, _ = tirx.get_tir_pipeline(_pipeline_for(mod))
+        return pipeline(tirx.transform.BindTarget(target.with_host(host))(mod))
+
+
+def _prim_funcs_of_model(mod: Any, target: Any) -> Any:
+    from tvm import relax
+
+    with target:
+        mod = relax.get_default_pipeline(target)(mod)
+    functions = {var: f for var, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)}
+    return tvm.IRModule(functions, attrs=mod.attrs)
+
+
+def _pipeline_for(mod: Any) -> str:
+    """A build is told its pipeline. Only "tirx" can lower TIRx's own statements."""
+    found: list[Any] = []
+    for func in mod.functions.values():
+        tvm_ffi.structural_walk(
+            func.body, ((tirx.ScopeIdDefStmt, tirx.TilePrimitiveCall), found.append)
+        )
+    return "tirx" if found else "default"
 
 
 def device_functions(lowered: Any) -> dict[str, Any]:

@@ -156,6 +156,6 @@ def _storage_rewrite(stock: Callable[[], Any]) -> Any:
 def _merge(stock: Callable[[], Any]) -> Any:
     if (options := _current_options()) is None:
         return stock()
-    from .transform import merge_or
+    from .transform import merge_pass
 
-    return merge_or(stock(), options)
+    return merge_pass(options, stock())

@@ -16,7 +16,7 @@ def judge(seed, policies, options):
     for policy in policies:
         given = {**options, "policy": policy}
         if (fault := trial.fault(**given)) == REFUSED:
-            return "refused by TVM", ""
+            return REFUSED, ""
         if fault:
             small = trial.shrunk(**given)
             return "failed", f"seed {seed}, {given}:\n{small.fault(**given)}\n{small.script}"

@@ -58,6 +58,8 @@ class _Generator:
 
     def write(self, buffer, row):
         can_copy = not self.portable and buffer.dtype == "int32" and buffer.width == THREADS
+        # TVM may fold the rows of a sunk buffer onto each other, copies in flight or not.
+        can_copy &= buffer.declared != "sblock"
         return self.use("copy" if can_copy and self.chance(0.5) else "write", buffer, row)
 
     def read(self, buffer, row):

@@ -8,6 +8,7 @@ import tvm
 
 from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
+from tvm_smem_merge.lowering import lower
 
 from ..kit import config
 from .complete import completed
@@ -16,8 +17,7 @@ from .program import INPUT_ROWS, PARAMETER, THREADS, Nest, walk
 from .reference import Reference
 from .script import script
 
-# TVM's ThreadSync refuses some sound kernels, with any flag.
-REFUSED = "Cannot insert syncs inside condition"
+REFUSED = "refused by TVM"
 
 
 class Trial:
@@ -37,10 +37,20 @@ class Trial:
                 warnings.simplefilter("error", MergeWarning)
                 result = check(self.func, target, self.arguments, given)
         except Exception as error:
-            return REFUSED if REFUSED in str(error) else f"{type(error).__name__}: {error}"
+            return REFUSED if self._is_tvms(error, target) else f"{type(error).__name__}: {error}"
         if result.findings:
             return str(result.findings[0])
         return "" if (result.outputs[1] == self.expected).all() else "wrong output"
+
+    def _is_tvms(self, error, target):
+        """TVM cannot lower some sound kernels. ThreadSync runs before our pass."""
+        if "Cannot insert syncs inside condition" in str(error):
+            return True
+        try:
+            lower(self.func, target, {"tirx.use_async_copy": True})
+        except Exception as with_flag_off:
+            return str(with_flag_off) == str(error)
+        return False
 
     def shrunk(self, **options):
         """Return the smallest trial found that has a fault of the same kind."""

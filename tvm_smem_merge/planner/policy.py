@@ -59,8 +59,8 @@ class _Planner:
         return _Candidate(layout, placed, barriers.cost(self.graph, placed))
 
     def smallest(self) -> _Candidate:
-        # A step takes time in proportion to the buffers.
-        steps = SEARCH_STEPS * 20 // max(len(self.buffers), 20)
+        # With more buffers a step is slower, and the search less likely to pay.
+        steps = SEARCH_STEPS * 20**2 // max(len(self.buffers), 20) ** 2
         return self.guard(packing.pack(self.buffers, self.apart(self.gaps), steps), self.gaps)
 
     def spare_barriers(self, best: _Candidate, at_most: int) -> _Candidate:

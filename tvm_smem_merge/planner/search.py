@@ -28,6 +28,17 @@ class Problem:
     def height(self, offsets: Sequence[int]) -> int:
         return max(offset + size for offset, size in zip(offsets, self.sizes, strict=True))
 
+    def stacked(self, clique: Sequence[int]) -> int:
+        """Return the least height of mutual neighbours, with the padding that alignment costs."""
+        lowest = [0] * (1 << len(clique))
+        for chosen in range(1, len(lowest)):
+            lowest[chosen] = min(
+                align(lowest[chosen ^ 1 << top], self.alignments[i]) + self.sizes[i]
+                for top, i in enumerate(clique)
+                if chosen >> top & 1
+            )
+        return lowest[-1]
+
     def first_fit(self, order: Iterable[int]) -> list[int]:
         """Put each buffer in turn at the lowest offset that is free."""
         offsets = [-1] * len(self.sizes)
@@ -46,6 +57,12 @@ def improve(problem: Problem, bound: int, ceiling: int, steps: int) -> tuple[lis
 
     An early wrong choice can trap a depth-first search, so it restarts with other priorities.
     """
+    for clique in sorted(problem.cliques, key=problem.weight, reverse=True):
+        cost, padding = 1 << len(clique), sum(problem.alignments[i] - 1 for i in clique)
+        if cost <= steps // 4 and bound < min(ceiling, problem.weight(clique) + padding):
+            bound, steps = max(bound, problem.stacked(clique)), steps - cost
+    if bound >= ceiling:
+        return None, bound
     search = _Search(problem, bound, ceiling)
     rng = random.Random(0)
     allowance = FIRST_ROUND_STEPS
@@ -60,7 +77,7 @@ def improve(problem: Problem, bound: int, ceiling: int, steps: int) -> tuple[lis
 
 
 class _Search:
-    """Branch and bound, after Moffitt's MiniMalloc (ASPLOS 2023).
+    """Branch and bound over the order in which buffers are placed.
 
     Any packing can be pushed down until each buffer rests on a neighbour or on the floor. So it
     is enough to place buffers by rising offset, ties by rank, each on its placed neighbours.

@@ -199,7 +199,7 @@ def jump(block: Block, kind: str) -> None:
     block.activate(np.zeros(block.size, bool))
 
 
-_ATOMICS = {
+_ATOMICS: dict[str, Call] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Max": max,

@@ -7,9 +7,7 @@ allocation stands is never taken as a hint.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterable, Sequence
 
 from .outline import Block, Item, Repeat
 from .sweeps import Mask, Sweep, Sweeper, Trips
@@ -27,26 +25,38 @@ class Prover:
         """``sizes`` has None for a symbolic one."""
         self.body, self.sizes, self.sweeper = body, sizes, sweeper
         self.most_work = WORK_PER_STATEMENT * max(statements, 100)
+        self.worthwhile = {buffer for buffer in body.users if _may_gain(body, buffer)}
         self._all_writes: dict[int, set[Sweep]] = {}
 
     def discards(self, block: Block, depth: int) -> dict[Item, list[int]]:
         """Return the buffers that are dead before each item of a block inside ``depth`` loops."""
-        last_read = {b: i for i, item in enumerate(block.items) for b in item.reads}
-        # A proof is worth trying at the first of a run of writes, if there can be old contents.
-        maybe_old = set(last_read) if block is not self.body else set()
         found: dict[Item, list[int]] = {}
-        for position, item in enumerate(block.items):
-            for buffer in sorted(item.writes & maybe_old):
-                rest = block.items[position : last_read.get(buffer, -1) + 1]
-                if rest and _Proof(self, buffer, depth).holds(rest, block is self.body):
-                    found.setdefault(item, []).append(buffer)
-            maybe_old = maybe_old - item.writes | item.reads
+        items, is_top = block.items, block is self.body
+        for buffer, users in sorted(block.users.items()):
+            if buffer not in self.worthwhile:
+                continue
+            last_read = max((i for i in users if buffer in items[i].reads), default=-1)
+            # A proof is worth trying at the first of a run of writes, if there can be old contents.
+            maybe_old = not is_top
+            for position in (i for i in users if i <= last_read):
+                rest = (items[i] for i in range(position, last_read + 1))
+                is_start = maybe_old and buffer in items[position].writes
+                if is_start and _Proof(self, buffer, depth).holds(rest, is_top):
+                    found.setdefault(items[position], []).append(buffer)
+                maybe_old = buffer in items[position].reads
         return found
 
     def all_writes(self, buffer: int) -> set[Sweep]:
         if buffer not in self._all_writes:
-            self._all_writes[buffer] = self.sweeper.of_all(self.body.items, buffer, writing=True)
+            self._all_writes[buffer] = self.sweeper.of_all(self.body, buffer, writing=True)
         return self._all_writes[buffer]
+
+
+def _may_gain(body: Block, buffer: int) -> bool:
+    """Return whether anything that is used during the buffer's life might share with it."""
+    users = body.users[buffer]
+    meanwhile = (item.reads | item.writes for item in body.items[users[0] : users[-1] + 1])
+    return not set().union(*meanwhile) <= body.companions(buffer) | {buffer}
 
 
 class _Proof:
@@ -58,11 +68,11 @@ class _Proof:
         self.owed = prover.all_writes(buffer)
         self.fresh: list[tuple[Sweep, Trips]] = []
 
-    def holds(self, items: Sequence[Item], nothing_is_read_after: bool) -> bool:
+    def holds(self, items: Iterable[Item], nothing_is_read_after: bool) -> bool:
         verdict = self._run(items, ())
         return (nothing_is_read_after or self._is_clean()) if verdict is None else verdict
 
-    def _run(self, items: Sequence[Item], trips: Trips) -> bool | None:
+    def _run(self, items: Iterable[Item], trips: Trips) -> bool | None:
         """Return the verdict, or None if the items leave it open."""
         for item in items:
             self.sweeper.work += 1
@@ -100,31 +110,23 @@ class _Proof:
                 self.owed = {old for old in self.owed if not sweep.includes(old)}
 
     def _is_clean(self) -> bool:
-        old = self._old_bytes()
-        return old is not None and not old.any()
+        return self._old_bytes() == 0
 
     def _reads_old_bytes(self, item: Item, trips: Trips) -> bool:
-        if (old := self._old_bytes()) is None:
+        if not self.size or (old := self._old_bytes()) is None:
             return True
-        for sweep in self.sweeper.sweeps(item, self.buffer, writing=False):
-            read = self.sweeper.possibly(sweep, len(old), trips)
-            if read is None or (read & old).any():
-                return True
-        return False
+        reads = self.sweeper.sweeps(item, self.buffer, writing=False)
+        masks = (self.sweeper.possibly(sweep, self.size, trips) for sweep in reads)
+        return any(mask is None or mask & old for mask in masks)
 
     def _old_bytes(self) -> Mask | None:
         """Return the bytes that may still be old, or None if any may."""
         if not self.size or not self.fresh:
             return None
-        unwritten = np.ones(self.size, bool)
+        unwritten, ever = (1 << self.size) - 1, 0
         for sweep, trips in self.fresh:
-            if (written := self.sweeper.surely(sweep, self.size, trips)) is not None:
-                unwritten &= ~written
-        if not unwritten.any():
-            return unwritten
-        ever = np.zeros(self.size, bool)
-        for sweep in self.owed:
-            if (written := self.sweeper.possibly(sweep, self.size)) is None:
-                return unwritten
-            ever |= written
+            unwritten &= ~(self.sweeper.surely(sweep, self.size, trips) or 0)
+        for sweep in self.owed if unwritten else ():
+            written = self.sweeper.possibly(sweep, self.size)
+            ever |= -1 if written is None else written
         return unwritten & ever

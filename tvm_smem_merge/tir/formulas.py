@@ -11,7 +11,7 @@ from tvm import ir, tirx
 
 from . import intrinsics
 from .outline import Definition, LaunchVariable, LoopVariable, Offset
-from .tree import Expr, Var
+from .tree import Expr, key
 
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
@@ -57,9 +57,12 @@ class Formula:
 
     def __init__(self, op: Any, args: tuple[Formula, ...] = ()) -> None:
         self.op, self.args = op, args
-        self.uniform: bool = all(arg.uniform for arg in args)
-        self.exact: bool = not isinstance(op, str | tuple) and all(arg.exact for arg in args)
-        self.variables: frozenset[Formula] = frozenset().union(*(arg.variables for arg in args))
+        self.uniform, self.exact = True, not isinstance(op, (str, tuple))
+        self.variables: frozenset[Formula] = frozenset()
+        for arg in args:
+            self.uniform &= arg.uniform
+            self.exact &= arg.exact
+            self.variables |= arg.variables
         self.values: range | None = None
         self.depth: int | None = None
         """For a loop's variable, the number of loops around that loop; -1 for an unknown value."""
@@ -79,16 +82,14 @@ class Formula:
 class Formulas:
     """Translates one kernel's expressions."""
 
-    def __init__(self, definitions: Mapping[Var, Definition]) -> None:
+    def __init__(self, definitions: Mapping[int, Definition]) -> None:
         self._definitions = definitions
         self._made: dict[Hashable, Formula] = {}
-        self._variables: dict[Var, Formula] = {}
+        self._variables: dict[int, Formula] = {}
 
     def make(self, op: Any, *args: Formula) -> Formula:
         """``op`` is an integer, a function, or a name for something that cannot be evaluated."""
-        if (op, args) not in self._made:
-            self._made[op, args] = Formula(op, args)
-        return self._made[op, args]
+        return self._made.get((op, args)) or self._made.setdefault((op, args), Formula(op, args))
 
     def lane(self, axis: str, count: int) -> Formula:
         """Return a variable for the parts of one access: a vector's lanes or a tile's rows."""
@@ -106,9 +107,9 @@ class Formulas:
             return self.make(binary, self.of(expr.a), self.of(expr.b))
         match expr:
             case ir.Var():
-                if expr not in self._variables:
-                    self._variables[expr] = self._typed(expr, self._defined(expr))
-                return self._variables[expr]
+                if (var := key(expr)) not in self._variables:
+                    self._variables[var] = self._typed(expr, self._defined(var))
+                return self._variables[var]
             case tirx.IntImm():
                 return self._typed(expr, self.make(expr.value))
             case tirx.FloatImm():
@@ -148,7 +149,7 @@ class Formulas:
         dtype = str(getattr(expr.ty, "dtype", "handle"))
         return value if dtype.startswith(_EXACT_TYPES) else self.make(dtype, value)
 
-    def _defined(self, var: Var) -> Formula:
+    def _defined(self, var: int) -> Formula:
         if var not in self._definitions:  # a parameter, or a value of the host's
             return self._variable(("parameter", len(self._made)), uniform=True)
         match self._definitions[var]:

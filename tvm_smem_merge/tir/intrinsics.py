@@ -60,7 +60,7 @@ def _raw_copy(args: Sequence[Expr], element: int) -> Use:
 
 
 def _ptx_copy(args: Sequence[Expr], element: int) -> Use:
-    return Use(("copy",), 16)
+    return Use(("copy",), args[2].value, args[2].value)
 
 
 def _plain(kinds: tuple[Kind, ...], alignment: int = 1) -> _Rule:
@@ -72,10 +72,12 @@ _RULES: dict[str, _Rule] = {
     "tirx.tvm_store_matrix_sync": _fragment("write"),
     "tirx.ptx_legacy.ldmatrix": _ldmatrix,
     "tirx.s_tir.cp_async_raw": _raw_copy,
+    "tirx.ptx.cp_async_ca": _ptx_copy,
+    "tirx.ptx.cp_async_cg": _ptx_copy,
     **{
-        f"tirx.ptx.cp_async_{cache}{form}": _ptx_copy
+        f"tirx.ptx.cp_async_{cache}_{form}": _plain(("copy",), 16)
         for cache in ("ca", "cg")
-        for form in ("", "_src_size", "_ignore_src")
+        for form in ("src_size", "ignore_src")
     },
     "tirx.ptx.ldmatrix": _plain(("read",), 16),
     "tirx.ptx.stmatrix": _plain(("write",), 16),

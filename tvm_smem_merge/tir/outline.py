@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from ..planner import model
 from .tree import Expr, Path, Stmt, Var
@@ -14,8 +16,7 @@ Offset = tuple[tuple[Expr, int], ...]
 Kind = Literal["read", "write", "copy"]
 
 
-@dataclass(frozen=True)
-class Region:
+class Region(NamedTuple):
     """``width`` bytes at ``start``, and again on each of ``rows`` rows, ``pitch`` apart."""
 
     start: Offset
@@ -24,13 +25,13 @@ class Region:
     pitch: Offset = ()
 
 
-@dataclass(frozen=True)
-class Touch:
+class Touch(NamedTuple):
     """A write is sure to fill its region. With no region, a touch may be anywhere or nowhere."""
 
     buffer: int
     kind: Kind
-    region: Region | None = None
+    region: Callable[[], Region | None] = lambda: None
+    """Worked out on demand, as few are ever needed."""
 
 
 @dataclass
@@ -62,15 +63,30 @@ class Item:
     blocks: tuple[Block, ...] = ()
 
     def __post_init__(self) -> None:
-        self.reads: set[int] = {t.buffer for t in self.touches if t.kind == "read"}
-        self.writes: set[int] = {t.buffer for t in self.touches if t.kind != "read"}
+        self.reads: set[int] = set()
+        self.writes: set[int] = set()
+        self.copies: set[int] = set()
+        for buffer, kind, _ in self.touches:
+            (self.reads if kind == "read" else self.writes).add(buffer)
+            if kind == "copy":
+                self.copies.add(buffer)
+        self.only_accesses = self.event is None
         self.jumps: set[str] = {self.jump} if self.jump else set()
         for block in self.blocks:
             for item in block.items:
                 self.reads |= item.reads
                 self.writes |= item.writes
+                self.copies |= item.copies
+                self.only_accesses &= item.only_accesses
                 self.jumps |= item.jumps
                 self.partial_sync |= item.partial_sync
+
+    @property
+    def is_one_access(self) -> bool:
+        """A loop that rewrites nothing that it reads keeps all its buffers live together anyway."""
+        if self.jumps or not self.only_accesses or isinstance(self, Fork):
+            return False
+        return not self.blocks or self.reads.isdisjoint(self.writes)
 
 
 @dataclass(eq=False)
@@ -79,6 +95,29 @@ class Block:
 
     path: Path
     items: list[Item] = field(default_factory=list)
+
+    def companions(self, buffer: int) -> set[int]:
+        """Return buffers that some one access in the block touches along with ``buffer``."""
+        found = set()
+        for item in (self.items[i] for i in self.users.get(buffer, ())):
+            if item.is_one_access:
+                found |= item.reads | item.writes
+            else:
+                found = found.union(*(block.companions(buffer) for block in item.blocks))
+        return found
+
+    @cached_property
+    def has_jumps(self) -> bool:
+        return any(item.jumps for item in self.items)
+
+    @cached_property
+    def users(self) -> dict[int, list[int]]:
+        """For each buffer, the positions of the items that touch it."""
+        found: dict[int, list[int]] = {}
+        for position, item in enumerate(self.items):
+            for buffer in item.reads | item.writes:
+                found.setdefault(buffer, []).append(position)
+        return found
 
 
 @dataclass(eq=False)
@@ -98,6 +137,7 @@ class Repeat(Item):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.jumps &= {"return"}
+        self.only_accesses &= self.variable is not None
 
 
 @dataclass(frozen=True)
@@ -120,7 +160,7 @@ Definition = Expr | LoopVariable | LaunchVariable | None
 class Outline:
     allocations: list[Allocation] = field(default_factory=list)
     body: Block = field(default_factory=lambda: Block((0,)))
-    definitions: dict[Var, Definition] = field(default_factory=dict)
+    definitions: dict[int, Definition] = field(default_factory=dict)
     extents: dict[str, Expr] = field(default_factory=dict)
     """By thread tag."""
     dynamic_barriers: list[Path] = field(default_factory=list)

@@ -106,7 +106,7 @@ class _Reader:
                 continue
             if here and item in discards:
                 nodes += map(model.Discard, discards[item])
-            elif not item.blocks and nodes and nodes[-1] == _access(item) and not item.jump:
+            elif nodes and item.is_one_access and nodes[-1] == _whole(item):
                 continue  # a barrier between two like accesses could serve no better than one after
             if here and not place.quiet and not first_sync < position <= last_sync:
                 nodes.append(model.Gap(Site(item.path)))
@@ -122,15 +122,16 @@ class _Reader:
     def _nodes(self, item: Item, place: _Place) -> list[model.Node]:
         if item.jump:
             return [model.Exit(item.jump, everyone=place.together)]
+        if item.is_one_access and not (self.specialised and item.blocks):
+            return [_whole(item)]
         if isinstance(item, Repeat):
             return [self._loop(item, place)]
-        if not isinstance(item, Fork):
-            return [_access(item)]
+        assert isinstance(item, Fork)
         together = place.together and self.convergence.is_uniform(item)
         inside = _Place(together, place.all_alive, place.quiet, place.depth)
         arms = [self.body(block, inside) for block in item.blocks]
         branch = model.Branch(arms[0], arms[1] if arms[1:] else (), together)
-        return [_access(item), branch] if item.touches else [branch]
+        return [_header(item), branch] if item.touches else [branch]
 
     def _loop(self, loop: Repeat, place: _Place) -> model.Loop:
         convergence, (block,) = self.convergence, loop.blocks
@@ -140,16 +141,20 @@ class _Reader:
         body = self.body(block, _Place(together, all_alive, place.quiet, place.depth + 1))
         if loop.variable is not None:
             runs = bool(convergence.formulas.of(loop.variable).values)
-            return model.Loop(body, _access(loop), may_skip=not runs)
+            return model.Loop(body, _header(loop), may_skip=not runs)
         # A barrier can guard the back edge only if every way round passes a gap.
         at_end = bool(body) and isinstance(body[-1], model.Gap) and "continue" not in strays
         at_start = convergence.positions(block, together, all_alive)[0] and place.together
         guardable = at_end or (at_start and not place.quiet and not loop.touches)
-        return model.Loop(body, _access(loop), unguarded=guardable)
+        return model.Loop(body, _header(loop), unguarded=guardable)
 
 
-def _access(item: Item) -> model.Access:
-    def buffers(kind: str) -> frozenset[int]:
-        return frozenset(touch.buffer for touch in item.touches if touch.kind == kind)
+def _whole(item: Item) -> model.Access:
+    return model.Access(*map(frozenset, (item.reads, item.writes - item.copies, item.copies)))
 
-    return model.Access(buffers("read"), buffers("write"), buffers("copy"))
+
+def _header(item: Item) -> model.Access:
+    buffers: dict[str, list[int]] = {"read": [], "write": [], "copy": []}
+    for touch in item.touches:
+        buffers[touch.kind].append(touch.buffer)
+    return model.Access(*map(frozenset, buffers.values()))

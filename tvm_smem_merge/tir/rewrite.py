@@ -2,83 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from functools import reduce
+from collections.abc import Iterator
 
-import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
 from ..planner.model import Plan
 from . import tree
 from .outline import Allocation
+from .pool import NAME, Pool
 from .read import Reading, Site
 from .sizes import element_bits
-from .tree import Edit, Expr, Path, Stmt, Var
-
-POOL = "buf_shmem"
+from .tree import Edit, Expr, Path, Stmt, Var, declared
 
 
-def rewrite(kernel: Stmt, reading: Reading, plan: Plan, dynamic: bool, widest_word: int) -> Stmt:
-    outline = reading.outline
-    offsets, size = _addresses(reading, plan)
-    alignment = max(16, *(buffer.alignment for buffer in reading.kernel.buffers))
-    scope = "shared.dyn" if dynamic else "shared"
-    word = min(alignment, widest_word)
-    # TVM cannot allocate nothing, and a pointer to an unused buffer may still be taken.
-    words = max(-(-size // word), 1) if isinstance(size, int) else size
-    dtype = f"uint32x{word // 4}" if word > 1 else "uint8"
-    pool = tirx.decl_buffer(words, dtype, POOL, scope=scope, data_alignment=alignment, layout=None)
+def rewrite(kernel: Stmt, reading: Reading, plan: Plan, pool: Pool) -> Stmt:
+    outline, scope = reading.outline, pool.scope
+    placed = list(zip(outline.allocations, pool.offsets, strict=True))
+    dtype = f"uint32x{pool.word // 4}" if pool.word > 1 else "uint8"
+    words = as_bytes = declared(NAME, pool.size // pool.word, dtype, scope, pool.alignment)
     twins = {
-        buffer: (
-            _twin(each.buffer.name, buffer, pool),
-            offset * 8 // element_bits(buffer.ty.dtype.dtype),
-        )
-        for each, offset in zip(outline.allocations, offsets, strict=True)
+        buffer: (_twin(each.buffer.name, buffer, pool), offset * 8 // _bits(buffer))
+        for each, offset in placed
         if each.volatile
         for buffer in (each.buffer, *each.views)
     }
-    head = [tirx.AllocBuffer(pool, annotations={"tirx.volatile": True} if twins else {})]
-    head += [tirx.DeclBuffer(twin, data=pool.data) for twin, _ in twins.values()]
-    as_bytes = pool
-    if word > 1:
+    head = [tirx.AllocBuffer(words, annotations={"tirx.volatile": True} if twins else {})]
+    head += [tirx.DeclBuffer(twin, data=words.data) for twin, _ in twins.values()]
+    if pool.word > 1:
         # Taking an element's address also stops Metal from giving the pool its views' type.
-        as_bytes = tirx.decl_buffer(
-            words * word, "uint8", f"{POOL}_bytes", scope=scope, layout=None
-        )
-        head.append(tirx.DeclBuffer(as_bytes, data=tirx.address_of(tirx.BufferLoad(pool, [0]))))
-    edits = list(_barrier_edits(reading, plan))
+        as_bytes = declared(f"{NAME}_bytes", pool.size, "uint8", scope)
+        head.append(tirx.DeclBuffer(as_bytes, data=tirx.address_of(tirx.BufferLoad(words, [0]))))
+    edits = list(barrier_edits(reading, plan))
     edits += [(path, lambda stmt: [_shifted(stmt, twins)]) for path in outline.volatile_users]
-    for each, offset in zip(outline.allocations, offsets, strict=True):
+    for each, offset in placed:
         edits += [(path, _declaring(each, as_bytes, offset)) for path in each.paths]
     edits.append(((0,), lambda body: [*head, body]))
     return tree.edited(kernel, edits)
-
-
-def _addresses(reading: Reading, plan: Plan) -> tuple[Sequence[int | Expr], int | Expr]:
-    """Return the offsets and the pool's size. With symbolic sizes each is the top of a stack."""
-    if plan.above is None:
-        return plan.offsets, plan.size
-    above, buffers, analyzer = plan.above, reading.kernel.buffers, tvm.sym.Analyzer()
-    offsets: dict[int, int | Expr] = {}
-
-    def top(indices: Sequence[int]) -> int | Expr:
-        # One that another of them lies above cannot be the highest.
-        highest = set(indices).difference(*(above[i] for i in indices))
-        ends = [offset(i) + reading.sizes[i] for i in sorted(highest)]
-        if all(isinstance(end, int) for end in ends):
-            return max(ends, default=0)
-        return analyzer.simplify(reduce(tirx.max, ends))
-
-    def offset(index: int) -> int | Expr:
-        if index not in offsets:
-            alignment = buffers[index].alignment
-            start = (top(above[index]) + alignment - 1) // alignment * alignment
-            offsets[index] = start if isinstance(start, int) else analyzer.simplify(start)
-        return offsets[index]
-
-    everything = range(len(buffers))
-    return [offset(index) for index in everything], top(everything)
 
 
 def _declaring(allocation: Allocation, pool: Var, offset: int | Expr) -> Edit:
@@ -89,11 +49,13 @@ def _declaring(allocation: Allocation, pool: Var, offset: int | Expr) -> Edit:
     return lambda _: [tirx.DeclBuffer(allocation.buffer, data=address)]
 
 
-def _twin(name: str, buffer: Var, pool: Var) -> Var:
+def _bits(buffer: Var) -> int:
+    return element_bits(buffer.ty.dtype.dtype)
+
+
+def _twin(name: str, buffer: Var, pool: Pool) -> Var:
     """Return a view of the whole pool with the buffer's type. Only such a view stays volatile."""
-    dtype = buffer.ty.dtype
-    count = pool.ty.shape[0] * element_bits(pool.ty.dtype.dtype) // element_bits(dtype.dtype)
-    return tirx.decl_buffer(count, dtype, name, scope=pool.ty.storage_scope, layout=None)
+    return declared(name, pool.size * 8 // _bits(buffer), buffer.ty.dtype, pool.scope)
 
 
 def _shifted(stmt: Stmt, twins: dict[Var, tuple[Var, int | Expr]]) -> Stmt:
@@ -112,7 +74,7 @@ def _shifted(stmt: Stmt, twins: dict[Var, tuple[Var, int | Expr]]) -> Stmt:
     return tvm_ffi.structural_map(stmt, [(ir.TensorLoad, load), (tirx.BufferStore, store)])
 
 
-def _barrier_edits(reading: Reading, plan: Plan) -> Iterator[tuple[Path, Edit]]:
+def barrier_edits(reading: Reading, plan: Plan) -> Iterator[tuple[Path, Edit]]:
     barrier = tirx.Evaluate(tirx.op.tvm_storage_sync("shared"))
     # Only CUDA takes a "shared.dyn" barrier for what it is.
     for path in reading.outline.dynamic_barriers:

@@ -23,11 +23,16 @@ from .outline import (
 )
 from .sizes import natural_alignment, thread_tag, thread_variable
 from .touches import Pointer, Toucher, whole_bytes
-from .tree import Path, Stmt, Var
+from .tree import Path, Stmt, Var, key
 
 
 def scan(kernel: Stmt) -> Outline:
     """Paths in the outline start at ``kernel``."""
+    quick = _scanned(kernel, variables=False)
+    return (_scanned(kernel, variables=True) if quick.binds_pointers else quick).outline
+
+
+def _scanned(kernel: Stmt, variables: bool) -> _Scanner:
     scanner = _Scanner()
 
     # One visitor serves the whole kernel, as making one costs more than visiting a statement.
@@ -35,15 +40,15 @@ def scan(kernel: Stmt) -> Outline:
         scanner.toucher.visit = visitor.visit
         scanner.statement(root, (), scanner.outline.body.items)
 
-    tvm_ffi.structural_visit(kernel, [(tirx.Stmt, start), *scanner.toucher.callbacks()])
-    return scanner.outline
+    tvm_ffi.structural_visit(kernel, [(tirx.Stmt, start), *scanner.toucher.callbacks(variables)])
+    return scanner
 
 
 class _Scanner:
     def __init__(self) -> None:
         self.outline = Outline()
         self.toucher = Toucher(self.outline.allocations)
-        self.depth = 0
+        self.depth, self.binds_pointers = 0, False
         self.store_kind: Kind = "write"
 
     def statement(self, stmt: Stmt, path: Path, items: list[Item]) -> None:
@@ -70,10 +75,10 @@ class _Scanner:
 
     def _define(self, var: Var, definition: Definition) -> None:
         definitions = self.outline.definitions
-        definitions[var] = None if var in definitions else definition
+        definitions[key(var)] = None if key(var) in definitions else definition
 
     def _sequence(self, stmt: Stmt, path: Path, items: list[Item]) -> None:
-        for position, child in enumerate(stmt.seq):
+        for position, child in enumerate(tree.listed(stmt.seq)):
             self.statement(child, (*path, position), items)
 
     def _store(self, stmt: Stmt, path: Path, items: list[Item]) -> None:
@@ -87,7 +92,7 @@ class _Scanner:
         if not isinstance(value, ir.Call):
             self.toucher.visit(value)
         else:
-            name, args = intrinsics.name_of(value), list(value.args)
+            name, args = intrinsics.name_of(value), tree.listed(value.args)
             if control := intrinsics.control_items(name, args, path):
                 items += control
                 if name == "tirx.tvm_storage_sync" and args[0].value == "shared.dyn":
@@ -98,7 +103,7 @@ class _Scanner:
 
     def _bind(self, stmt: Stmt, path: Path, items: list[Item]) -> None:
         var, value = stmt.var, stmt.value
-        self.toucher.name(var, value)
+        self.binds_pointers |= self.toucher.name(var, value) is not None
         self._define(var, value)
         self._add_step(path, items)
 
@@ -106,13 +111,13 @@ class _Scanner:
         buffer, allocations = stmt.buffer, self.outline.allocations
         if not tree.is_shared(buffer):
             return
-        if buffer not in self.toucher.pointers:
+        if key(buffer) not in self.toucher.pointers:
             dtype, asked = buffer.ty.dtype.dtype, buffer.ty.data_alignment
             asked = int(stmt.annotations.get("buffer_data_alignment", asked))
             alignment = max(natural_alignment(dtype), asked * (asked != intrinsics.STOCK_ALIGNMENT))
-            self.toucher.pointers[buffer] = Pointer(len(allocations), (), whole_bytes(dtype))
+            self.toucher.pointers[key(buffer)] = Pointer(len(allocations), (), whole_bytes(dtype))
             allocations.append(Allocation(buffer, "tirx.volatile" in stmt.annotations, alignment))
-        allocations[self.toucher.pointers[buffer].buffer].paths.append(path)
+        allocations[self.toucher.pointers[key(buffer)].buffer].paths.append(path)
 
     def _declare(self, stmt: Stmt, path: Path, items: list[Item]) -> None:
         view = stmt.buffer
@@ -125,26 +130,26 @@ class _Scanner:
         self._add_step(path, items)
 
     def _attribute(self, stmt: Stmt, path: Path, items: list[Item]) -> None:
-        key, body, first = stmt.attr_key, stmt.body, len(items)
+        name, body, first = stmt.attr_key, stmt.body, len(items)
         outer_kind = self.store_kind
-        if key == "thread_extent":
+        if name == "thread_extent":
             tag = thread_tag(stmt)
             extent = self.outline.extents.setdefault(tag, stmt.value)
-            self.outline.definitions[thread_variable(stmt)] = LaunchVariable(tag, extent)
-        elif key == "async_scope":
+            self.outline.definitions[key(thread_variable(stmt))] = LaunchVariable(tag, extent)
+        elif name == "async_scope":
             self.store_kind = "copy"
-        elif key == "async_wait_inflight_count" and isinstance(stmt.value, tirx.IntImm):
+        elif name == "async_wait_inflight_count" and isinstance(stmt.value, tirx.IntImm):
             items.append(Item(path, event=model.Wait(stmt.value.value)))
-        elif key == "tirx.dyn_smem_bytes":
+        elif name == "tirx.dyn_smem_bytes":
             self.outline.has_own_pool = True
         else:
             self.toucher.visit(stmt.value)
             self._add_step(path, items)
         self.statement(body, (*path, 0), items)
         self.store_kind = outer_kind
-        if key == "async_commit_queue_scope":
+        if name == "async_commit_queue_scope":
             items.append(Item(path, event=model.Commit()))
-        elif "unroll" in key and isinstance(body, tirx.For) and items[first:]:
+        elif "unroll" in name and isinstance(body, tirx.For) and items[first:]:
             items[-1].path = path  # nothing may come between a pragma and its loop
 
     def _if(self, stmt: Stmt, path: Path, items: list[Item]) -> None:

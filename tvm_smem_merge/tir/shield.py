@@ -6,6 +6,8 @@ are then live throughout. The move also keeps UnrollLoop from cloning one that c
 
 from __future__ import annotations
 
+from typing import Any
+
 import tvm_ffi
 from tvm import ir, tirx
 
@@ -46,13 +48,13 @@ def shielded(kernel: Stmt) -> Stmt:
     return tree.with_children(kernel, [body])
 
 
-def unshielded(body: Stmt) -> Stmt:
+def unshielded(func: Any) -> Any:
     def drop_mark(stmt: Stmt) -> Stmt:
         call = stmt.value
         is_extern = isinstance(call, ir.Call) and name_of(call) == "tirx.call_extern"
         return tirx.Evaluate(0) if is_extern and call.args[0].value == _MARK else stmt
 
-    return tvm_ffi.structural_map(body, (tirx.Evaluate, drop_mark))
+    return tvm_ffi.structural_map(func, (tirx.Evaluate, drop_mark))
 
 
 def _first_element(buffer: Var) -> Expr:
@@ -62,7 +64,4 @@ def _first_element(buffer: Var) -> Expr:
 def _at_its_largest(buffer: Var, kernel: Stmt) -> Var:
     """Return a stand-in whose size is valid at the top of the kernel."""
     count, kind = element_count(buffer, kernel), buffer.ty
-    scope, alignment = kind.storage_scope, kind.data_alignment
-    return tirx.decl_buffer(
-        count, kind.dtype, buffer.name, scope=scope, data_alignment=alignment, layout=None
-    )
+    return tree.declared(buffer.name, count, kind.dtype, kind.storage_scope, kind.data_alignment)

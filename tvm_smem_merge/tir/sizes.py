@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from functools import reduce
+from functools import cache, reduce
 from operator import mul
 from typing import Any
 
@@ -16,12 +16,14 @@ from .tree import Expr, Stmt, Var, is_shared
 _PACKED_WORD_BITS = 32
 
 
+@cache
 def element_bits(dtype: Any) -> int:
     """Return the room that one element takes. Narrow floats are stored a byte each."""
     packed = dtype.bits < 8 and str(dtype).startswith(("int", "uint"))
     return (dtype.bits if packed else max(dtype.bits, 8)) * dtype.lanes
 
 
+@cache
 def natural_alignment(dtype: Any) -> int:
     bits = element_bits(dtype)
     if bits < 8 * dtype.lanes:

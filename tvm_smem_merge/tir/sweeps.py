@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import numpy.typing as npt
 
 from .formulas import Formula, Formulas
-from .outline import Fork, Item, Region, Repeat
+from .outline import Block, Fork, Item, Region, Repeat
 
-Mask = npt.NDArray[np.bool_]
+Mask = int
+"""A bit for each byte of a buffer."""
 Trips = tuple[tuple[Formula, int], ...]
 """Loop variables that are held at one value."""
 
@@ -59,14 +59,15 @@ class Sweeper:
             self._found[item, buffer, writing] = set(self._sweeps(item, buffer, writing))
         return self._found[item, buffer, writing]
 
-    def of_all(self, items: Iterable[Item], buffer: int, writing: bool) -> set[Sweep]:
-        return set().union(*(self.sweeps(item, buffer, writing) for item in items))
+    def of_all(self, block: Block, buffer: int, writing: bool) -> set[Sweep]:
+        users = block.users.get(buffer, ())
+        return set().union(*(self.sweeps(block.items[i], buffer, writing) for i in users))
 
     def _sweeps(self, item: Item, buffer: int, writing: bool) -> Iterator[Sweep]:
         for touch in item.touches:
             if touch.buffer == buffer and (touch.kind != "read") == writing:
-                yield self._sweep(touch.region)
-        blocks = [self.of_all(block.items, buffer, writing) for block in item.blocks]
+                yield self._sweep(touch.region())
+        blocks = [self.of_all(block, buffer, writing) for block in item.blocks]
         if isinstance(item, Fork):
             in_both = set.intersection(*blocks) if blocks[1:] else set()
             yield from in_both
@@ -77,7 +78,7 @@ class Sweeper:
         elif isinstance(item, Repeat):
             is_while = item.variable is None
             counter = self.formulas.unknown() if is_while else self.formulas.of(item.variable)
-            if any(inner.jumps for inner in item.blocks[0].items):
+            if item.blocks[0].has_jumps:
                 counter = self.formulas.unknown()
             loops = set() if counter.values else {counter}
             yield from (replace(sweep, loops=sweep.loops | loops) for sweep in blocks[0])
@@ -124,6 +125,10 @@ class Sweeper:
             for guard in guards:
                 happens = np.logical_and(happens, guard.evaluate(known))
         starts = np.broadcast_to(starts, np.shape(happens))[happens]
-        mask = np.zeros(size, bool)
-        mask[starts[..., None] + np.arange(sweep.width)] = True
+        is_start = np.zeros(size, bool)
+        is_start[starts] = True
+        mask, width = int.from_bytes(np.packbits(is_start, bitorder="little"), "little"), 1
+        while width < sweep.width:
+            step = min(width, sweep.width - width)
+            mask, width = mask | mask << step, width + step
         return mask

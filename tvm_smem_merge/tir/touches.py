@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from tvm import ir
 
 from . import intrinsics
 from .outline import Allocation, Kind, Offset, Region, Touch
 from .sizes import element_bits, natural_alignment
-from .tree import Expr, Var
+from .tree import Expr, Var, key, listed
 
 
-@dataclass(frozen=True)
-class Pointer:
+class Pointer(NamedTuple):
     """An address in a shared buffer. ``element`` is the bytes that it points at, or 0."""
 
     buffer: int
@@ -23,8 +22,8 @@ class Pointer:
     element: int = 0
 
     def moved(self, count: Expr, unit: int) -> Pointer:
-        known = self.offset is not None and unit
-        return replace(self, offset=(*(self.offset or ()), (count, unit)) if known else None)
+        offset = (*self.offset, (count, unit)) if self.offset is not None and unit else None
+        return Pointer(self.buffer, offset, self.element)
 
 
 def whole_bytes(dtype: Any) -> int:
@@ -32,18 +31,29 @@ def whole_bytes(dtype: Any) -> int:
     return element_bits(dtype) // 8 if dtype.bits >= 8 and dtype.lanes != 3 else 0
 
 
+def _region(pointer: Pointer, use: intrinsics.Use) -> Region | None:
+    start = pointer.offset if use.skip is None else pointer.moved(use.skip, pointer.element).offset
+    if not use.width or start is None:
+        return None
+    return Region(
+        start, use.width, use.rows, ((use.stride, pointer.element),) if use.rows > 1 else ()
+    )
+
+
 class Toucher:
     """Collects touches as ``visit`` calls it back for each load, call and variable."""
 
     def __init__(self, allocations: list[Allocation]) -> None:
         self.allocations = allocations
-        self.pointers: dict[Var, Pointer] = {}
+        self.pointers: dict[int, Pointer] = {}
         self.visit: Callable[[Any], None]
         self._touches: list[Touch] = []
         self._partial_sync = False
 
-    def callbacks(self) -> list[tuple[type, Callable[..., None]]]:
-        return [(ir.TensorLoad, self._load), (ir.Call, self._call), (ir.Var, self._variable)]
+    def callbacks(self, variables: bool) -> list[tuple[type, Callable[..., None]]]:
+        """Variables are many, and matter outside calls only if they are bound to pointers."""
+        always: list[Any] = [(ir.TensorLoad, self._load), (ir.Call, self._call)]
+        return [*always, (ir.Var, self._variable)] if variables else always
 
     def take(self) -> tuple[tuple[Touch, ...], bool]:
         """Return the touches since the last call, and whether part of the block synchronised."""
@@ -54,10 +64,13 @@ class Toucher:
     def access(self, buffer: Var, indices: Any, value: Expr, kind: Kind) -> None:
         """Note a load or store of ``value``. Its indices are visited too."""
         self.visit(indices)
-        if (pointer := self.pointers.get(buffer)) is None:
+        if (pointer := self.pointers.get(key(buffer))) is None:
             return
-        start = self._element(pointer, indices).offset
-        region = None if start is None else Region(start, pointer.element)
+
+        def region() -> Region | None:
+            start = self._element(pointer, indices).offset
+            return None if start is None else Region(start, pointer.element)
+
         self._touch(Touch(pointer.buffer, kind, region), natural_alignment(value.ty.dtype))
 
     def name(self, var: Var, value: Expr, dtype: Any = None) -> Pointer | None:
@@ -67,9 +80,9 @@ class Toucher:
             self.visit(value)
             return None
         if dtype is not None:
-            pointer = replace(pointer, element=whole_bytes(dtype))
+            pointer = pointer._replace(element=whole_bytes(dtype))
             self._align(pointer.buffer, natural_alignment(dtype))
-        if self.pointers.setdefault(var, pointer) is not pointer:
+        if self.pointers.setdefault(key(var), pointer) is not pointer:
             self._rebound(var, pointer)
         return pointer
 
@@ -80,20 +93,15 @@ class Toucher:
                 self.visit(arg)
                 continue
             use = intrinsics.use_of(name, args, pointer.element, result_is_used)
-            if use.skip is not None:
-                pointer = pointer.moved(use.skip, pointer.element)
-            region = None
-            if use.width and pointer.offset is not None:
-                pitch = ((use.stride, pointer.element),) if use.rows > 1 else ()
-                region = Region(pointer.offset, use.width, use.rows, pitch)
             for kind in use.kinds:
+                region = partial(_region, pointer, use)
                 self._touch(Touch(pointer.buffer, kind, region), use.alignment)
             self._pin(pointer.buffer, use.pins)
 
     def _rebound(self, var: Var, pointer: Pointer) -> None:
         """A name with two meanings: its offset is unknown, and so maybe is its buffer."""
-        earlier = self.pointers[var]
-        self.pointers[var] = replace(pointer, offset=None) if pointer.offset else pointer
+        earlier = self.pointers[key(var)]
+        self.pointers[key(var)] = pointer._replace(offset=None) if pointer.offset else pointer
         if earlier.buffer != pointer.buffer:
             self._escape(earlier)
             self._escape(pointer)
@@ -105,29 +113,29 @@ class Toucher:
         if pointer := self._pointer(call):
             self._escape(pointer)
         else:
-            self.call(intrinsics.name_of(call), list(call.args), result_is_used=True)
+            self.call(intrinsics.name_of(call), listed(call.args), result_is_used=True)
 
     def _variable(self, var: Var, _: Any) -> None:
-        if pointer := self.pointers.get(var):
+        if pointer := self.pointers.get(key(var)):
             self._escape(pointer)
 
     def _pointer(self, expr: Expr) -> Pointer | None:
         """Return the shared address that ``expr`` is. If it is one, its parts are visited."""
-        if isinstance(expr, ir.Var):
-            pointer = self.pointers.get(expr)
+        if type(expr) is ir.Var:
+            pointer = self.pointers.get(key(expr))
             if pointer:
                 self.allocations[pointer.buffer].addressed = True
             return pointer
-        if not isinstance(expr, ir.Call):
+        if type(expr) is not ir.Call:
             return None
-        args = expr.args
+        args = listed(expr.args)
         match intrinsics.name_of(expr):
             case "tirx.buffer_data":
                 pointer = self._pointer(args[0])
                 scalar = pointer and args[0].ty.dtype.dtype.lanes == 1
-                return replace(pointer, element=0) if pointer and not scalar else pointer
+                return pointer._replace(element=0) if pointer and not scalar else pointer
             case "tirx.address_of" if isinstance(args[0], ir.TensorLoad):
-                if pointer := self.pointers.get(args[0].source):
+                if pointer := self.pointers.get(key(args[0].source)):
                     self.visit(args[0].indices)
                     return self._element(pointer, args[0].indices)
             case "tirx.tvm_access_ptr":
@@ -136,16 +144,16 @@ class Toucher:
                     dtype = args[0].ty.dtype
                     self._align(pointer.buffer, natural_alignment(dtype))
                     element = whole_bytes(dtype) if dtype.lanes == 1 else 0
-                    return replace(pointer.moved(args[2], element), element=element)
+                    return pointer.moved(args[2], element)._replace(element=element)
             case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset":
                 if pointer := self._pointer(args[0]):
                     self.visit(args[1])
-                    return replace(pointer.moved(args[1], 1), element=0)
+                    return pointer.moved(args[1], 1)._replace(element=0)
             case "tirx.cuda.cvta_generic_to_shared":
                 return self._pointer(args[0])
             case "tirx.reinterpret" if isinstance(expr.ty, ir.PointerType):
                 if pointer := self._pointer(args[0]):
-                    return replace(pointer, element=0)
+                    return pointer._replace(element=0)
         return None
 
     def _element(self, pointer: Pointer, indices: Any) -> Pointer:

@@ -5,9 +5,11 @@ Positions stand in for identity, as TVM may use one statement object in several 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
+import tvm_ffi
 from tvm import s_tir, tirx
 
 Stmt = Any
@@ -18,6 +20,26 @@ Edit = Callable[[Stmt], Sequence[Stmt]]
 """Gives the statements that take one's place."""
 
 SHARED_SCOPES = ("shared", "shared.dyn")
+UNLOWERED = (s_tir.SBlockRealize, s_tir.SBlock, tirx.TilePrimitiveCall)
+
+
+_array_size = tvm_ffi.get_global_func("ffi.ArraySize")
+_array_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+
+
+def listed(array: Any) -> list[Any]:
+    """Return ``list(array)``, at a third of the cost."""
+    return [_array_item(array, i) for i in range(_array_size(array))]
+
+
+def key(var: Var) -> int:
+    """Return what identifies a variable. Comparing variables themselves builds an expression."""
+    return var.__chandle__()
+
+
+def declared(name: str, count: Any, dtype: Any, scope: str, alignment: int = -1) -> Var:
+    """Return a flat buffer."""
+    return tirx.decl_buffer(count, dtype, name, scope=scope, data_alignment=alignment, layout=None)
 
 
 def is_shared(buffer: Var) -> bool:
@@ -25,7 +47,7 @@ def is_shared(buffer: Var) -> bool:
 
 
 def require_lowered(stmt: Stmt) -> None:
-    if isinstance(stmt, s_tir.SBlockRealize | s_tir.SBlock | tirx.TilePrimitiveCall):
+    if isinstance(stmt, UNLOWERED):
         raise ValueError(
             f"MergeSharedMemory needs lowered TIR, but met a {type(stmt).__name__}. "
             "Run it just before SplitHostDevice."
@@ -34,7 +56,7 @@ def require_lowered(stmt: Stmt) -> None:
 
 def children(stmt: Stmt) -> Sequence[Stmt]:
     if isinstance(stmt, tirx.SeqStmt):
-        return list(stmt.seq)
+        return listed(stmt.seq)
     if isinstance(stmt, tirx.For | tirx.While | tirx.AttrStmt):
         return [stmt.body]
     if isinstance(stmt, tirx.IfThenElse):
@@ -55,22 +77,25 @@ def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
     return tirx.For(*header, new[0], stmt.thread_binding, stmt.annotations, stmt.step, stmt.span)
 
 
-def sequence(statements: Iterable[Stmt]) -> Stmt:
+def sequence(statements: Sequence[Stmt]) -> Stmt:
+    if len(statements) == 1:
+        return statements[0]
     flat = [
         each for stmt in statements
-        for each in (stmt.seq if isinstance(stmt, tirx.SeqStmt) else [stmt])
+        for each in (listed(stmt.seq) if type(stmt) is tirx.SeqStmt else [stmt])
     ]  # fmt: skip
-    return tirx.SeqStmt(flat) if len(flat) > 1 else flat[0] if flat else tirx.Evaluate(0)
+    return tirx.SeqStmt(flat) if flat else tirx.Evaluate(0)
 
 
-def kernels(stmt: Stmt, path: Path = ()) -> Iterator[tuple[Path, Stmt]]:
-    """Yield each outermost thread binding. TVM makes a kernel of each."""
-    if isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent":
-        yield path, stmt
-    else:
-        require_lowered(stmt)
-        for position, child in enumerate(children(stmt)):
-            yield from kernels(child, (*path, position))
+def map_kernels(func: Any, change: Callable[[Stmt], Stmt]) -> Any:
+    """Change each outermost thread binding, in order. TVM makes a kernel of each."""
+
+    def attribute(stmt: Stmt, mutator: Any) -> Stmt:
+        return change(stmt) if stmt.attr_key == "thread_extent" else mutator.default_mutate(stmt)
+
+    return tvm_ffi.structural_mutate(
+        func, [(tirx.AttrStmt, attribute), (UNLOWERED, lambda stmt, _: require_lowered(stmt))]
+    )
 
 
 def edited(root: Stmt, edits: Iterable[tuple[Path, Edit]]) -> Stmt:
@@ -84,14 +109,12 @@ def _edited(stmt: Stmt, edits: list[tuple[Path, Edit]], depth: int) -> Sequence[
         if len(path) > depth:
             below.setdefault(path[depth], []).append((path, edit))
     if below:
-        new = list(children(stmt))
-        for position, inner in below.items():
-            result = _edited(new[position], inner, depth + 1)
-            if not result and isinstance(stmt, tirx.SeqStmt):
-                new[position] = None
-            else:
-                new[position] = sequence(result)
-        stmt = with_children(stmt, [child for child in new if child is not None])
+        parts = [
+            _edited(child, below[position], depth + 1) if position in below else [child]
+            for position, child in enumerate(children(stmt))
+        ]
+        is_sequence = isinstance(stmt, tirx.SeqStmt)
+        stmt = with_children(stmt, [*chain(*parts)] if is_sequence else [*map(sequence, parts)])
     statements: Sequence[Stmt] = [stmt]
     for path, edit in edits:
         if len(path) == depth:

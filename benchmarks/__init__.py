@@ -1,0 +1,1 @@
+"""Benchmarks, and the kernels that they and the tests use. See docs/benchmarks.md."""

@@ -1,0 +1,62 @@
+"""The parameters of a tensor-core GEMM schedule."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+CHUNK = 16
+"""Bytes in one vector copy, and in one row of an ldmatrix."""
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """A block computes ``m`` x ``n`` results, ``k`` deep at a time, for ``tiles`` tiles in turn.
+
+    ``stages`` of 0 copies operands through registers; 1 to 4 is a cp.async pipeline.
+    ``epilogue`` stores results directly, or stages them through shared memory: the whole tile, or
+    a strip of 16 rows for each warp. Only mma can read swizzled operands.
+    """
+
+    dtype: Literal["int8", "float16"] = "float16"
+    instruction: Literal["wmma", "mma"] = "mma"
+    m: int = 128
+    n: int = 128
+    k: int = 32
+    warps_m: int = 2
+    warps_n: int = 2
+    stages: int = 0
+    layout: Literal["plain", "padded", "swizzled"] = "padded"
+    epilogue: Literal["direct", "strip", "tile"] = "strip"
+    tiles: int = 1
+    scope: Literal["shared", "shared.dyn"] = "shared"
+
+    def __post_init__(self) -> None:
+        if self.layout == "swizzled" and self.instruction == "wmma":
+            raise ValueError("wmma cannot read swizzled operands")
+        if self.m % (16 * self.warps_m) or self.n % (16 * self.warps_n) or self.k * self.item % 32:
+            raise ValueError(f"{self.name} does not divide into whole fragments")
+        if any(rows * self.k * self.item % (CHUNK * self.threads) for rows in (self.m, self.n)):
+            raise ValueError(f"{self.name} does not divide into whole copies")
+
+    @property
+    def item(self) -> int:
+        return 1 if self.dtype == "int8" else 2
+
+    @property
+    def accumulator(self) -> str:
+        return "int32" if self.dtype == "int8" else "float32"
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n
+
+    @property
+    def name(self) -> str:
+        shape = f"{self.m}x{self.n}x{self.k}-w{self.warps_m}x{self.warps_n}-s{self.stages}"
+        parts = [self.dtype, self.instruction, shape, self.layout, self.epilogue]
+        return "-".join(parts + ["persistent"] * (self.tiles > 1))
+
+    def small_problem(self) -> tuple[int, int, int]:
+        """Return the least M, N and K that take every loop round more than once."""
+        return self.m, self.n * self.tiles, self.k * (self.stages + 2)

@@ -1,0 +1,116 @@
+"""A quick share of the generated kernels, and proof that they can catch a broken rule."""
+
+import re
+from dataclasses import replace
+from functools import cache, partial
+
+import pytest
+
+from tvm_smem_merge.planner import barriers, liveness, verify
+from tvm_smem_merge.tir import convergence, discards, read, scan, touches
+
+from .fuzz.program import walk
+from .fuzz.trial import REFUSED, Trial
+
+trial = cache(Trial)
+
+
+@pytest.mark.parametrize("policy", ["smallest", "occupancy"])
+@pytest.mark.parametrize("first", range(0, 120, 30))
+def test_generated_kernels_are_right(first, policy):
+    faults = [trial(seed).fault(policy=policy) for seed in range(first, first + 30)]
+    assert [fault for fault in faults if fault not in ("", REFUSED)] == []
+    assert faults.count(REFUSED) <= 3
+
+
+def no_barriers(patch):
+    patch.setattr(barriers, "place", lambda *_: {})
+
+
+def _no_back_edges(patch):
+    patch.setattr(liveness, "analyse", partial(liveness.analyse, across_trips=False))
+
+
+def _every_write_is_whole(patch):
+    patch.setattr(discards._Proof, "holds", lambda *_: True)
+
+
+def _aliases_are_no_uses(patch):
+    name = touches.Toucher.name
+
+    def forgetting(self, var, *rest):
+        found = name(self, var, *rest)
+        self.pointers.pop(touches.key(var), None)
+        return found
+
+    patch.setattr(touches.Toucher, "name", forgetting)
+
+
+def _copies_are_instant(patch):
+    patch.setattr(liveness, "_copies", lambda graph: [[0] * len(graph.points)] * 2)
+
+
+def _all_is_uniform(patch):
+    patch.setattr(convergence.Convergence, "is_uniform", lambda *_: True)
+
+
+def _nothing_is_aligned(patch):
+    for module in (scan, touches):
+        patch.setattr(module, "natural_alignment", lambda _: 1)
+
+
+def _volatile_is_dropped(patch):
+    allocation = scan.Allocation
+    patch.setattr(
+        scan, "Allocation", lambda buffer, _, alignment: allocation(buffer, False, alignment)
+    )
+
+
+def _while_loops_are_guarded(patch):
+    loop = read._Reader._loop
+    patch.setattr(read._Reader, "_loop", lambda *given: replace(loop(*given), unguarded=False))
+
+
+# By rule of docs/architecture.md: how to break it, and a fault that must then be seen.
+BREAKAGES = {
+    1: (_no_back_edges, "clobbered-read"),
+    2: (_every_write_is_whole, "clobbered-read"),
+    3: (_aliases_are_no_uses, "clobbered-read|write-after-read"),
+    4: (_copies_are_instant, "pending-copy"),
+    5: (no_barriers, "write-after-"),
+    6: (_all_is_uniform, "divergent-barrier"),
+    7: (_nothing_is_aligned, "misaligned"),
+    8: (_volatile_is_dropped, "read-after-write|write-after-read"),
+    9: (_while_loops_are_guarded, "read-after-write|write-after-"),
+}
+
+
+def first_to_show(kind):
+    return next((t for t in map(trial, range(300)) if re.match(kind, t.fault())), None)
+
+
+@pytest.mark.parametrize("rule", BREAKAGES)
+def test_a_broken_rule_is_caught(rule, monkeypatch):
+    breakage, kind = BREAKAGES[rule]
+    with monkeypatch.context() as patch:
+        patch.setattr(verify, "objections", lambda *_: [])
+        breakage(patch)
+        caught = first_to_show(kind)
+    assert caught and caught.fault() == ""
+
+
+def test_rule_10_the_verifier_stops_a_broken_planner(monkeypatch):
+    _no_back_edges(monkeypatch)
+    assert first_to_show(".*failed its check")
+
+
+def test_a_failure_shrinks(monkeypatch):
+    monkeypatch.setattr(verify, "objections", lambda *_: [])
+    no_barriers(monkeypatch)
+    large = next(
+        t
+        for t in map(trial, range(99))
+        if len(list(walk(t.program))) > 15 and "write-after-" in t.fault()
+    )
+    small = large.shrunk()
+    assert len(list(walk(small.program))) <= 5 and "write-after-" in small.fault()

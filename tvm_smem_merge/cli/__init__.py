@@ -1,0 +1,32 @@
+"""The command line. It imports TVM only once there is work to do."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Sequence
+
+from ..errors import SharedMemoryLimitError
+from .parser import PROGRAM, parser
+
+FAULT, BAD_INPUT = 1, 2
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = parser().parse_args(arguments)
+    from . import commands
+
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        try:
+            return 0 if getattr(commands, args.command)(args) else FAULT
+        except SharedMemoryLimitError as error:
+            print(error)
+            return FAULT
+        except Exception as error:  # TVM refuses a bad kernel with errors of any class
+            _complain("error", error)
+            return BAD_INPUT
+
+
+def _complain(level: str, message: object) -> None:
+    print(f"{PROGRAM}: {level}: {' '.join(str(message).split())}", file=sys.stderr)

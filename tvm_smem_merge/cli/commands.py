@@ -1,0 +1,91 @@
+"""Each command prints its answer, and returns whether all is well."""
+
+from __future__ import annotations
+
+from argparse import Namespace
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+import tvm
+
+from .. import demo as example
+from ..lowering import as_module, as_target, entry_name
+from ..options import Options
+from ..plugin import FLAG, OPTIONS, STOCK_FLAG
+from ..report.report import plan as make_report
+from ..simulate.check import check as run_check
+from .inputs import seeded_arguments
+from .load import load
+
+_NO_LIMIT = 1 << 30
+
+
+def demo(_: Namespace) -> bool:
+    print(example.text())
+    return True
+
+
+def plan(args: Namespace) -> bool:
+    target, options = _target(args), _options(args)
+    if args.svg and args.svg.exists() and args.file.exists() and args.svg.samefile(args.file):
+        raise ValueError(f"--svg would overwrite {args.file}")
+    report = make_report(load(args.file, args.name), target, dict(args.config), **options)
+    if args.svg:
+        try:
+            args.svg.write_text(report.to_svg(), encoding="utf-8")
+        except OSError as error:
+            raise ValueError(f"cannot write {args.svg}: {error.strerror}") from error
+    print(report.to_json() if args.json else report)
+    return all(kernel.fits for kernel in report.kernels)
+
+
+def check(args: Namespace) -> bool:
+    target, options, config = _target(args), _options(args), dict(args.config)
+    mod = as_module(load(args.file, args.name))
+    func = mod[entry_name(mod)]
+    arguments = seeded_arguments(func, args.seed, dict(args.set))
+    kernels = make_report(mod, target, config).kernels
+    if not kernels:
+        raise ValueError(f"{args.file} has no GPU kernel for this target")
+
+    def run(switches: dict[str, Any]) -> Any:
+        return run_check(mod, target, arguments, config | switches, args.lockstep)
+
+    own_bytes = {buffer.name: buffer.name for kernel in kernels for buffer in kernel.buffers}
+    apart = run({FLAG: True, OPTIONS: {"pools": own_bytes, "limit_bytes": _NO_LIMIT}})
+    try:
+        merged = run({STOCK_FLAG: True} if args.stock else {FLAG: True, OPTIONS: options})
+    except tvm.error.InternalError as error:
+        print(f"FAILED: with the merge, the kernel does not build: {str(error).splitlines()[0]}")
+        return False
+    differing = [
+        parameter.name
+        for parameter, ours, right in zip(func.params, merged.outputs, apart.outputs, strict=True)
+        if np.asarray(ours).tobytes() != np.asarray(right).tobytes()
+    ]
+    for finding in merged.findings:
+        print(finding, end="\n\n")
+    if merged.findings and apart.findings:
+        print("There are findings with a buffer each too: look to the kernel, or to its inputs.")
+    is_well = not merged.findings and not differing
+    count = f"{len(merged.findings)} finding{'s' * (len(merged.findings) != 1)}"
+    outputs = f"{', '.join(differing)} not as" if differing else "the outputs are as"
+    print(f"{'ok' if is_well else 'FAILED'}: {count}; {outputs} with a buffer each")
+    return is_well
+
+
+def _target(args: Namespace) -> Any:
+    try:
+        return as_target(args.target)
+    except Exception as error:
+        raise ValueError(
+            f"unknown target {args.target!r}: give an architecture such as sm_80 or gfx90a, "
+            "a kind such as opencl, or a target as JSON"
+        ) from error
+
+
+def _options(args: Namespace) -> dict[str, Any]:
+    given = {option.name: getattr(args, option.name) for option in fields(Options)}
+    given["pools"] = dict(args.pools) or None
+    return {name: value for name, value in given.items() if value is not None}

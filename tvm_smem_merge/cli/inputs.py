@@ -1,0 +1,61 @@
+"""Seeded arguments for a function."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ..errors import nearest
+from ..simulate.arguments import evaluated, free_variables, is_buffer
+from ..simulate.values import element
+from .parser import DEFAULT_SIZE
+
+MOST_ELEMENTS = 1 << 26
+# Small, as integers are often indices, and exact in any float type.
+VALUES = 8
+
+
+def seeded_arguments(func: Any, seed: int, given: Mapping[str, float]) -> list[Any]:
+    extents = [extent for p in func.params if is_buffer(p) for extent in p.ty.shape]
+    scalars = [p for p in func.params if not is_buffer(p)]
+    scalars += [var for extent in extents for var in free_variables(extent)]
+    names = [var.name for var in scalars]
+    for name in given:
+        if name not in names:
+            hint = f" Did you mean {nearest(name, names)!r}?" if names else ""
+            raise ValueError(f"--set names {name!r}, which is no scalar parameter or size.{hint}")
+    values = {var: _scalar(var, given) for var in scalars}
+    rng = np.random.default_rng(seed)
+    return [_array(p, values, rng) if is_buffer(p) else values[p] for p in func.params]
+
+
+def _scalar(var: Any, given: Mapping[str, float]) -> Any:
+    dtype = str(getattr(var.ty, "dtype", ""))
+    if not dtype:
+        raise ValueError(f"cannot make an input for {var.name!r}, a pointer with no shape")
+    value = given.get(var.name, DEFAULT_SIZE if "int" in dtype else 1.0)
+    if "int" in dtype and not isinstance(value, int):
+        raise ValueError(f"{var.name!r} must be an integer, not {value}")
+    return value
+
+
+def _array(parameter: Any, sizes: dict[Any, int], rng: np.random.Generator) -> Any:
+    dtype = parameter.ty.dtype.dtype
+    kind, shape = element(str(dtype)), [int(evaluated(e, sizes)) for e in parameter.ty.shape]
+    shape += [dtype.lanes] * (dtype.lanes > 1)
+    if not 0 <= min(shape, default=0) <= math.prod(shape) <= MOST_ELEMENTS and 0 not in shape:
+        raise ValueError(
+            f"{parameter.name!r} would have shape {tuple(shape)}, "
+            f"but check takes 0 to {MOST_ELEMENTS:,} elements"
+        )
+    if kind.bits < 8:
+        return rng.integers(0, 256, -(-math.prod(shape) * kind.bits // 8), np.uint8)
+    values = rng.integers(0, 2 if kind.dtype.kind == "b" else VALUES, shape, np.int8)
+    return (
+        values.astype(kind.dtype)
+        if kind.dtype.kind in "iub"
+        else (values / 4 - 1).astype(kind.dtype)
+    )

@@ -1,0 +1,91 @@
+"""Executes a file of TVMScript, and picks what it defines."""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+import traceback
+from contextlib import redirect_stdout
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import tvm
+
+from ..errors import nearest
+
+MOST_BYTES = 16 << 20
+# TVM prints a script's imports as comments.
+_COMMENTED_IMPORT = re.compile(
+    r"^# (?=(from (tvm|typing)[\w.]* import |import tvm\b))", re.MULTILINE
+)
+
+
+def load(path: Path, name: str | None) -> Any:
+    namespace = _execute(path, _COMMENTED_IMPORT.sub("", _read(path)))
+    wholes = {
+        k: v for k, v in namespace.items() if isinstance(v, tvm.IRModule | tvm.s_tir.Schedule)
+    }
+    functions = {k: v for k, v in namespace.items() if isinstance(v, tvm.tirx.PrimFunc)}
+    if not wholes and not functions:
+        raise ValueError(f"{path} defines no PrimFunc, IRModule or Schedule")
+    if name is not None:
+        return _named(name, wholes, functions, path)
+    # A schedule is made from a module, and a module from functions.
+    schedules = {k: v for k, v in wholes.items() if isinstance(v, tvm.s_tir.Schedule)}
+    first, *others = candidates = schedules or wholes or {"": tvm.IRModule(functions)}
+    if others:
+        raise ValueError(f"{path} defines {', '.join(candidates)}: choose one with --name")
+    return candidates[first]
+
+
+def _named(name: str, wholes: dict[str, Any], functions: dict[str, Any], path: Path) -> Any:
+    modules = (getattr(whole, "mod", whole) for whole in wholes.values())
+    inner = {var.name_hint: f for mod in modules for var, f in mod.functions.items()}
+    found = (
+        {k: f for k, f in inner.items() if isinstance(f, tvm.tirx.PrimFunc)} | functions | wholes
+    )
+    if name not in found:
+        raise ValueError(f"{path} does not define {name!r}. Did you mean {nearest(name, found)!r}?")
+    return found[name]
+
+
+def _read(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MOST_BYTES + 1)
+        if len(content) > MOST_BYTES:
+            raise ValueError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB")
+        source = decode_source(content)
+    except OSError as error:
+        raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    except (SyntaxError, UnicodeError) as error:
+        raise ValueError(f"{path} is not UTF-8 text") from error
+    if "\0" in source:
+        raise ValueError(f"{path} is not UTF-8 text")
+    if not source.strip():
+        raise ValueError(f"{path} is empty")
+    return source
+
+
+def _execute(path: Path, source: str) -> dict[str, Any]:
+    """TVMScript is parsed from its source, which it finds through linecache and sys.modules."""
+    module, file = ModuleType("tvm_smem_merge_script"), str(path.resolve())
+    module.__file__ = file
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    sys.modules[module.__name__] = module
+    sys.path.insert(0, str(path.parent))  # as when Python runs it, it may import its neighbours
+    try:
+        with redirect_stdout(sys.stderr):  # what it prints must not mix with a report
+            exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+    except SyntaxError as error:
+        raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from error
+    except (Exception, SystemExit) as error:
+        lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
+        # TVM's parser puts the place in its message, after the cause.
+        cause, _, place = str(error).removeprefix("error: ").partition(" --> ")
+        line = (re.findall(r":(\d+):\d+\n", place) or lines)[-1]
+        raise ValueError(f"{path}, line {line}: {type(error).__name__}: {cause}") from error
+    return vars(module)

@@ -1,0 +1,1 @@
+"""What users are told about a plan: as objects, text, JSON and a map."""

@@ -1,0 +1,63 @@
+"""Turns a kernel's outcome into its figures."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from ..merge import Outcome
+from ..planner.explain import explain
+from .records import BarrierReport, BufferReport, Bytes, KernelReport, Separation
+
+
+def describe(outcome: Outcome) -> KernelReport:
+    reading, plan, pool, budget = outcome.reading, outcome.plan, outcome.pool, outcome.budget
+    kernel = reading.kernel
+    story = explain(kernel, plan)
+    size, unmerged = _plain(pool.size), _plain(sum(reading.sizes))
+    buffers = [
+        BufferReport(
+            buffer.name,
+            buffer.dtype,
+            _plain(pool.offsets[i]),
+            _plain(reading.sizes[i]),
+            buffer.alignment,
+            ((0, story.steps - 1),) if buffer.pinned and buffer.size else tuple(story.live[i]),
+            (plan.offsets[i], plan.offsets[i] + buffer.size),
+            buffer.pinned or None,
+        )
+        for i, buffer in enumerate(kernel.buffers)
+    ]
+    added = zip(story.added_barriers, plan.barriers, strict=True)
+    apart = (Separation(about, a + b - about, why) for (a, b), (why, about) in story.apart.items())
+    return KernelReport(
+        name=kernel.name,
+        device=budget.device.name,
+        scope="dynamic" if pool.dynamic else "static",
+        bytes=size,
+        unmerged_bytes=unmerged,
+        lower_bound=None if kernel.symbolic else plan.lower_bound,
+        optimal=not kernel.symbolic and plan.size == plan.lower_bound,
+        limit=budget.limit,
+        limit_source=budget.limit_source,
+        fits=budget.fits(kernel, plan),
+        blocks_per_sm=budget.blocks_per_sm(size) if isinstance(size, int) else None,
+        unmerged_blocks_per_sm=budget.blocks_per_sm(unmerged)
+        if isinstance(unmerged, int)
+        else None,
+        bytes_over_next_block=budget.over_next_block(size) if isinstance(size, int) else None,
+        barriers_added=len(plan.barriers),
+        buffers=tuple(buffers),
+        peak=tuple(i for i in plan.peak if kernel.buffers[i].size),
+        apart=tuple(apart),
+        steps=story.steps,
+        loops=tuple(story.loops),
+        own_barriers=tuple(story.own_barriers),
+        added_barriers=tuple(BarrierReport(step, b.earlier, b.later) for step, b in added),
+    )
+
+
+def _plain(value: Any) -> Bytes:
+    if isinstance(value, int):
+        return value
+    # An expression printed alone comes after declarations of its variables.
+    return getattr(value, "value", None) or value.script().splitlines()[-1].replace("T.", "")

@@ -1,0 +1,76 @@
+"""The figures of one kernel. Their names are those of the JSON format; see docs/report.md."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+
+Bytes = int | str
+"""A number, or an expression where sizes are symbolic."""
+
+
+@dataclass(frozen=True)
+class BufferReport:
+    name: str
+    dtype: str
+    offset: Bytes
+    size: Bytes
+    alignment: int
+    live: tuple[tuple[int, int], ...]
+    drawn_at: tuple[int, int]
+    pinned: str | None
+
+
+@dataclass(frozen=True)
+class BarrierReport:
+    step: int
+    earlier: int
+    later: int
+
+
+@dataclass(frozen=True)
+class Separation:
+    buffer: int
+    other: int
+    reason: str
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    name: str
+    device: str
+    scope: str
+    bytes: Bytes
+    unmerged_bytes: Bytes
+    lower_bound: int | None
+    optimal: bool
+    limit: int
+    limit_source: str
+    fits: bool
+    blocks_per_sm: int | None
+    unmerged_blocks_per_sm: int | None
+    bytes_over_next_block: int | None
+    barriers_added: int
+    buffers: tuple[BufferReport, ...]
+    peak: tuple[int, ...]
+    apart: tuple[Separation, ...]
+    steps: int
+    loops: tuple[tuple[int, int], ...]
+    own_barriers: tuple[int, ...]
+    added_barriers: tuple[BarrierReport, ...]
+
+
+def printable(name: str) -> str:
+    """Return the name with anything that a terminal or XML would not show spelt out."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+
+
+def labels(kernel: KernelReport) -> list[str]:
+    """Return a distinct label for each buffer, as names can be empty or repeated."""
+    names = [printable(buffer.name) or "unnamed" for buffer in kernel.buffers]
+    counts = Counter(names)
+    return [f"{name}#{i}" if counts[name] > 1 else name for i, name in enumerate(names)]
+
+
+def figure(value: Bytes) -> str:
+    return f"{value:,}" if isinstance(value, int) else printable(value)

@@ -1,0 +1,76 @@
+"""The report on a module, and ``plan``, which makes one."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from ..lowering import as_module, is_model, lower
+from ..plugin import FLAG
+from ..transform import collecting
+from . import svg, text
+from .describe import describe
+from .records import BarrierReport, BufferReport, KernelReport, Separation
+
+FORMAT = "tvm-smem-merge-report"
+FORMAT_VERSION = 1
+
+
+def plan(mod: Any, target: Any, config: Mapping[str, Any] | None = None, **options: Any) -> Report:
+    """Return what a build under the flag would do to each kernel, without generating code.
+
+    ``mod`` is a PrimFunc, an IRModule or a Schedule. ``config`` is the rest of the pass
+    configuration. A pool over the limit is reported, not raised. See docs/report.md.
+    """
+    mod, config = as_module(mod), dict(config or {})
+    with collecting() as outcomes:
+        lower(mod, target, {**config, FLAG: True}, options=options)
+    if is_model(mod):
+        outcomes.sort(key=lambda outcome: -outcome.plan.size)
+    return Report(tuple(map(describe, outcomes)))
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """It prints as a table for each kernel, and shows as a map in a notebook."""
+
+    kernels: tuple[KernelReport, ...]
+
+    def __repr__(self) -> str:
+        return "\n\n".join(map(text.kernel_text, self.kernels)) or "no GPU kernels"
+
+    def to_svg(self) -> str:
+        return svg.draw(self.kernels)
+
+    _repr_svg_ = to_svg
+
+    def to_json(self) -> str:
+        return json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, indent=1)
+
+    @classmethod
+    def from_json(cls, stored: str | bytes) -> Report:
+        document = json.loads(stored)
+        if not isinstance(document, dict) or document.get("format") != FORMAT:
+            raise ValueError(f'not a report: it lacks "format": "{FORMAT}"')
+        if (version := document.get("version")) != FORMAT_VERSION:
+            raise ValueError(
+                f"the report has version {version}; this release reads {FORMAT_VERSION}"
+            )
+        try:
+            return cls(tuple(_record(KernelReport, kernel) for kernel in document["kernels"]))
+        except (KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"the report is damaged: {error}") from error
+
+
+_PARTS = {"buffers": BufferReport, "apart": Separation, "added_barriers": BarrierReport}
+
+
+def _record(kind: Any, fields: Mapping[str, Any]) -> Any:
+    def restored(name: str, value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(restored(name, each) for each in value)
+        return _record(_PARTS[name], value) if isinstance(value, dict) else value
+
+    return kind(**{name: restored(name, value) for name, value in fields.items()})

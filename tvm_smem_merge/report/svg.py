@@ -1,0 +1,194 @@
+"""The map: program order across, bytes down. It has its own background, so any page will do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+from xml.etree.ElementTree import Element, SubElement, tostring
+
+from .records import KernelReport, figure, labels
+from .text import summary
+
+WIDTH, LEFT, RIGHT, LINE = 900, 76, 20, 18
+PLOT_HEIGHT = 220
+CHARACTER = 7.3
+INK, FAINT, PAPER, ADDED, LIMIT = "#1f2328", "#6e7781", "#ffffff", "#c2410c", "#cf222e"
+FILLS = ["#a6cee3", "#b2df8a", "#fdd49e", "#cab2d6", "#fbb4c4", "#8dd3c7", "#ece77a", "#d0d7de"]
+
+
+def draw(kernels: Sequence[KernelReport]) -> str:
+    root = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "role": "img"})
+    root.attrib |= {
+        "font-family": "DejaVu Sans Mono, Menlo, Consolas, monospace",
+        "font-size": "12",
+    }
+    paper, bottom = _add(root, "rect", width=WIDTH, rx=6, fill=PAPER), 0.0
+    for kernel in kernels:
+        bottom += 26
+        _text(root, 12, bottom, summary(kernel), WIDTH - 24, font_weight="bold")
+        if kernel.steps and kernel.buffers:
+            bottom = _Map(root, kernel, bottom + 10).draw()
+    height = f"{bottom + 14:.0f}"
+    paper.set("height", height)
+    root.attrib |= {"width": str(WIDTH), "height": height, "viewBox": f"0 0 {WIDTH} {height}"}
+    return tostring(root, encoding="unicode") + "\n"
+
+
+def _add(parent: Element, tag: str, **attributes: Any) -> Element:
+    values = {
+        name.replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else str(value)
+        for name, value in attributes.items()
+    }
+    return SubElement(parent, tag, values)
+
+
+def _text(parent: Element, x: float, y: float, text: str, room: float, **style: Any) -> None:
+    most = max(1, int(room / CHARACTER))
+    element = _add(parent, "text", x=x, y=y, **{"fill": INK, **style})
+    element.text = text if len(text) <= most else text[: most - 1] + "…"
+
+
+class _Map:
+    def __init__(self, root: Element, kernel: KernelReport, top: float) -> None:
+        self.root, self.kernel, self.names = root, kernel, labels(kernel)
+        self.step = (WIDTH - LEFT - RIGHT) / kernel.steps
+        self.depths = [
+            sum(a <= first and last <= b for a, b in kernel.loops[:i])
+            for i, (first, last) in enumerate(kernel.loops)
+        ]
+        self.loops_top = top
+        self.top = top + 14 * (max(self.depths, default=-1) + 1) + 8
+        self.is_exact = isinstance(kernel.bytes, int)
+        self.y = self._scale()
+        self.bottom = max(self.y.values())
+
+    def _scale(self) -> dict[int, float]:
+        """Bands are in proportion, but none is too thin for a label, and free room is cut short."""
+        edges = {0, *(edge for buffer in self.kernel.buffers for edge in buffer.drawn_at)}
+        used, y = max(edges), {0: self.top}
+        for low, high in pairwise(
+            sorted(edges | ({self.kernel.limit} if self.is_exact else set()))
+        ):
+            share = PLOT_HEIGHT * (high - low) / used if high <= used else 1.5 * LINE
+            y[high] = y[low] + max(share, LINE)
+        return y
+
+    def x(self, step: float) -> float:
+        return LEFT + step * self.step
+
+    def draw(self) -> float:
+        """Return where the drawing ends."""
+        self._axes()
+        self._loops()
+        for index in range(len(self.names)):
+            self._buffer(index)
+        self._barriers()
+        for index in range(len(self.names)):
+            self._label(index)
+        if self.is_exact:
+            y = self.y[self.kernel.limit]
+            _add(
+                self.root,
+                "path",
+                d=f"M{LEFT} {y:.1f}H{WIDTH - RIGHT}",
+                stroke=LIMIT,
+                stroke_width=2,
+            )
+            _text(self.root, WIDTH - RIGHT - 4, y - 5, "limit", 99, fill=LIMIT, text_anchor="end")
+        return self._legend(self.bottom + 2 * LINE + 6)
+
+    def _axes(self) -> None:
+        for edge, y in self.y.items():
+            _add(self.root, "path", d=f"M{LEFT - 4} {y:.1f}H{WIDTH - RIGHT}", stroke="#e6e9ed")
+            if self.is_exact:
+                _text(self.root, LEFT - 8, y + 4, f"{edge:,}", LEFT, fill=FAINT, text_anchor="end")
+        for step in range(0, self.kernel.steps, 1 + int(36 / self.step)):
+            centre, y = self.x(step + 0.5), self.bottom + LINE - 2
+            _text(self.root, centre, y, str(step), 99, fill=FAINT, text_anchor="middle")
+        _text(
+            self.root, LEFT - 8, self.bottom + LINE - 2, "step", LEFT, fill=FAINT, text_anchor="end"
+        )
+
+    def _loops(self) -> None:
+        for (first, last), depth in zip(self.kernel.loops, self.depths, strict=True):
+            left, right, y = (
+                self.x(first) + 1,
+                self.x(last + 1) - 1,
+                self.loops_top + 14 * depth + 11,
+            )
+            bracket = f"M{left:.1f} {y + 5:.1f}v-5H{right:.1f}v5"
+            _add(self.root, "path", d=bracket, fill="none", stroke=FAINT)
+            if right - left > 32:
+                _text(self.root, left + 2, y - 2, "loop", 99, fill=FAINT, font_size=10)
+
+    def _buffer(self, index: int) -> None:
+        buffer = self.kernel.buffers[index]
+        top, bottom = (self.y[edge] for edge in buffer.drawn_at)
+        for first, last in buffer.live:
+            place = {"x": self.x(first), "y": top, "width": (last + 1 - first) * self.step}
+            style = {"fill": FILLS[index % len(FILLS)], "stroke": PAPER, "rx": 2}
+            box = _add(self.root, "rect", height=bottom - top, **place, **style)
+            _add(box, "title").text = self._caption(index)
+
+    def _label(self, index: int) -> None:
+        """A box too narrow for its name shows its number in the legend."""
+        buffer, name = self.kernel.buffers[index], self.names[index]
+        middle = sum(self.y[edge] for edge in buffer.drawn_at) / 2 + 4
+        for first, last in buffer.live:
+            room = (last + 1 - first) * self.step - 2
+            label = name if len(name) * CHARACTER <= room else str(index)
+            if (width := len(label) * CHARACTER) <= room:
+                centre, fill = self.x((first + last + 1) / 2), FILLS[index % len(FILLS)]
+                # A patch of the box's colour, so that no barrier runs through the text.
+                _add(
+                    self.root,
+                    "rect",
+                    x=centre - width / 2,
+                    y=middle - 11,
+                    width=width,
+                    height=14,
+                    fill=fill,
+                )
+                _text(self.root, centre, middle, label, room, text_anchor="middle")
+
+    def _barriers(self) -> None:
+        added = [barrier.step for barrier in self.kernel.added_barriers]
+        for steps, is_added in ((self.kernel.own_barriers, False), (added, True)):
+            for step in steps:
+                self._barrier(self.x(step + 0.5), self.top - 4, self.bottom + 3, is_added)
+
+    def _barrier(self, x: float, top: float, bottom: float, is_added: bool) -> None:
+        style = (
+            {"stroke": ADDED, "stroke_width": 2}
+            if is_added
+            else {"stroke": FAINT, "stroke_dasharray": "3 3"}
+        )
+        _add(self.root, "path", d=f"M{x:.1f} {top:.1f}V{bottom:.1f}", **style)
+
+    def _caption(self, index: int) -> str:
+        buffer = self.kernel.buffers[index]
+        place = f"{figure(buffer.size)} bytes at {figure(buffer.offset)}"
+        return f"{self.names[index]}: {buffer.dtype}, {place}"
+
+    def _legend(self, y: float) -> float:
+        column = (WIDTH - LEFT - RIGHT) / 2
+        for x, text, is_added in (
+            (LEFT, "the kernel's own barrier", False),
+            (LEFT + column, "added barrier", True),
+        ):
+            self._barrier(x + 6, y - 11, y + 3, is_added)
+            _text(self.root, x + 18, y, text, column)
+        for index in range(len(self.names)):
+            x, line = LEFT + index % 2 * column, y + LINE * (1 + index // 2)
+            _add(
+                self.root,
+                "rect",
+                x=x,
+                y=line - 10,
+                width=12,
+                height=12,
+                fill=FILLS[index % len(FILLS)],
+            )
+            _text(self.root, x + 18, line, f"{index} {self._caption(index)}", column - 24)
+        return line

@@ -1,0 +1,99 @@
+"""A kernel's figures as text."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from .records import KernelReport, Separation, figure, labels, printable
+
+MOST_SEPARATIONS = 8
+_REASONS = {
+    "live-together": "they are live together",
+    "carried": "{buffer} carries a value around a loop",
+    "copy-in-flight": "a copy into {buffer} is in flight",
+    "pinned": "{buffer} stays live throughout, as {pinned}",
+    "other-pool": "the pools option keeps them apart",
+    "no-place-for-barrier": "no barrier can go between them, as only part of the block is there",
+}
+
+
+def summary(kernel: KernelReport) -> str:
+    name = f"{printable(kernel.name)} on {printable(kernel.device)}"
+    if not kernel.buffers:
+        return f"{name}: no shared memory"
+    sizes = f"{figure(kernel.unmerged_bytes)} -> {figure(kernel.bytes)} bytes"
+    barriers = f"{kernel.barriers_added} barrier{'s' * (kernel.barriers_added != 1)} added"
+    return f"{name}: {sizes}, {kernel.scope}, {barriers}"
+
+
+def kernel_text(kernel: KernelReport) -> str:
+    if not kernel.buffers:
+        return summary(kernel)
+    names = labels(kernel)
+    parts = [*_figures(kernel), "", *_table(kernel, names), ""]
+    parts += [*_barriers(kernel, names), *_peak(kernel, names)]
+    return "\n".join([summary(kernel), *(f"  {line}".rstrip() for line in parts)])
+
+
+def _figures(kernel: KernelReport) -> Iterator[str]:
+    limit = f"{kernel.limit:,} bytes ({kernel.limit_source})"
+    if kernel.fits:
+        yield f"limit: {limit}"
+    elif isinstance(kernel.bytes, int):
+        yield f"DOES NOT FIT: {kernel.bytes - kernel.limit:,} bytes over the limit of {limit}"
+    else:
+        yield f"DOES NOT FIT: its buffers of constant size alone are over the limit of {limit}"
+    if kernel.lower_bound is not None:
+        verdict = "so the plan is optimal" if kernel.optimal else "which the plan is above"
+        yield f"lower bound: {kernel.lower_bound:,} bytes, {verdict}"
+    if kernel.blocks_per_sm is not None:
+        blocks = f"{kernel.unmerged_blocks_per_sm} -> {kernel.blocks_per_sm}"
+        excess = kernel.bytes_over_next_block
+        more = f"one more needs {excess:,} bytes fewer" if excess else "bytes do not limit them"
+        yield f"blocks per SM, registers aside: {blocks}; {more}"
+
+
+def _table(kernel: KernelReport, names: list[str]) -> Iterator[str]:
+    rows = [("buffer", "dtype", "offset", "size", "live in steps")]
+    for name, buffer in zip(names, kernel.buffers, strict=True):
+        spans = [str(a) if a == b else f"{a}-{b}" for a, b in buffer.live]
+        live = ", ".join(spans if len(spans) <= 6 else [*spans[:4], "...", spans[-1]])
+        rows.append(
+            (name, buffer.dtype, figure(buffer.offset), figure(buffer.size), live or "never")
+        )
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(
+            f"{cell:{side}{n}}" for cell, side, n in zip(row, "<<>><", widths, strict=True)
+        )
+
+
+def _barriers(kernel: KernelReport, names: list[str]) -> Iterator[str]:
+    for barrier in kernel.added_barriers:
+        earlier, later = names[barrier.earlier], names[barrier.later]
+        depth = sum(first <= barrier.step <= last for first, last in kernel.loops)
+        place = f"barrier at step {barrier.step}{', in a loop' * (depth > 0)}"
+        if barrier.earlier == barrier.later:
+            yield f"{place}: parts one trip's use of {later} from the next"
+        else:
+            yield f"{place}: {later} reuses bytes of {earlier}"
+
+
+def _peak(kernel: KernelReport, names: list[str]) -> Iterator[str]:
+    sizes = (f"{names[i]} ({figure(kernel.buffers[i].size)})" for i in kernel.peak)
+    yield f"peak: {' + '.join(sizes) or 'nothing'}"
+    peak = set(kernel.peak)
+    pairs = [pair for pair in kernel.apart if {pair.buffer, pair.other} <= peak]
+    # Those that are simply live together are the least surprising.
+    pairs.sort(key=lambda pair: pair.reason == "live-together")
+    yield from (f"  {_separation(kernel, pair, names)}" for pair in pairs[:MOST_SEPARATIONS])
+    if rest := pairs[MOST_SEPARATIONS:]:
+        alike = all(pair.reason == "live-together" for pair in rest)
+        yield f"  and {len(rest)} more pairs{', all live together' * alike}"
+
+
+def _separation(kernel: KernelReport, pair: Separation, names: list[str]) -> str:
+    pinned = printable(kernel.buffers[pair.buffer].pinned or "")
+    reason = _REASONS[pair.reason].format(buffer=names[pair.buffer], pinned=pinned)
+    first, second = sorted((pair.buffer, pair.other))
+    return f"{names[first]} and {names[second]} cannot share: {reason}"
