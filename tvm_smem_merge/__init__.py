@@ -5,6 +5,13 @@ TVM imports this package while it is itself being imported, so the public names 
 
 import sys
 from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .errors import CheckError, SharedMemoryLimitError
+    from .report.report import Report, plan
+    from .simulate.check import check
+    from .transform import MergeSharedMemory
 
 _HOMES = {
     "CheckError": ".errors",

@@ -13,7 +13,7 @@ from .text import summary
 WIDTH, LEFT, RIGHT, LINE = 900, 76, 20, 18
 PLOT_HEIGHT = 220
 CHARACTER = 7.3
-INK, FAINT, PAPER, ADDED, LIMIT = "#1f2328", "#6e7781", "#ffffff", "#c2410c", "#cf222e"
+INK, FAINT, PAPER, ADDED, LIMIT = "#1f2328", "#6e7781", "#ffffff", "#0550ae", "#cf222e"
 FILLS = ["#a6cee3", "#b2df8a", "#fdd49e", "#cab2d6", "#fbb4c4", "#8dd3c7", "#ece77a", "#d0d7de"]
 
 
