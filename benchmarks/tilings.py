@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 CHUNK = 16
 """Bytes in one vector copy, and in one row of an ldmatrix."""
@@ -60,3 +60,31 @@ class Tiling:
     def small_problem(self) -> tuple[int, int, int]:
         """Return the least M, N and K that take every loop round more than once."""
         return self.m, self.n * self.tiles, self.k * (self.stages + 2)
+
+
+# Tile, depth in bytes, warps, stages, epilogue, tiles for each block.
+_SHAPES: list[Any] = [
+    (128, 128, 64, 2, 2, 0, "strip", 1),
+    (128, 128, 128, 2, 2, 0, "direct", 1),
+    (128, 128, 128, 2, 2, 0, "strip", 1),
+    (128, 64, 128, 2, 2, 0, "tile", 2),
+    (128, 128, 128, 2, 2, 1, "tile", 1),
+    (64, 128, 128, 2, 2, 2, "tile", 1),
+    (128, 128, 64, 2, 2, 2, "strip", 1),
+    (128, 256, 64, 2, 4, 2, "direct", 1),
+    (128, 128, 64, 2, 2, 3, "direct", 1),
+    (128, 128, 64, 2, 2, 3, "tile", 1),
+    (128, 128, 128, 2, 2, 3, "strip", 2),
+    (128, 256, 64, 2, 4, 3, "strip", 1),
+    (256, 128, 128, 4, 2, 3, "tile", 1),
+    (128, 128, 64, 2, 2, 4, "strip", 1),
+]
+_DTYPES: list[Any] = [("int8", 1), ("float16", 2)]
+_FAMILIES: list[Any] = [("wmma", "padded"), ("mma", "swizzled")]
+
+TILINGS = [
+    Tiling(dtype, instruction, m, n, depth // item, down, across, stages, layout, epilogue, tiles)
+    for dtype, item in _DTYPES
+    for instruction, layout in _FAMILIES
+    for m, n, depth, down, across, stages, epilogue, tiles in _SHAPES
+]

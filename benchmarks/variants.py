@@ -1,0 +1,108 @@
+"""The ways to build one kernel that the benchmarks compare."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm
+
+from tvm_smem_merge import check, devices, plan
+from tvm_smem_merge.lowering import as_target, device_functions, lower
+from tvm_smem_merge.plugin import FLAG, OPTIONS, STOCK_FLAG
+from tvm_smem_merge.tir.scan import scan
+from tvm_smem_merge.tir.sizes import declared_bytes
+
+from . import gemm
+from .tilings import Tiling
+
+STATIC_LIMIT = 48 * 1024
+# So that a kernel that is too large still has figures.
+_UNLIMITED = {"limit_bytes": 1 << 20}
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    tiling: Tiling
+    config: dict[str, Any]
+
+    def func(self, size: tuple[int, int, int]) -> Any:
+        return gemm.gemm(self.tiling, size)
+
+    def is_right(self) -> bool:
+        size = self.tiling.small_problem()
+        func, (arguments, expected) = self.func(size), gemm.problem(self.tiling, size)
+        try:
+            cuda_source(func, "sm_80", self.config)
+        except tvm.error.InternalError:  # StorageRewrite lays wmma tiles of two types together
+            return False
+        result = check(func, "sm_80", arguments, self.config)
+        return not result.findings and bool((result.outputs[2] == expected).all())
+
+
+def variants(tiling: Tiling) -> dict[str, Variant]:
+    """``unmerged`` gives each buffer an array, or past the static limit its own part of a pool."""
+    (ours,) = plan(gemm.gemm(tiling, tiling.small_problem()), "sm_80", gemm.CONFIG).kernels
+    apart: dict[str, Any] = {"tirx.disable_storage_rewrite": True}
+    if int(ours.unmerged_bytes) > STATIC_LIMIT:
+        pools = {buffer.name: buffer.name for buffer in ours.buffers}
+        apart = {FLAG: True, OPTIONS: {**_UNLIMITED, "pools": pools}}
+    configs = {
+        "unmerged": apart,
+        "flag-off": {},
+        "stock": {STOCK_FLAG: True},
+        "stock-dynamic": {STOCK_FLAG: True},
+        "ours": {FLAG: True, OPTIONS: _UNLIMITED},
+    }
+    dynamic = replace(tiling, scope="shared.dyn")
+    return {
+        name: Variant(name, dynamic if name == "stock-dynamic" else tiling, gemm.CONFIG | config)
+        for name, config in configs.items()
+    }
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A lowered kernel, and how to launch it."""
+
+    name: str
+    parameters: list[str]
+    grid: list[int]
+    block: list[int]
+    bytes: int
+    dynamic: bool
+    barriers: int
+
+    def fits(self, arch: str) -> bool:
+        return self.bytes <= (_multiprocessor(arch).room(1) if self.dynamic else STATIC_LIMIT)
+
+    def blocks_per_sm(self, arch: str) -> int:
+        return _multiprocessor(arch).blocks(self.bytes, math.prod(self.block)) * self.fits(arch)
+
+
+def _multiprocessor(arch: str) -> devices.Multiprocessor:
+    device = devices.device("cuda", {"arch": arch})
+    assert device and device.multiprocessor
+    return device.multiprocessor
+
+
+def launches(mod: Any, arch: str, config: dict[str, Any]) -> dict[str, Launch]:
+    found = {}
+    for name, func in device_functions(lower(mod, arch, config)).items():
+        outline = scan(func.body)
+        grid, block = (
+            [int(outline.extents.get(f"{kind}.{axis}", 1)) for axis in "xyz"]
+            for kind in ("blockIdx", "threadIdx")
+        )
+        dynamic = any(a.buffer.ty.storage_scope == "shared.dyn" for a in outline.allocations)
+        parameters = [parameter.name.removesuffix("_ptr") for parameter in func.params]
+        size, barriers = declared_bytes(func.body), func.script().count("tvm_storage_sync")
+        found[name] = Launch(name, parameters, grid, block, size, dynamic, barriers)
+    return found
+
+
+def cuda_source(mod: Any, arch: str, config: dict[str, Any]) -> str:
+    with tvm.transform.PassContext(config=config):
+        return str(tvm.tirx.build(mod, as_target(arch)).imports[0].inspect_source())
