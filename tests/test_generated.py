@@ -23,6 +23,10 @@ def test_generated_kernels_are_right(first, policy):
     assert faults.count(REFUSED) <= 3
 
 
+def test_a_loop_that_holds_a_reduction_is_not_cloned():
+    assert trial(2824).fault() == ""
+
+
 def no_barriers(patch):
     patch.setattr(barriers, "place", lambda *_: {})
 

@@ -19,8 +19,8 @@ def test_oclgrind_sees_the_same_races(broken, monkeypatch, tmp_path):
         monkeypatch.setattr(verify, "objections", lambda *_: [])
         no_barriers(monkeypatch)
     ours, theirs = [], []
-    for trial in (Trial(seed, portable=True) for seed in range(30)):
-        if trial.fault("opencl") == REFUSED:
+    for trial in (Trial(seed, target="opencl") for seed in range(30)):
+        if trial.fault() == REFUSED:
             continue
         findings = check(trial.func, "opencl", trial.arguments, ON).findings
         arguments = dict(zip("AXn", trial.arguments, strict=True))

@@ -13,29 +13,38 @@ NOT_WORTH_A_BARRIER = 64
 
 @dataclass(frozen=True)
 class Budget:
-    """``has_dynamic``: one of the kernel's buffers was declared dynamic."""
+    """``has_dynamic``: one of the kernel's buffers was declared dynamic.
+
+    ``own_bytes`` are those that the author laid out. They hold the kernel's one dynamic array.
+    """
 
     device: Device
     options: Options
     threads: int | None
     has_dynamic: bool
     symbolic: bool
+    own_bytes: int | None = None
 
     @property
     def limit(self) -> int:
-        limit = self.options.limit_bytes or self.device.limit
-        return min(limit, self.device.static_limit) if self.options.scope == "static" else limit
+        limit = max(0, (self.options.limit_bytes or self.device.limit) - self._taken)
+        is_static = self.options.scope == "static" or self.own_bytes is not None
+        return min(limit, self.device.static_limit) if is_static else limit
+
+    @property
+    def _taken(self) -> int:
+        return self.own_bytes or 0
 
     def blocks_per_sm(self, size: int) -> int | None:
         multiprocessor = self.device.multiprocessor
-        return multiprocessor.blocks(size, self.threads) if multiprocessor else None
+        return multiprocessor.blocks(size + self._taken, self.threads) if multiprocessor else None
 
     def over_next_block(self, size: int) -> int | None:
         """Return how many bytes must go for one more block on an SM, if that would do it."""
         multiprocessor, blocks = self.device.multiprocessor, self.blocks_per_sm(size) or 0
-        if not multiprocessor or multiprocessor.blocks(0, self.threads) <= blocks:
+        if not multiprocessor or multiprocessor.blocks(self._taken, self.threads) <= blocks:
             return None
-        return size - multiprocessor.room(blocks + 1)
+        return size + self._taken - multiprocessor.room(blocks + 1)
 
     def tolerated(self, smallest: int) -> int:
         """Return the largest pool that is as good as one of ``smallest`` bytes."""
@@ -43,30 +52,31 @@ class Budget:
         # With symbolic sizes, there is no telling whether the kernel fits without a barrier.
         if self.options.policy == "occupancy" and not self.symbolic:
             multiprocessor, blocks = self.device.multiprocessor, self.blocks_per_sm(smallest)
-            most = multiprocessor.room(blocks) if multiprocessor and blocks else self.limit
+            most = self.limit
+            if multiprocessor and blocks:
+                most = multiprocessor.room(blocks) - self._taken
         elif smallest <= self.device.static_limit:
             most = min(most, self.device.static_limit)
         return max(smallest, min(most, self.limit))
 
     def is_dynamic(self, kernel: Kernel, plan: Plan) -> bool:
-        scope, possible = self.options.scope, self.device.backend.has_dynamic
-        if scope == "dynamic" and not possible:
+        scope, habit = self.options.scope, self.device.backend.dynamic
+        possible = habit != "never" and self.own_bytes is None
+        if scope == "dynamic" and habit == "never":
             raise ValueError(f'scope is "dynamic", but {self.device.name} has only static pools')
         if self.symbolic and (scope == "static" or not possible):
             name = next(buffer.name for buffer in kernel.buffers if buffer.symbolic)
             raise ValueError(
                 f"kernel {kernel.name!r} must have a static pool, but {name!r} has a symbolic size"
             )
-        wanted = self.has_dynamic or self.symbolic or plan.size > self.device.static_limit
-        return scope == "dynamic" or (scope == "auto" and possible and wanted)
-
-    def fits(self, kernel: Kernel, plan: Plan) -> bool:
-        """Symbolic sizes are known only at launch, so they count as nothing here."""
-        placed = zip(kernel.buffers, plan.offsets, strict=True)
-        return all(offset + b.size <= self.limit for b, offset in placed if not b.symbolic)
+        needed = self.symbolic or plan.size > self.device.static_limit
+        wanted = needed or (self.has_dynamic and habit == "as-declared")
+        return possible and (scope == "dynamic" or (scope == "auto" and wanted))
 
     @property
     def limit_source(self) -> str:
+        if self.own_bytes is not None:
+            return f"what can be static beside the author's own {self.own_bytes:,} bytes"
         if self.limit == self.options.limit_bytes:
             return "set by limit_bytes"
         if self.options.scope == "static":

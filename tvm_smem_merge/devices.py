@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 KIB = 1024
 
@@ -19,12 +19,13 @@ class Multiprocessor:
     reserved: int
     most_blocks: int
     most_threads: int
+    warp: int = 32
 
     def blocks(self, size: int, threads: int | None) -> int:
         """Registers are not known before code generation, so they are not counted."""
         taken = -(-(size + self.reserved) // self.granule) * self.granule
         by_bytes = self.shared_bytes // taken if taken else self.most_blocks
-        by_threads = self.most_threads // 32 // -(-(threads or 1) // 32)
+        by_threads = self.most_threads // self.warp // -(-(threads or 1) // self.warp)
         return min(self.most_blocks, by_bytes, by_threads)
 
     def room(self, blocks: int) -> int:
@@ -36,11 +37,19 @@ class Multiprocessor:
 class Backend:
     """What a code generator can do with a pool.
 
+    ``dynamic`` says when a pool is dynamic: if any of its buffers is, only if it must be, or never.
+    ``access`` says how a buffer reaches the pool: as a typed pointer into it, by indexing its
+    words, or by indexing an array of like elements, of which the pool may then have several.
     One that declares no alignment gets a pool of vectors, at most ``widest_word`` bytes each.
+    One that ``pads_triples`` gives a vector of three the room of four. One that
+    ``proves_uniformity`` refuses a barrier that rests on ``tvm_thread_invariant`` alone.
     """
 
-    has_dynamic: bool
+    dynamic: Literal["as-declared", "if-needed", "never"]
+    access: Literal["pointers", "words", "elements"] = "pointers"
     widest_word: int = 1
+    pads_triples: bool = False
+    proves_uniformity: bool = False
 
 
 @dataclass(frozen=True)
@@ -56,8 +65,15 @@ class Device:
 
 
 BACKENDS = {
-    "cuda": Backend(has_dynamic=True),
-    "opencl": Backend(has_dynamic=False, widest_word=64),
+    "cuda": Backend("as-declared"),
+    # TVM casts a typed pointer to the global address space, and calls dynamic LDS experimental.
+    # LLVM splits a volatile vector of bytes, so the words are as wide as the buffers allow.
+    "rocm": Backend("if-needed", "words", widest_word=4),
+    # TVM turns a dynamic buffer into a private array.
+    "opencl": Backend("never", widest_word=64, pads_triples=True),
+    "metal": Backend("never", widest_word=16),
+    # WGSL has no pointer casts, and a store of part of a word would race.
+    "webgpu": Backend("never", "elements", proves_uniformity=True),
 }
 _CUDA_STATIC_LIMIT = 48 * KIB
 _CUDA = {
@@ -70,6 +86,11 @@ _CUDA = {
     "sm_100": Multiprocessor(228 * KIB, 128, KIB, 32, 2048),
     "sm_120": Multiprocessor(100 * KIB, 128, KIB, 24, 1536),
 }
+_ROCM = {
+    "gfx90a": Multiprocessor(64 * KIB, 512, 0, 32, 2048, warp=64),
+    "gfx942": Multiprocessor(64 * KIB, 512, 0, 32, 2048, warp=64),
+    "gfx950": Multiprocessor(160 * KIB, 1280, 0, 32, 2048, warp=64),
+}
 
 
 def device(kind: str, attributes: Mapping[str, Any]) -> Device | None:
@@ -77,8 +98,10 @@ def device(kind: str, attributes: Mapping[str, Any]) -> Device | None:
     if kind not in BACKENDS:
         return None
     if kind != "cuda":
-        limit = int(attributes["max_shared_memory_per_block"])
-        return Device(kind, BACKENDS[kind], limit, limit)
+        name = str(attributes.get("mcpu", kind))
+        unit = _ROCM.get(name)
+        limit = unit.room(1) if unit else int(attributes["max_shared_memory_per_block"])
+        return Device(name, BACKENDS[kind], limit, limit, unit)
     # Here max_shared_memory_per_block is usually the static limit, so it is not read.
     arch = str(attributes.get("arch", ""))
     sm = _CUDA.get(re.sub("[af]$", "", arch))

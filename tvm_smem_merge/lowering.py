@@ -82,12 +82,10 @@ def _prim_funcs_of_model(mod: Any, target: Any) -> Any:
 
 def _pipeline_for(mod: Any) -> str:
     """A build is told its pipeline. Only "tirx" can lower TIRx's own statements."""
-    found: list[Any] = []
+    keys: set[str] = set()
     for func in mod.functions.values():
-        tvm_ffi.structural_walk(
-            func.body, ((tirx.ScopeIdDefStmt, tirx.TilePrimitiveCall), found.append)
-        )
-    return "tirx" if found else "default"
+        tvm_ffi.structural_walk(func.body, (tirx.AttrStmt, lambda attr: keys.add(attr.attr_key)))
+    return "tirx" if "tirx.device_entry" in keys else "default"
 
 
 def device_functions(lowered: Any) -> dict[str, Any]:

@@ -10,9 +10,10 @@ from .errors import warn
 from .options import Options
 from .planner import policy, verify
 from .planner.model import Kernel, Plan
-from .tir.pool import Pool, lay_out
+from .tir.indexing import with_indices
+from .tir.pool import Pool, array_kind, lay_out, lay_out_by_kind
 from .tir.read import Reading, read
-from .tir.rewrite import rewrite
+from .tir.rewrite import with_pointers
 from .tir.scan import scan
 from .tir.scopes import all_static
 from .tir.tree import Stmt
@@ -31,9 +32,18 @@ class Outcome:
     pool: Pool
     budget: Budget
 
+    @property
+    def fits(self) -> bool:
+        """Symbolic sizes are known only at launch, so they count as nothing here."""
+        if isinstance(self.pool.size, int):
+            return self.pool.size <= self.budget.limit
+        placed = zip(self.reading.kernel.buffers, self.plan.offsets, strict=True)
+        return all(at + b.size <= self.budget.limit for b, at in placed if not b.symbolic)
+
 
 def merge_kernel(name: str, stmt: Stmt, device: Device, options: Options) -> Outcome:
-    if not device.backend.has_dynamic:
+    backend = device.backend
+    if backend.dynamic == "never":
         stmt = all_static(stmt)
     outline = scan(stmt)
     reuse = len(outline.allocations) <= MOST_BUFFERS and outline.statements <= MOST_STATEMENTS
@@ -42,14 +52,25 @@ def merge_kernel(name: str, stmt: Stmt, device: Device, options: Options) -> Out
             f"kernel {name!r} has more than {MOST_BUFFERS} shared buffers or "
             f"{MOST_STATEMENTS:,} statements, so its buffers share no bytes"
         )
-    reading = read(name, stmt, outline, options.pools, reuse)
+    is_typed = backend.access == "elements"
+    kinds = [array_kind(each) if is_typed else "" for each in outline.allocations]
+    names = (each.buffer.name for each in outline.allocations)
+    groups = [(options.pools.get(each), kind) for each, kind in zip(names, kinds, strict=True)]
+    reading = read(name, stmt, outline, groups, reuse, backend)
     kernel = reading.kernel
     has_dynamic = any(a.buffer.ty.storage_scope == "shared.dyn" for a in outline.allocations)
-    budget = Budget(device, options, reading.threads, has_dynamic, kernel.symbolic)
+    budget = Budget(
+        device, options, reading.threads, has_dynamic, kernel.symbolic, outline.own_bytes
+    )
     if not kernel.buffers:
-        return Outcome(stmt, reading, Plan((), 0), Pool((), 0, 1, 1, dynamic=False), budget)
+        return Outcome(stmt, reading, Plan((), 0), Pool((), (), (), 1, dynamic=False), budget)
     plan = _verified_plan(kernel, budget) if reuse else policy.plan_without_reuse(kernel)
-    pool = lay_out(reading, plan, budget.is_dynamic(kernel, plan), device.backend.widest_word)
+    dynamic = budget.is_dynamic(kernel, plan)
+    if is_typed:
+        pool = lay_out_by_kind(reading, plan, kinds)
+    else:
+        pool = lay_out(reading, plan, dynamic, backend)
+    rewrite = with_pointers if backend.access == "pointers" else with_indices
     return Outcome(rewrite(stmt, reading, plan, pool), reading, plan, pool, budget)
 
 

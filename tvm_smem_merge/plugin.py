@@ -30,6 +30,7 @@ def install() -> None:
         _wrap(tvm.ir.transform.PassContext, "list_configs", _list_configs)
         _wrap(tvm.tirx.transform, "StorageRewrite", _storage_rewrite)
         _wrap(tvm.s_tir.transform, "MergeSharedMemoryAllocations", _merge)
+        _wrap(tvm.tirx.transform, "SplitHostDevice", _split)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -159,3 +160,14 @@ def _merge(stock: Callable[[], Any]) -> Any:
     from .transform import merge_pass
 
     return merge_pass(options, stock())
+
+
+def _split(stock: Callable[[], Any]) -> Any:
+    """Some pipelines, TIRx's among them, have no merge to replace. No function is merged twice."""
+    if (options := _current_options()) is None:
+        return stock()
+    import tvm
+
+    from .transform import merge_pass
+
+    return tvm.transform.Sequential([merge_pass(options), stock()])

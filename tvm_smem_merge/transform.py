@@ -131,7 +131,7 @@ def _deliver(outcomes: list[Outcome]) -> None:
         collected += outcomes
         return
     for outcome in outcomes:
-        if not outcome.budget.fits(outcome.reading.kernel, outcome.plan):
+        if not outcome.fits:
             raise SharedMemoryLimitError(text.kernel_text(describe(outcome)))
         if _log.isEnabledFor(logging.INFO):
             _log.info("%s", text.summary(describe(outcome)))

@@ -11,8 +11,8 @@ from multiprocessing import Pool
 from .trial import REFUSED, Trial
 
 
-def judge(seed, policies, options):
-    trial = Trial(seed)
+def judge(seed, policies, options, target):
+    trial = Trial(seed, target=target)
     for policy in policies:
         given = {**options, "policy": policy}
         if (fault := trial.fault(**given)) == REFUSED:
@@ -29,10 +29,11 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--policies", nargs="+", default=["smallest", "occupancy"])
     parser.add_argument("--options", type=json.loads, default={}, help="further options, as JSON")
+    parser.add_argument("--target", default="sm_80")
     parser.add_argument("--jobs", type=int, help="default: one for each core")
     args = parser.parse_args()
     tally, seeds = Counter(), count(args.first_seed)
-    work = partial(judge, policies=args.policies, options=args.options)
+    work = partial(judge, policies=args.policies, options=args.options, target=args.target)
     with Pool(args.jobs) as pool:
         while left := args.kernels - tally["passed"] - tally["failed"]:
             for verdict, details in pool.imap(

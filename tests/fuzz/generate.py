@@ -7,22 +7,24 @@ from .program import ORDERS, THREADS, Act, Buffer, Nest, Use
 
 PORTABLE_TYPES = ["int8", "uint8", "int16", "int32", "int32", "int64", "float32", "float32x4"]
 CUDA_TYPES = [*PORTABLE_TYPES, "int32", "float16", "bfloat16", "float64"]
+WEB_TYPES = ["int32", "int32", "float16", "float32", "float32x4"]
+TYPES = {"sm_80": CUDA_TYPES, "webgpu": WEB_TYPES}
 
 
-def generate(seed, portable=False):
-    """A ``portable`` program uses nothing that only CUDA has."""
-    return _Generator(seed, portable).program()
+def generate(seed, target):
+    return _Generator(seed, target).program()
 
 
 class _Generator:
-    def __init__(self, seed, portable):
-        self.rng, self.portable, self.numbers = random.Random(seed), portable, count()
+    def __init__(self, seed, target):
+        self.rng, self.numbers = random.Random(seed), count()
+        self.portable, self.has_views = target != "sm_80", target != "webgpu"
         self.pick, self.can_jump = self.rng.choice, False
         scopes = self.pick([["shared"], ["shared"], ["shared", "shared.dyn"]])
         self.buffers = [
             Buffer(
                 f"b{i}",
-                self.pick(PORTABLE_TYPES if portable else CUDA_TYPES),
+                self.pick(TYPES.get(target, PORTABLE_TYPES)),
                 self.pick(scopes),
                 self.pick([1, 1, 2, 3]),
                 self.pick([THREADS] * 5 + [61, 1]),
@@ -65,7 +67,7 @@ class _Generator:
     def read(self, buffer, row):
         verbs = ["read"] * 3 + ["bind"]
         if buffer.declared == "top" and buffer.width == THREADS:
-            verbs += ["view"] * 2 * buffer.dtype.startswith("int")
+            verbs += ["view"] * 2 * (buffer.dtype.startswith("int") and self.has_views)
             verbs += ["pointer"] * (buffer.dtype == "int32" and not self.portable)
         return self.use(self.pick(verbs), buffer, row)
 

@@ -21,33 +21,34 @@ REFUSED = "refused by TVM"
 
 
 class Trial:
-    def __init__(self, seed, program=None, portable=False):
-        self.seed, self.program = seed, generate(seed, portable) if program is None else program
+    def __init__(self, seed, program=None, target="sm_80"):
+        self.seed, self.target = seed, target
+        self.program = generate(seed, target) if program is None else program
         data = np.random.default_rng(seed).integers(0, 100, (INPUT_ROWS, THREADS), np.int32)
         whole = completed(self.program, data)
         self.script, self.expected = script(whole), Reference(whole, data).output
         self.arguments = [data, np.zeros(THREADS, np.int32), PARAMETER]
         self.func = tvm.script.from_source(self.script)
 
-    def fault(self, target="sm_80", **options):
+    def fault(self, **options):
         """Return what is wrong with the merged kernel: nothing, REFUSED, or a description."""
         given = {**config(**options), "tirx.use_async_copy": True}
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", MergeWarning)
-                result = check(self.func, target, self.arguments, given)
+                result = check(self.func, self.target, self.arguments, given)
         except Exception as error:
-            return REFUSED if self._is_tvms(error, target) else f"{type(error).__name__}: {error}"
+            return REFUSED if self._is_tvms(error) else f"{type(error).__name__}: {error}"
         if result.findings:
             return str(result.findings[0])
         return "" if (result.outputs[1] == self.expected).all() else "wrong output"
 
-    def _is_tvms(self, error, target):
+    def _is_tvms(self, error):
         """TVM cannot lower some sound kernels. ThreadSync runs before our pass."""
         if "Cannot insert syncs inside condition" in str(error):
             return True
         try:
-            lower(self.func, target, {"tirx.use_async_copy": True})
+            lower(self.func, self.target, {"tirx.use_async_copy": True})
         except Exception as with_flag_off:
             return str(with_flag_off) == str(error)
         return False
@@ -57,7 +58,9 @@ class Trial:
         best, kind = self, self.fault(**options).split()[0]
         position = 0
         while position < len(list(walk(best.program))):
-            smaller = (Trial(self.seed, each) for each in _without(best.program, position))
+            smaller = (
+                Trial(self.seed, each, self.target) for each in _without(best.program, position)
+            )
             found = next((t for t in smaller if t.fault(**options).startswith(kind)), None)
             best, position = (found, position) if found else (best, position + 1)
         return best

@@ -20,7 +20,7 @@ class Buffer:
     dtype: str = "uint8"
     symbolic: bool = False
     pinned: str = ""
-    group: str | None = None
+    group: Hashable = None
 
 
 @dataclass(frozen=True)

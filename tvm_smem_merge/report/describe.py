@@ -14,6 +14,7 @@ def describe(outcome: Outcome) -> KernelReport:
     kernel = reading.kernel
     story = explain(kernel, plan)
     size, unmerged = _plain(pool.size), _plain(sum(reading.sizes))
+    drawn = plan.offsets if kernel.symbolic else pool.offsets
     buffers = [
         BufferReport(
             buffer.name,
@@ -22,24 +23,28 @@ def describe(outcome: Outcome) -> KernelReport:
             _plain(reading.sizes[i]),
             buffer.alignment,
             ((0, story.steps - 1),) if buffer.pinned and buffer.size else tuple(story.live[i]),
-            (plan.offsets[i], plan.offsets[i] + buffer.size),
+            (drawn[i], drawn[i] + buffer.size),
             buffer.pinned or None,
         )
         for i, buffer in enumerate(kernel.buffers)
     ]
     added = zip(story.added_barriers, plan.barriers, strict=True)
-    apart = (Separation(about, a + b - about, why) for (a, b), (why, about) in story.apart.items())
+    apart = (
+        Separation(about, a + b - about, why if pool.homes[a] == pool.homes[b] else "other-type")
+        for (a, b), (why, about) in story.apart.items()
+    )
     return KernelReport(
         name=kernel.name,
         device=budget.device.name,
         scope="dynamic" if pool.dynamic else "static",
         bytes=size,
         unmerged_bytes=unmerged,
+        own_bytes=budget.own_bytes or 0,
         lower_bound=None if kernel.symbolic else plan.lower_bound,
         optimal=not kernel.symbolic and plan.size == plan.lower_bound,
         limit=budget.limit,
         limit_source=budget.limit_source,
-        fits=budget.fits(kernel, plan),
+        fits=outcome.fits,
         blocks_per_sm=budget.blocks_per_sm(size) if isinstance(size, int) else None,
         unmerged_blocks_per_sm=budget.blocks_per_sm(unmerged)
         if isinstance(unmerged, int)

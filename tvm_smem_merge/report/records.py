@@ -42,6 +42,7 @@ class KernelReport:
     scope: str
     bytes: Bytes
     unmerged_bytes: Bytes
+    own_bytes: int
     lower_bound: int | None
     optimal: bool
     limit: int

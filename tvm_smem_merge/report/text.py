@@ -13,17 +13,19 @@ _REASONS = {
     "copy-in-flight": "a copy into {buffer} is in flight",
     "pinned": "{buffer} stays live throughout, as {pinned}",
     "other-pool": "the pools option keeps them apart",
+    "other-type": "this target keeps each element type in an array of its own",
     "no-place-for-barrier": "no barrier can go between them, as only part of the block is there",
 }
 
 
 def summary(kernel: KernelReport) -> str:
     name = f"{printable(kernel.name)} on {printable(kernel.device)}"
+    own = f"; the author's own {kernel.own_bytes:,} bytes are left alone" * (kernel.own_bytes > 0)
     if not kernel.buffers:
-        return f"{name}: no shared memory"
+        return f"{name}: nothing to merge{own}" if own else f"{name}: no shared memory"
     sizes = f"{figure(kernel.unmerged_bytes)} -> {figure(kernel.bytes)} bytes"
     barriers = f"{kernel.barriers_added} barrier{'s' * (kernel.barriers_added != 1)} added"
-    return f"{name}: {sizes}, {kernel.scope}, {barriers}"
+    return f"{name}: {sizes}, {kernel.scope}, {barriers}{own}"
 
 
 def kernel_text(kernel: KernelReport) -> str:

@@ -80,10 +80,10 @@ class Formula:
 
 
 class Formulas:
-    """Translates one kernel's expressions."""
+    """Translates one kernel's expressions. If ``trusting``, it believes tvm_thread_invariant."""
 
-    def __init__(self, definitions: Mapping[int, Definition]) -> None:
-        self._definitions = definitions
+    def __init__(self, definitions: Mapping[int, Definition], trusting: bool = True) -> None:
+        self._definitions, self._trusting = definitions, trusting
         self._made: dict[Hashable, Formula] = {}
         self._variables: dict[int, Formula] = {}
 
@@ -142,7 +142,7 @@ class Formulas:
             return self.make(np.where, *map(self.of, args))
         if name == "tirx.tvm_thread_invariant":
             inner = self.of(args[0])
-            return inner if inner.uniform else self.unknown(uniform=True)
+            return inner if inner.uniform else self.unknown(uniform=self._trusting)
         return self.unknown()
 
     def _typed(self, expr: Expr, value: Formula) -> Formula:

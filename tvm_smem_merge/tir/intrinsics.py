@@ -14,6 +14,8 @@ from .tree import Expr, Path
 
 # What a buffer had before it was pooled, which foreign code may rely on.
 STOCK_ALIGNMENT = 64
+# The helper through which TIRx's tile copies move a pointer.
+POINTER_OFFSET = "tvm_builtin_pointer_offset"
 
 
 @dataclass(frozen=True)
@@ -83,6 +85,8 @@ _RULES: dict[str, _Rule] = {
     "tirx.ptx.stmatrix": _plain(("write",), 16),
     "tirx.ptx.ld": _plain(("read",), 16),
     "tirx.ptx.st": _plain(("write",), 16),
+    "tirx.ptx.ld_vec": _plain(("read",), 16),
+    "tirx.ptx.st_vec": _plain(("write",), 16),
     "tirx.mma_store": _plain(("write",), 16),
     "tirx.mma_store_legacy": _plain(("write",), 16),
     "tirx.simdgroup_load": _plain(("read",), 16),

@@ -165,6 +165,6 @@ class Outline:
     """By thread tag."""
     dynamic_barriers: list[Path] = field(default_factory=list)
     volatile_users: list[Path] = field(default_factory=list)
-    has_own_pool: bool = False
-    """Whether the author laid out dynamic shared memory, and declared its size apart."""
+    own_bytes: int | None = None
+    """The dynamic shared memory that the author laid out, if any. It is left alone."""
     statements: int = 0

@@ -9,36 +9,108 @@ from functools import reduce
 import tvm
 from tvm import tirx
 
+from ..devices import Backend
 from ..planner.model import Plan
 from ..planner.search import align
+from .outline import Allocation
 from .read import Reading
-from .tree import Expr
+from .sizes import element_bits
+from .tree import Expr, Var, declared
 
 NAME = "buf_shmem"
 
 
 @dataclass(frozen=True)
-class Pool:
-    """All in bytes. ``word`` is the size of the elements that it is declared with."""
+class Array:
+    """A declaration that holds ``size`` bytes of the pool, from ``start`` on."""
 
-    offsets: Sequence[int | Expr]
+    name: str
+    dtype: str
+    start: int
     size: int | Expr
+
+    @property
+    def unit(self) -> int:
+        return element_bits(tvm.DataType(self.dtype)) // 8
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Buffer ``i`` lies in ``arrays[homes[i]]``, at byte ``offsets[i]`` of the whole pool."""
+
+    arrays: Sequence[Array]
+    homes: Sequence[int]
+    offsets: Sequence[int | Expr]
     alignment: int
-    word: int
     dynamic: bool
+
+    @property
+    def size(self) -> int | Expr:
+        return self.arrays[-1].start + self.arrays[-1].size if self.arrays else 0
+
+    def declare(self, array: Array) -> Var:
+        count = array.size // array.unit
+        return declared(array.name, count, array.dtype, self.scope, self.alignment)
 
     @property
     def scope(self) -> str:
         return "shared.dyn" if self.dynamic else "shared"
 
 
-def lay_out(reading: Reading, plan: Plan, dynamic: bool, widest_word: int) -> Pool:
+def lay_out(reading: Reading, plan: Plan, dynamic: bool, backend: Backend) -> Pool:
     alignment = max(16, *(buffer.alignment for buffer in reading.kernel.buffers))
-    word = min(alignment, widest_word)
-    if plan.above is not None:
-        return Pool(*_stacked(reading, plan.above), alignment, word, dynamic)
+    word = min(alignment, backend.widest_word)
+    if backend.access == "words":
+        word = min(word, *map(_narrowest_access, reading.outline.allocations))
+    granule = word if reading.outline.own_bytes is None else max(alignment, _granule(reading))
     # TVM cannot allocate nothing, and a pointer to an unused buffer may still be taken.
-    return Pool(plan.offsets, align(max(plan.size, 1), word), alignment, word, dynamic)
+    constant = plan.offsets, align(max(plan.size, 1), granule)
+    offsets, size = constant if plan.above is None else _stacked(reading, plan.above)
+    array = Array(NAME, f"uint32x{word // 4}" if word > 4 else f"uint{word * 8}", 0, size)
+    return Pool([array], [0] * len(offsets), offsets, alignment, dynamic)
+
+
+def _granule(reading: Reading) -> int:
+    """The author's own pool starts where ours ends, and must be no less aligned than it was."""
+    unmerged = sum(buffer.size for buffer in reading.kernel.buffers)
+    return min(unmerged & -unmerged, 1024)
+
+
+def _narrowest_access(allocation: Allocation) -> int:
+    return 1 if allocation.addressed else max(1, allocation.buffer.ty.dtype.dtype.bits // 8)
+
+
+def array_kind(allocation: Allocation) -> str:
+    """Buffers of one kind can be elements of one array, with at most a cast of their bits."""
+    dtype = _element_type(allocation)
+    return "word" if dtype.endswith("32") else dtype
+
+
+def _element_type(allocation: Allocation) -> str:
+    """Raw bytes with a view stand for the view's type."""
+    dtypes = (buffer.ty.dtype.dtype for buffer in (allocation.buffer, *allocation.views))
+    dtype = max(dtypes, key=lambda each: min(each.bits, 16))
+    return str(dtype if dtype.bits == 8 else dtype.with_lanes(1))  # WGSL has int8x4, but no int8
+
+
+def lay_out_by_kind(reading: Reading, plan: Plan, kinds: Sequence[str]) -> Pool:
+    """Each kind gets an array. Kinds share no bytes, so closing up the gaps changes no overlap."""
+    buffers, distinct = reading.kernel.buffers, list(dict.fromkeys(kinds))
+    arrays: list[Array] = []
+    offsets, start = list(plan.offsets), 0
+    for kind in distinct:
+        members = sorted((i for i, k in enumerate(kinds) if k == kind), key=offsets.__getitem__)
+        step, shift, end = max(buffers[i].alignment for i in members), 0, 0
+        for i in members:
+            shift += max(0, offsets[i] - shift - end) // step * step
+            end = max(end, offsets[i] - shift + buffers[i].size)
+            offsets[i] += start - shift
+        dtype = _element_type(reading.outline.allocations[members[0]])
+        name = f"{NAME}_{dtype}" if distinct[1:] else NAME
+        # WebGPU rounds each array up to 16 bytes.
+        arrays.append(Array(name, dtype, start, align(max(end, 1), 16)))
+        start += arrays[-1].size
+    return Pool(arrays, [*map(distinct.index, kinds)], offsets, 16, dynamic=False)
 
 
 def _stacked(reading: Reading, above: Sequence[Sequence[int]]) -> tuple[list[int | Expr], Expr]:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from tvm import tirx
 
+from ..devices import Backend
 from ..planner import model
 from .convergence import Convergence
 from .discards import Prover
 from .formulas import Formulas
 from .outline import Block, Fork, Item, Outline, Repeat
-from .sizes import size_in_bytes
+from .sizes import constant_if_bounded, size_in_bytes
 from .sweeps import Sweeper
 from .tree import Expr, Path, Stmt
 
@@ -48,13 +49,23 @@ class Reading:
 
 
 def read(
-    name: str, stmt: Stmt, outline: Outline, groups: Mapping[str, str], reuse: bool
+    name: str,
+    stmt: Stmt,
+    outline: Outline,
+    groups: Sequence[Hashable],
+    reuse: bool,
+    backend: Backend,
 ) -> Reading:
     """Without ``reuse``, no time is spent on proving buffers dead."""
     allocations = outline.allocations
-    sizes = [size_in_bytes(each.buffer, stmt) if each.used else 0 for each in allocations]
+    sizes = [
+        size_in_bytes(each.buffer, stmt, backend.pads_triples) if each.used else 0
+        for each in allocations
+    ]
+    if backend.dynamic == "never":
+        sizes = [*map(constant_if_bounded, sizes)]
     constant = [size if isinstance(size, int) else None for size in sizes]
-    formulas = Formulas(outline.definitions)
+    formulas = Formulas(outline.definitions, trusting=not backend.proves_uniformity)
     prover = None
     if reuse and len(allocations) > 1:
         prover = Prover(outline.body, constant, Sweeper(formulas), outline.statements)
@@ -68,7 +79,7 @@ def read(
             dtype=str(each.buffer.ty.dtype.dtype),
             symbolic=size is None,
             pinned=each.pinned or reader.pins.get(index, ""),
-            group=groups.get(each.buffer.name),
+            group=groups[index],
         )
         for index, (each, size) in enumerate(zip(allocations, constant, strict=True))
     )

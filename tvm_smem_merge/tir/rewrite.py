@@ -1,4 +1,4 @@
-"""Lays a kernel's shared buffers in one pool, and adds the barriers, as a plan says."""
+"""Makes each shared buffer a typed pointer into the pool, and adds the barriers."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ from .sizes import element_bits
 from .tree import Edit, Expr, Path, Stmt, Var, declared
 
 
-def rewrite(kernel: Stmt, reading: Reading, plan: Plan, pool: Pool) -> Stmt:
+def with_pointers(kernel: Stmt, reading: Reading, plan: Plan, pool: Pool) -> Stmt:
     outline, scope = reading.outline, pool.scope
     placed = list(zip(outline.allocations, pool.offsets, strict=True))
-    dtype = f"uint32x{pool.word // 4}" if pool.word > 1 else "uint8"
-    words = as_bytes = declared(NAME, pool.size // pool.word, dtype, scope, pool.alignment)
+    (array,) = pool.arrays
+    words = as_bytes = pool.declare(array)
     twins = {
         buffer: (_twin(each.buffer.name, buffer, pool), offset * 8 // _bits(buffer))
         for each, offset in placed
@@ -29,7 +29,7 @@ def rewrite(kernel: Stmt, reading: Reading, plan: Plan, pool: Pool) -> Stmt:
     }
     head = [tirx.AllocBuffer(words, annotations={"tirx.volatile": True} if twins else {})]
     head += [tirx.DeclBuffer(twin, data=words.data) for twin, _ in twins.values()]
-    if pool.word > 1:
+    if array.unit > 1:
         # Taking an element's address also stops Metal from giving the pool its views' type.
         as_bytes = declared(f"{NAME}_bytes", pool.size, "uint8", scope)
         head.append(tirx.DeclBuffer(as_bytes, data=tirx.address_of(tirx.BufferLoad(words, [0]))))

@@ -28,12 +28,16 @@ from .tree import Path, Stmt, Var, key
 
 def scan(kernel: Stmt) -> Outline:
     """Paths in the outline start at ``kernel``."""
-    quick = _scanned(kernel, variables=False)
-    return (_scanned(kernel, variables=True) if quick.binds_pointers else quick).outline
+    quick = _scanned(kernel, tree.SHARED_SCOPES, variables=False)
+    if quick.outline.own_bytes is not None:
+        return _scanned(kernel, ("shared",), variables=True).outline
+    if quick.binds_pointers:
+        return _scanned(kernel, tree.SHARED_SCOPES, variables=True).outline
+    return quick.outline
 
 
-def _scanned(kernel: Stmt, variables: bool) -> _Scanner:
-    scanner = _Scanner()
+def _scanned(kernel: Stmt, scopes: tuple[str, ...], variables: bool) -> _Scanner:
+    scanner = _Scanner(scopes)
 
     # One visitor serves the whole kernel, as making one costs more than visiting a statement.
     def start(root: Stmt, visitor: Any) -> None:
@@ -45,8 +49,8 @@ def _scanned(kernel: Stmt, variables: bool) -> _Scanner:
 
 
 class _Scanner:
-    def __init__(self) -> None:
-        self.outline = Outline()
+    def __init__(self, scopes: tuple[str, ...]) -> None:
+        self.outline, self.scopes = Outline(), scopes
         self.toucher = Toucher(self.outline.allocations)
         self.depth, self.binds_pointers = 0, False
         self.store_kind: Kind = "write"
@@ -109,7 +113,7 @@ class _Scanner:
 
     def _allocate(self, stmt: Stmt, path: Path, items: list[Item]) -> None:
         buffer, allocations = stmt.buffer, self.outline.allocations
-        if not tree.is_shared(buffer):
+        if buffer.ty.storage_scope not in self.scopes:
             return
         if key(buffer) not in self.toucher.pointers:
             dtype, asked = buffer.ty.dtype.dtype, buffer.ty.data_alignment
@@ -141,7 +145,7 @@ class _Scanner:
         elif name == "async_wait_inflight_count" and isinstance(stmt.value, tirx.IntImm):
             items.append(Item(path, event=model.Wait(stmt.value.value)))
         elif name == "tirx.dyn_smem_bytes":
-            self.outline.has_own_pool = True
+            self.outline.own_bytes = int(stmt.value)
         else:
             self.toucher.visit(stmt.value)
             self._add_step(path, items)

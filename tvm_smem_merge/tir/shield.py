@@ -22,6 +22,7 @@ _MARK = "tvm_smem_merge.keep_alive"
 def shielded(kernel: Stmt) -> Stmt:
     allocations: dict[Var, Stmt] = {}
     addressed: set[Var] = set()
+    reductions: list[Expr] = []
 
     def lift(allocation: Stmt) -> Stmt:
         if not tree.is_shared(allocation.buffer):
@@ -29,14 +30,18 @@ def shielded(kernel: Stmt) -> Stmt:
         allocations[allocation.buffer] = allocation
         return tirx.Evaluate(0)
 
-    def note_address(call: Expr) -> Expr:
-        if name_of(call) == "tirx.buffer_data":
+    def note(call: Expr) -> Expr:
+        if (name := name_of(call)) == "tirx.buffer_data":
             addressed.add(call.args[0])
+        elif name == "tirx.tvm_thread_allreduce":
+            reductions.append(call)
         return call
 
-    body = tvm_ffi.structural_map(kernel.body, [(tirx.AllocBuffer, lift), (ir.Call, note_address)])
+    body = tvm_ffi.structural_map(kernel.body, [(tirx.AllocBuffer, lift), (ir.Call, note)])
     if not allocations:
         return kernel
+    if reductions:
+        body = tvm_ffi.structural_map(body, (tirx.For, _kept_whole))
     # A bare mention lets StorageRewrite give a buffer a vector type, as it would have anyway.
     # An element's address stops that where it would spoil offsets, or bloat viewed int4 eightfold.
     mentions = [_first_element(buffer) if buffer in addressed else buffer for buffer in allocations]
@@ -55,6 +60,17 @@ def unshielded(func: Any) -> Any:
         return tirx.Evaluate(0) if is_extern and call.args[0].value == _MARK else stmt
 
     return tvm_ffi.structural_map(func, (tirx.Evaluate, drop_mark))
+
+
+def _kept_whole(loop: Stmt) -> Stmt:
+    """HoistIfThenElse would clone a loop that is left with one ``if``, and TVM cannot lower a
+    cloned reduction. It does not look into a sequence."""
+    names: set[str] = set()
+    if isinstance(loop.body, tirx.IfThenElse):
+        tvm_ffi.structural_walk(loop.body, (ir.Call, lambda call: names.add(name_of(call))))
+    if "tirx.tvm_thread_allreduce" not in names:
+        return loop
+    return tree.with_children(loop, [tree.sequence([tirx.Evaluate(1), loop.body])])
 
 
 def _first_element(buffer: Var) -> Expr:

@@ -14,6 +14,7 @@ from .tree import Expr, Stmt, Var, is_shared
 
 # TVM's CUDA code holds int4 and int1 packed in words.
 _PACKED_WORD_BITS = 32
+_MORE_THAN_ANY_GPU_HAS = 1 << 20
 
 
 @cache
@@ -31,14 +32,22 @@ def natural_alignment(dtype: Any) -> int:
     return 1 << (bits // 8 - 1).bit_length()
 
 
-def size_in_bytes(buffer: Var, kernel: Stmt) -> int | Expr:
+def size_in_bytes(buffer: Var, kernel: Stmt, pads_triples: bool = False) -> int | Expr:
     dtype = buffer.ty.dtype.dtype
+    if pads_triples and dtype.lanes == 3:
+        dtype = dtype.with_lanes(4)
     bits, count = element_bits(dtype), element_count(buffer, kernel)
     if not isinstance(count, int):
         count = tirx.Cast("int32", count) if count.ty.dtype != "int32" else count
     if bits >= 8 * dtype.lanes:
         return count * (bits // 8)
     return (count * bits + _PACKED_WORD_BITS - 1) // _PACKED_WORD_BITS * (_PACKED_WORD_BITS // 8)
+
+
+def constant_if_bounded(size: int | Expr) -> int | Expr:
+    """A size such as ``min(n, 64)`` can be static after all."""
+    most = size if isinstance(size, int) else tvm.sym.Analyzer().const_int_bound(size).max_value
+    return most if most <= _MORE_THAN_ANY_GPU_HAS else size
 
 
 def is_symbolic(buffer: Var) -> bool:

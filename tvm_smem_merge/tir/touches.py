@@ -149,6 +149,10 @@ class Toucher:
                 if pointer := self._pointer(args[0]):
                     self.visit(args[1])
                     return pointer.moved(args[1], 1)._replace(element=0)
+            case "tirx.cuda.func_call" if args[0].value == intrinsics.POINTER_OFFSET:
+                if pointer := self._pointer(args[1]):
+                    self.visit(args[2])
+                    return Pointer(pointer.buffer, offset=None)
             case "tirx.cuda.cvta_generic_to_shared":
                 return self._pointer(args[0])
             case "tirx.reinterpret" if isinstance(expr.ty, ir.PointerType):

@@ -1,0 +1,144 @@
+"""Kernels for the tirx pipeline, whose authors place their own barriers."""
+
+import textwrap
+
+import numpy as np
+import pytest
+import tvm
+
+from tvm_smem_merge import check, plan
+from tvm_smem_merge.lowering import as_target
+
+from .kit import ON, needs, nvcc
+
+TWO_PHASES = """
+a = T.alloc_buffer((128,), "float32", scope="shared")
+b = T.alloc_buffer((128,), "float32", scope="shared")
+a[tx] = A[0, tx]
+T.cuda.cta_sync()
+X[0, tx] = a[127 - tx]
+b[tx] = A[1, tx]
+T.cuda.cta_sync()
+X[1, tx] = b[127 - tx]
+"""
+# Each leaves buffer t to hardware or to other warps, and gives the alignment that it must have.
+HANDED_OVER = {
+    "tma": (
+        """
+bar = T.shared_scalar("uint64")
+if tx == 0:
+    T.ptx.mbarrier.init.shared.b64(T.address_of(bar), T.uint32(1))
+    T.ptx["cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"](
+        t.data, A.data, T.uint32(512), T.address_of(bar)
+    )
+    T.ptx.mbarrier.arrive.expect_tx.shared.b64(T.address_of(bar), T.uint32(512))
+T.cuda.cta_sync()
+T.cuda.mbarrier_wait(T.address_of(bar), 0)
+X[2, tx] = t[tx]""",
+        1024,
+    ),
+    "wgmma": (
+        """
+descriptor: T.uint64
+T.cuda.wgmma.encode_matrix_descriptor(T.address_of(descriptor), t.data, 1, 64, 3)
+X[2, tx] = T.Cast("float32", descriptor)""",
+        1024,
+    ),
+    "cluster": (
+        """
+remote: T.uint64
+T.ptx.mapa.u64(remote, t.ptr_to([0]), T.uint32(1))
+X[2, tx] = T.Cast("float32", remote)""",
+        128,
+    ),
+    "specialised warps": (
+        """
+if tx < 64:
+    t[tx] = A[2, tx]
+    T.ptx.bar.arrive(1, 128)
+else:
+    T.ptx.bar.sync(1, 128)
+    X[2, tx] = t[127 - tx]""",
+        128,
+    ),
+}
+
+
+def kernel(body):
+    return tvm.script.from_source(f"""
+@T.prim_func
+def main(A: T.Buffer((8, 128), "float32"), X: T.Buffer((8, 128), "float32")):
+    T.device_entry()
+    bx = T.cta_id([1])
+    tx = T.thread_id([128])
+{textwrap.indent(body, "    ")}
+""")
+
+
+def source(func, config=ON):
+    with tvm.transform.PassContext(config=config):
+        built = tvm.compile(func, as_target("sm_90a"), tir_pipeline="tirx")
+    return built.mod.imports[0].inspect_source()
+
+
+def test_the_authors_barriers_stay_and_ours_is_added():
+    func, a = kernel(TWO_PHASES), np.arange(1024, dtype="float32").reshape(8, 128)
+    body = source(func).rpartition("__global__")[2]
+    assert "buf_shmem_ptr[512];" in body and "buf_shmem" not in source(func, {})
+    assert (body.count("cta_sync()"), body.count("__syncthreads()")) == (2, 1)
+    result = check(func, "sm_90", [a, np.zeros_like(a)], ON)
+    assert not result.findings and (result.outputs[1][:2] == a[:2, ::-1]).all()
+
+
+def test_tile_copies_are_understood():
+    func = kernel("""
+a = T.alloc_buffer((4, 128), "float32", scope="shared")
+b = T.alloc_buffer((4, 128), "float32", scope="shared")
+Tx.cta.copy(a, A[0:4, :])
+T.cuda.cta_sync()
+Tx.cta.copy(X[0:4, :], a)
+Tx.cta.copy(b, A[4:8, :])
+T.cuda.cta_sync()
+Tx.cta.copy(X[4:8, :], b)
+""")
+    code = source(func)
+    assert "alignas(16) uchar buf_shmem_ptr[2048];" in code
+    assert code.rpartition("__global__")[2].count("__syncthreads()") == 1
+
+
+def test_the_authors_own_pool_is_left_alone():
+    own = """
+pool = T.SMEMPool()
+p = pool.alloc((128,), "float32")
+q = pool.alloc((128,), "float32", align=1024)
+pool.commit()
+p[tx] = A[2, tx]
+q[tx] = A[3, tx]
+T.cuda.cta_sync()
+X[2, tx] = p[127 - tx] + q[127 - tx]
+"""
+    func = kernel(TWO_PHASES + own)
+    ours, stock = (
+        [line for line in source(func, config).splitlines() if "pool_buf" in line]
+        for config in (ON, {})
+    )
+    assert ours == stock and len(ours) == 4
+    # 512 bytes would do, but the author's pool comes after ours, and was aligned to 1,024.
+    assert "buf_shmem_ptr[1024];" in source(func)
+    assert "the author's own 1,536 bytes are left alone" in str(plan(func, "sm_90a"))
+    assert source(kernel(own)) == source(kernel(own), {})
+
+
+@needs("nvcc")
+@pytest.mark.parametrize("name", HANDED_OVER)
+def test_a_buffer_that_is_handed_over_stays_live_and_aligned(name, tmp_path):
+    use, alignment = HANDED_OVER[name]
+    t = 't = T.alloc_buffer((128,), "float32", scope="shared", align=128)'
+    func = kernel(TWO_PHASES + t + use)
+    (reported,) = plan(func, "sm_90a").kernels
+    buffers = {buffer.name: buffer for buffer in reported.buffers}
+    assert buffers["a"].offset == buffers["b"].offset != buffers["t"].offset
+    assert buffers["t"].pinned and buffers["t"].offset % alignment == 0
+    code = source(func)
+    assert f"alignas({alignment}) uchar buf_shmem_ptr" in code
+    assert f"{reported.bytes} bytes smem" in nvcc(code, tmp_path, "-arch=sm_90a")

@@ -1,0 +1,99 @@
+"""MetaSchedule, counting merged sizes and building under the flag. See docs/targets.md."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import tvm
+from tvm.ir.utils import derived_object
+from tvm.s_tir import meta_schedule as ms
+from tvm.s_tir.meta_schedule.builder.local_builder import default_build
+
+from .lowering import as_target
+from .plugin import FLAG, OPTIONS
+from .report.report import plan
+
+__all__ = ["builder", "postprocs"]
+
+
+def postprocs(target: Any, config: Mapping[str, Any] | None = None, **options: Any) -> list[Any]:
+    """Return the target's usual postprocessors, keeping the candidates that fit once merged."""
+    target, config = as_target(target), _with_flag(config, options)
+    usual = ms.TuneContext(tvm.IRModule({}), target=target, space_generator="post-order-apply")
+    kept = [
+        _AllButSharedMemory() if isinstance(each, ms.postproc.VerifyGPUCode) else each
+        for each in usual.space_generator.postprocs
+    ]
+    # Last, as the steps before it may still tensorize the kernel.
+    return [*kept, _FitsWhenMerged(target, config)]
+
+
+def builder(
+    config: Mapping[str, Any] | None = None,
+    max_workers: int | None = None,
+    timeout_sec: float = 30.0,
+    **options: Any,
+) -> Any:
+    """Return a ``LocalBuilder`` whose workers build under the flag."""
+    return ms.builder.LocalBuilder(
+        max_workers=max_workers,
+        timeout_sec=timeout_sec,
+        f_build=partial(_build, _with_flag(config, options)),
+        # TVM's build imports this, which alone can take as long as the timeout.
+        initializer=partial(import_module, "tvm.s_tir.tensor_intrin"),
+    )
+
+
+def _with_flag(config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    given = dict(config or {})
+    merged = {**given, FLAG: True, OPTIONS: {**given.get(OPTIONS, {}), **options}}
+    tvm.transform.PassContext(config=merged)  # refuses a wrong option now, not in each candidate
+    return merged
+
+
+def _build(config: dict[str, Any], mod: Any, target: Any, params: Any) -> Any:
+    logging.getLogger(__package__).setLevel(logging.WARNING)  # TVM's workers print all at INFO
+    with tvm.transform.PassContext(config=config):
+        return default_build(mod, target, params)
+
+
+@derived_object
+class _AllButSharedMemory(ms.postproc.PyPostproc):  # type: ignore[misc]
+    """TVM's checks of threads and vectors."""
+
+    def __init__(self, stock: Any = None) -> None:
+        self.stock = stock or ms.postproc.VerifyGPUCode()
+
+    def _initialize_with_tune_context(self, context: Any) -> None:
+        roomy = tvm.target.Target(
+            {**context.target.export(), "max_shared_memory_per_block": 1 << 30}
+        )
+        self.stock._initialize_with_tune_context(ms.TuneContext(target=roomy))
+
+    def apply(self, sch: Any) -> bool:
+        return self.stock.apply(sch)
+
+    def clone(self) -> Any:
+        return _AllButSharedMemory(self.stock.clone())
+
+
+@derived_object
+class _FitsWhenMerged(ms.postproc.PyPostproc):  # type: ignore[misc]
+    def __init__(self, target: Any, config: dict[str, Any]) -> None:
+        self.target, self.config = target, config
+
+    def _initialize_with_tune_context(self, context: Any) -> None:
+        pass
+
+    def apply(self, sch: Any) -> bool:
+        try:
+            return all(kernel.fits for kernel in plan(sch, self.target, self.config).kernels)
+        except (RuntimeError, ValueError):  # it would not build either
+            return False
+
+    def clone(self) -> Any:
+        return _FitsWhenMerged(self.target, self.config)
