@@ -11,7 +11,8 @@ from typing import Any
 import tvm
 
 from tvm_smem_merge import MergeSharedMemory, demo
-from tvm_smem_merge.plugin import FLAG, STOCK_FLAG
+from tvm_smem_merge.options import SWITCHES
+from tvm_smem_merge.plugin import FLAG, OPTIONS, STOCK_FLAG
 
 from . import gemm, library
 from .tilings import Tiling
@@ -92,4 +93,6 @@ def growth() -> None:
 
 if __name__ == "__main__":
     compare({FLAG: True})
+    print("With the three options that change layouts and copies:\n")
+    compare({FLAG: True, OPTIONS: dict.fromkeys(SWITCHES, True)})
     growth()

@@ -62,6 +62,8 @@ class Device:
     static_limit: int
     multiprocessor: Multiprocessor | None = None
     known: bool = True
+    generation: int | None = None
+    """As in sm_80. Only NVIDIA's banks and sectors are modelled."""
 
 
 BACKENDS = {
@@ -106,4 +108,5 @@ def device(kind: str, attributes: Mapping[str, Any]) -> Device | None:
     arch = str(attributes.get("arch", ""))
     sm = _CUDA.get(re.sub("[af]$", "", arch))
     limit = sm.room(1) if sm else _CUDA_STATIC_LIMIT
-    return Device(arch, BACKENDS[kind], limit, _CUDA_STATIC_LIMIT, sm, known=sm is not None)
+    generation = int(re.sub(r"\D", "", arch) or 0)
+    return Device(arch, BACKENDS[kind], limit, _CUDA_STATIC_LIMIT, sm, sm is not None, generation)

@@ -1,16 +1,20 @@
-"""Merges one kernel: read, plan, verify, rewrite."""
+"""Merges one kernel: read, plan, verify, rewrite, after any changes of layout."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from .budget import Budget
 from .devices import Device
 from .errors import warn
+from .layout.tune import Note, Study, tune, with_strided_copies_rolled
 from .options import Options
 from .planner import policy, verify
 from .planner.model import Kernel, Plan
+from .tir.accesses import Aliases
 from .tir.indexing import with_indices
+from .tir.outline import Outline
 from .tir.pool import Pool, array_kind, lay_out, lay_out_by_kind
 from .tir.read import Reading, read
 from .tir.rewrite import with_pointers
@@ -24,13 +28,20 @@ MOST_STATEMENTS = 50_000
 
 @dataclass(frozen=True)
 class Outcome:
-    """A merged kernel, with all that a report needs."""
+    """A planned kernel, with all that a report needs.
 
-    stmt: Stmt
+    ``given`` is the kernel as it came, and ``tuned`` as it was planned. ``aliases`` finds the
+    views of global memory in its function, which few builds need.
+    """
+
+    given: Stmt
+    tuned: Stmt
+    aliases: Callable[[], Aliases]
     reading: Reading
     plan: Plan
     pool: Pool
     budget: Budget
+    notes: Sequence[Note] = ()
 
     @property
     def fits(self) -> bool:
@@ -40,38 +51,96 @@ class Outcome:
         placed = zip(self.reading.kernel.buffers, self.plan.offsets, strict=True)
         return all(at + b.size <= self.budget.limit for b, at in placed if not b.symbolic)
 
+    @property
+    def unmodelled(self) -> str:
+        return _unmodelled(self.reading.outline, self.budget.device)
 
-def merge_kernel(name: str, stmt: Stmt, device: Device, options: Options) -> Outcome:
-    backend = device.backend
-    if backend.dynamic == "never":
+    def rewritten(self) -> Stmt:
+        if not self.reading.kernel.buffers:
+            return self.tuned
+        has_pointers = self.budget.device.backend.access == "pointers"
+        rewrite = with_pointers if has_pointers else with_indices
+        return rewrite(self.tuned, self.reading, self.plan, self.pool)
+
+
+def merge_kernel(
+    name: str, stmt: Stmt, aliases: Callable[[], Aliases], device: Device, options: Options
+) -> Outcome:
+    if device.backend.dynamic == "never":
         stmt = all_static(stmt)
-    outline = scan(stmt)
-    reuse = len(outline.allocations) <= MOST_BUFFERS and outline.statements <= MOST_STATEMENTS
-    if outline.allocations and not reuse:
+
+    def planned(tuned: Stmt) -> Outcome:
+        return Outcome(stmt, tuned, aliases, *_planned(name, tuned, device, options))
+
+    plain = planned(stmt)
+    return _tuned(plain, planned) if options.switched_on and plain.reading.sizes else plain
+
+
+def before_unrolling(stmt: Stmt, aliases: Aliases, device: Device, options: Options) -> Stmt:
+    if _unmodelled(scan(stmt), device):
+        return stmt
+    return with_strided_copies_rolled(Study(stmt, aliases), device, options)
+
+
+def _unmodelled(outline: Outline, device: Device) -> str:
+    """Return why a kernel's wavefronts and sectors cannot be counted, if they cannot."""
+    if device.generation is None:
+        return "only CUDA's banks and sectors are modelled"
+    if outline.threads is None:
+        return "the block's size is not constant"
+    return "the kernel is too large" * (outline.statements > MOST_STATEMENTS)
+
+
+def _tuned(plain: Outcome, planned: Callable[[Stmt], Outcome]) -> Outcome:
+    """Take back padding, and at last every change, until the pool costs no more than it did."""
+    budget, buffers = plain.budget, range(len(plain.reading.sizes))
+    if reason := plain.unmodelled:
+        options = budget.options.switched_on
+        warn(f"{', '.join(options)} changed nothing, as {reason}")
+        return replace(plain, notes=[Note(o, i, False, reason) for o in options for i in buffers])
+
+    def worth(outcome: Outcome) -> tuple[bool, int]:
+        return outcome.fits, budget.blocks_per_sm(outcome.plan.size) or 0
+
+    study, fixed = Study(plain.given, plain.aliases()), set(buffers if budget.symbolic else ())
+    while True:
+        tuned = tune(study, budget.device, budget.options, fixed)
+        outcome = plain if tuned.stmt is plain.given else planned(tuned.stmt)
+        if worth(outcome) >= worth(plain) and (outcome.fits or not tuned.growth):
+            return replace(outcome, notes=tuned.notes)
+        if not tuned.growth:
+            reason = "it would cost a block per SM, or the kernel's fit"
+            undone = (replace(n, made=False, reason=reason) if n.made else n for n in tuned.notes)
+            return replace(plain, notes=[*undone])
+        fixed.add(max(tuned.growth, key=tuned.growth.__getitem__))
+
+
+def _planned(
+    name: str, stmt: Stmt, device: Device, options: Options
+) -> tuple[Reading, Plan, Pool, Budget]:
+    outline, backend = scan(stmt), device.backend
+    allocations = outline.allocations
+    reuse = len(allocations) <= MOST_BUFFERS and outline.statements <= MOST_STATEMENTS
+    if allocations and not reuse:
         warn(
             f"kernel {name!r} has more than {MOST_BUFFERS} shared buffers or "
             f"{MOST_STATEMENTS:,} statements, so its buffers share no bytes"
         )
     is_typed = backend.access == "elements"
-    kinds = [array_kind(each) if is_typed else "" for each in outline.allocations]
-    names = (each.buffer.name for each in outline.allocations)
-    groups = [(options.pools.get(each), kind) for each, kind in zip(names, kinds, strict=True)]
-    reading = read(name, stmt, outline, groups, reuse, backend)
+    kinds = [array_kind(each) if is_typed else "" for each in allocations]
+    named = (options.pools.get(each.buffer.name) for each in allocations)
+    reading = read(name, stmt, outline, [*zip(named, kinds, strict=True)], reuse, backend)
     kernel = reading.kernel
-    has_dynamic = any(a.buffer.ty.storage_scope == "shared.dyn" for a in outline.allocations)
-    budget = Budget(
-        device, options, reading.threads, has_dynamic, kernel.symbolic, outline.own_bytes
-    )
+    has_dynamic = any(each.buffer.ty.storage_scope == "shared.dyn" for each in allocations)
+    threads, own_bytes = outline.threads, outline.own_bytes
+    budget = Budget(device, options, threads, has_dynamic, kernel.symbolic, own_bytes)
     if not kernel.buffers:
-        return Outcome(stmt, reading, Plan((), 0), Pool((), (), (), 1, dynamic=False), budget)
+        return reading, Plan((), 0), Pool((), (), (), 1, dynamic=False), budget
     plan = _verified_plan(kernel, budget) if reuse else policy.plan_without_reuse(kernel)
     dynamic = budget.is_dynamic(kernel, plan)
     if is_typed:
-        pool = lay_out_by_kind(reading, plan, kinds)
-    else:
-        pool = lay_out(reading, plan, dynamic, backend)
-    rewrite = with_pointers if backend.access == "pointers" else with_indices
-    return Outcome(rewrite(stmt, reading, plan, pool), reading, plan, pool, budget)
+        return reading, plan, lay_out_by_kind(reading, plan, kinds), budget
+    return reading, plan, lay_out(reading, plan, dynamic, backend), budget
 
 
 def _verified_plan(kernel: Kernel, budget: Budget) -> Plan:

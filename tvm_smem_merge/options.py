@@ -11,6 +11,7 @@ from .errors import nearest
 from .plugin import OPTIONS
 
 CHOICES = {"policy": ("smallest", "occupancy"), "scope": ("auto", "static", "dynamic")}
+SWITCHES = ("avoid_bank_conflicts", "coalesce_copies", "direct_copies")
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,9 @@ class Options:
     scope: str = "auto"
     limit_bytes: int | None = None
     pools: Mapping[str, str] = field(default_factory=dict)
+    avoid_bank_conflicts: bool = False
+    coalesce_copies: bool = False
+    direct_copies: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -31,6 +35,9 @@ class Options:
                     f"{OPTIONS}: {name} must be one of {', '.join(map(repr, choices))}, "
                     f"not {value!r}. Did you mean {nearest(value, choices)!r}?"
                 )
+        for name in SWITCHES:
+            value = getattr(self, name)
+            _require(name, value, isinstance(value, bool), "True or False")
         if (limit := self.limit_bytes) is not None:
             whole = isinstance(limit, Integral) and not isinstance(limit, bool)
             _require("limit_bytes", limit, whole, "an integer")
@@ -40,6 +47,10 @@ class Options:
             isinstance(name, str) for pair in self.pools.items() for name in pair
         )
         _require("pools", self.pools, names, "a dict from buffer names to group names")
+
+    @property
+    def switched_on(self) -> list[str]:
+        return [name for name in SWITCHES if getattr(self, name)]
 
     @classmethod
     def parse(cls, given: Any) -> Options:

@@ -147,11 +147,11 @@ def _current_options() -> Mapping[str, Any] | None:
 
 
 def _storage_rewrite(stock: Callable[[], Any]) -> Any:
-    if _current_options() is None:
+    if (options := _current_options()) is None:
         return stock()
     from .transform import without_shared_reuse
 
-    return without_shared_reuse(stock())
+    return without_shared_reuse(options, stock())
 
 
 def _merge(stock: Callable[[], Any]) -> Any:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache, partial
 from typing import Any
 
 import tvm
@@ -15,12 +16,14 @@ from tvm import tirx
 from . import devices
 from .devices import Device
 from .errors import SharedMemoryLimitError, nearest, warn
-from .merge import Outcome, merge_kernel
+from .merge import Outcome, before_unrolling, merge_kernel
 from .options import Options
 from .plugin import require_supported_tvm
 from .report import text
 from .report.describe import describe
 from .tir import shield, tree
+from .tir.accesses import aliases_in
+from .tir.nests import may_be_unrolled
 
 Pass = Any
 PrimFunc = Any
@@ -68,15 +71,28 @@ def merge_pass(options: Mapping[str, Any], stock: Pass | None = None) -> Pass:
     return tvm.transform.module_pass(merge_module, 0, NAME)
 
 
-def without_shared_reuse(storage_rewrite: Pass) -> Pass:
+def without_shared_reuse(options: Mapping[str, Any], storage_rewrite: Pass) -> Pass:
     """Return StorageRewrite, kept from laying shared buffers over each other."""
+    parsed = Options.parse(options)
 
     def before(func: PrimFunc) -> PrimFunc:
-        return tree.map_kernels(func, shield.shielded) if _device_of(func) else func
+        if not (device := _device_of(func)):
+            return func
+        if parsed.coalesce_copies and may_be_unrolled(func.body):
+            func = _with_copies_rolled(func, device, parsed)
+        return tree.map_kernels(func, shield.shielded)
 
     shielding = _function_pass("tir.ShieldSharedMemory", before)
     unshielding = _function_pass("tir.UnshieldSharedMemory", shield.unshielded)
     return tvm.transform.Sequential([shielding, storage_rewrite, unshielding])
+
+
+def _with_copies_rolled(func: PrimFunc, device: Device, options: Options) -> PrimFunc:
+    """Vector indices are plain only once simplified, but a kernel with no gain stays as it is."""
+    simple = tirx.transform.StmtSimplify()(tvm.IRModule({"main": func}))["main"]
+    aliases = aliases_in(simple)
+    rolled = tree.map_kernels(simple, lambda each: before_unrolling(each, aliases, device, options))
+    return func if rolled.same_as(simple) else rolled
 
 
 @contextmanager
@@ -108,12 +124,13 @@ def _merge_function(
     name: str, func: PrimFunc, device: Device, options: Options, outcomes: list[Outcome]
 ) -> PrimFunc:
     prefix, first = f"{func.attrs.get('global_symbol', name)}_kernel", len(outcomes)
+    aliases = cache(partial(aliases_in, func))
 
     def merge(kernel: tree.Stmt) -> tree.Stmt:
         number = len(outcomes) - first
         name = f"{prefix}_{number}" if number else prefix  # as SplitHostDevice will name it
-        outcomes.append(merge_kernel(name, kernel, device, options))
-        return outcomes[-1].stmt
+        outcomes.append(merge_kernel(name, kernel, aliases, device, options))
+        return outcomes[-1].rewritten()
 
     return tree.map_kernels(func, merge)
 
@@ -134,4 +151,4 @@ def _deliver(outcomes: list[Outcome]) -> None:
         if not outcome.fits:
             raise SharedMemoryLimitError(text.kernel_text(describe(outcome)))
         if _log.isEnabledFor(logging.INFO):
-            _log.info("%s", text.summary(describe(outcome)))
+            _log.info("%s", text.summary(describe(outcome, counting=False)))

@@ -13,9 +13,9 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.builder.local_builder import default_build
 
-from .lowering import as_target
+from .lowering import as_target, lower
 from .plugin import FLAG, OPTIONS
-from .report.report import plan
+from .transform import collecting
 
 __all__ = ["builder", "postprocs"]
 
@@ -91,9 +91,11 @@ class _FitsWhenMerged(ms.postproc.PyPostproc):  # type: ignore[misc]
 
     def apply(self, sch: Any) -> bool:
         try:
-            return all(kernel.fits for kernel in plan(sch, self.target, self.config).kernels)
+            with collecting() as outcomes:
+                lower(sch, self.target, self.config)
         except (RuntimeError, ValueError):  # it would not build either
             return False
+        return all(outcome.fits for outcome in outcomes)
 
     def clone(self) -> Any:
         return _FitsWhenMerged(self.target, self.config)

@@ -8,11 +8,12 @@ from functools import partial
 from itertools import count
 from multiprocessing import Pool
 
+from .tiles import TileTrial
 from .trial import REFUSED, Trial
 
 
-def judge(seed, policies, options, target):
-    trial = Trial(seed, target=target)
+def judge(seed, policies, options, target, tiles):
+    trial = TileTrial(seed) if tiles else Trial(seed, target=target)
     for policy in policies:
         given = {**options, "policy": policy}
         if (fault := trial.fault(**given)) == REFUSED:
@@ -30,10 +31,13 @@ def main():
     parser.add_argument("--policies", nargs="+", default=["smallest", "occupancy"])
     parser.add_argument("--options", type=json.loads, default={}, help="further options, as JSON")
     parser.add_argument("--target", default="sm_80")
+    parser.add_argument("--tiles", action="store_true", help="kernels that copy tiles instead")
     parser.add_argument("--jobs", type=int, help="default: one for each core")
     args = parser.parse_args()
     tally, seeds = Counter(), count(args.first_seed)
-    work = partial(judge, policies=args.policies, options=args.options, target=args.target)
+    work = partial(
+        judge, policies=args.policies, options=args.options, target=args.target, tiles=args.tiles
+    )
     with Pool(args.jobs) as pool:
         while left := args.kernels - tally["passed"] - tally["failed"]:
             for verdict, details in pool.imap(

@@ -7,7 +7,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ..options import CHOICES
+from ..options import CHOICES, SWITCHES
 
 PROGRAM = "tvm-smem-merge"
 DEFAULT_SIZE = 64
@@ -62,6 +62,8 @@ def _kernel_flags() -> argparse.ArgumentParser:
     flags.add_argument("--name", help="which function, module or schedule in FILE to take")
     for option, choices in CHOICES.items():
         flags.add_argument(f"--{option}", choices=choices, help=f"default: {choices[0]}")
+    for option in SWITCHES:
+        flags.add_argument(f"--{option.replace('_', '-')}", action="store_true", default=None)
     flags.add_argument("--limit-bytes", type=int, metavar="N", help="default: the device's limit")
     _add_pairs(flags, "--pools", "BUFFER=GROUP", "buffers of different groups never share", str)
     _add_pairs(

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+from dataclasses import asdict
 from typing import Any
 
+from ..layout.traffic import Count
+from ..layout.tune import Study
 from ..merge import Outcome
 from ..planner.explain import explain
-from .records import BarrierReport, BufferReport, Bytes, KernelReport, Separation
+from ..tir.tree import Stmt
+from .records import BarrierReport, BufferReport, Bytes, Change, KernelReport, Separation, Traffic
 
 
-def describe(outcome: Outcome) -> KernelReport:
+def describe(outcome: Outcome, counting: bool = True) -> KernelReport:
+    """Without ``counting``, no time is spent on wavefronts and sectors."""
     reading, plan, pool, budget = outcome.reading, outcome.plan, outcome.pool, outcome.budget
     kernel = reading.kernel
     story = explain(kernel, plan)
@@ -58,7 +63,28 @@ def describe(outcome: Outcome) -> KernelReport:
         loops=tuple(story.loops),
         own_barriers=tuple(story.own_barriers),
         added_barriers=tuple(BarrierReport(step, b.earlier, b.later) for step, b in added),
+        traffic=_traffic(outcome) if counting and kernel.buffers and not outcome.unmodelled else (),
+        changes=tuple(Change(**asdict(note)) for note in outcome.notes),
     )
+
+
+def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:
+    def counts(stmt: Stmt) -> dict[tuple[int | None, Any], Count]:
+        """A shared buffer goes by its position, as a new layout makes a new buffer."""
+        study = Study(stmt, outcome.aliases())
+        return {
+            (study.positions.get(b), None if b in study.positions else b): c
+            for b, c in study.counts.items()
+        }
+
+    before = counts(outcome.given)
+    after = before if outcome.tuned is outcome.given else counts(outcome.tuned)
+    rows = []
+    for (position, far), count in before.items():
+        name = str(far.name) if position is None else outcome.reading.kernel.buffers[position].name
+        figures = (*count, *after.get((position, far), Count()))
+        rows.append(Traffic(name, position, *map(round, figures)))
+    return tuple(sorted(rows, key=lambda row: (row.buffer is None, row.buffer or 0)))
 
 
 def _plain(value: Any) -> Bytes:

@@ -36,6 +36,24 @@ class Separation:
 
 
 @dataclass(frozen=True)
+class Traffic:
+    name: str
+    buffer: int | None
+    before: int
+    ideal_before: int
+    after: int
+    ideal_after: int
+
+
+@dataclass(frozen=True)
+class Change:
+    option: str
+    buffer: int
+    made: bool
+    reason: str
+
+
+@dataclass(frozen=True)
 class KernelReport:
     name: str
     device: str
@@ -59,6 +77,8 @@ class KernelReport:
     loops: tuple[tuple[int, int], ...]
     own_barriers: tuple[int, ...]
     added_barriers: tuple[BarrierReport, ...]
+    traffic: tuple[Traffic, ...]
+    changes: tuple[Change, ...]
 
 
 def printable(name: str) -> str:

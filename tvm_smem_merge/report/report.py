@@ -12,7 +12,7 @@ from ..plugin import FLAG
 from ..transform import collecting
 from . import svg, text
 from .describe import describe
-from .records import BarrierReport, BufferReport, KernelReport, Separation
+from .records import BarrierReport, BufferReport, Change, KernelReport, Separation, Traffic
 
 FORMAT = "tvm-smem-merge-report"
 FORMAT_VERSION = 1
@@ -64,7 +64,13 @@ class Report:
             raise ValueError(f"the report is damaged: {error}") from error
 
 
-_PARTS = {"buffers": BufferReport, "apart": Separation, "added_barriers": BarrierReport}
+_PARTS = {
+    "buffers": BufferReport,
+    "apart": Separation,
+    "added_barriers": BarrierReport,
+    "traffic": Traffic,
+    "changes": Change,
+}
 
 
 def _record(kind: Any, fields: Mapping[str, Any]) -> Any:

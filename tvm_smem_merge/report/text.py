@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from .records import KernelReport, Separation, figure, labels, printable
 
@@ -33,7 +33,8 @@ def kernel_text(kernel: KernelReport) -> str:
         return summary(kernel)
     names = labels(kernel)
     parts = [*_figures(kernel), "", *_table(kernel, names), ""]
-    parts += [*_barriers(kernel, names), *_peak(kernel, names)]
+    parts += [*_barriers(kernel, names), *_peak(kernel, names), *_traffic(kernel, names)]
+    parts += _changes(kernel, names)
     return "\n".join([summary(kernel), *(f"  {line}".rstrip() for line in parts)])
 
 
@@ -63,11 +64,33 @@ def _table(kernel: KernelReport, names: list[str]) -> Iterator[str]:
         rows.append(
             (name, buffer.dtype, figure(buffer.offset), figure(buffer.size), live or "never")
         )
+    yield from _aligned(rows, "<<>><")
+
+
+def _aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
-        yield "  ".join(
-            f"{cell:{side}{n}}" for cell, side, n in zip(row, "<<>><", widths, strict=True)
-        )
+        cells = zip(row, sides, widths, strict=True)
+        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells)
+
+
+def _traffic(kernel: KernelReport, names: list[str]) -> Iterator[str]:
+    rows = [("modelled for a block", "", "count", "ideal")]
+    for each in kernel.traffic:
+        pairs = (each.before, each.after), (each.ideal_before, each.ideal_after)
+        count, ideal = (f"{a:,}" if a == b else f"{a:,} -> {b:,}" for a, b in pairs)
+        if each.buffer is None:
+            rows.append((printable(each.name), "sectors", count, ideal))
+        else:
+            rows.append((names[each.buffer], "wavefronts", count, ideal))
+    yield from ["", *_aligned(rows, "<<>>")] if kernel.traffic else ()
+
+
+def _changes(kernel: KernelReport, names: list[str]) -> Iterator[str]:
+    yield from [""] * bool(kernel.changes)
+    for change in kernel.changes:
+        verdict = "" if change.made else "left alone, as "
+        yield f"{change.option}, {names[change.buffer]}: {verdict}{printable(change.reason)}"
 
 
 def _barriers(kernel: KernelReport, names: list[str]) -> Iterator[str]:

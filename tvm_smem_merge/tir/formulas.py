@@ -13,7 +13,7 @@ from . import intrinsics
 from .outline import Definition, LaunchVariable, LoopVariable, Offset
 from .tree import Expr, key
 
-_BINARY: dict[type, Callable[[Any, Any], Any]] = {
+BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,
@@ -103,7 +103,7 @@ class Formulas:
         return total
 
     def of(self, expr: Expr) -> Formula:
-        if binary := _BINARY.get(type(expr)):
+        if binary := BINARY.get(type(expr)):
             return self.make(binary, self.of(expr.a), self.of(expr.b))
         match expr:
             case ir.Var():

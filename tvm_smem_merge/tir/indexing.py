@@ -84,7 +84,7 @@ class _Indexer:
     def _parts(self, buffer: Var, index: Expr) -> list[tuple[_Place, int]]:
         """Return where each contiguous part of an access starts, and its bytes."""
         size, lanes = _size(buffer) or _triple(buffer), index.ty.dtype.lanes
-        if isinstance(index, tirx.Ramp) and _is_one(index.stride):
+        if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1):
             starts, width = [index.base], size * lanes
         elif isinstance(index, tirx.Ramp):
             starts, width = [index.base + index.stride * i for i in range(lanes)], size
@@ -158,10 +158,6 @@ class _Indexer:
 def _triple(buffer: Var) -> int:
     dtype = buffer.ty.dtype.dtype
     return 3 * whole_bytes(dtype.with_lanes(1)) * (dtype.lanes == 3)
-
-
-def _is_one(expr: Expr) -> bool:
-    return isinstance(expr, tirx.IntImm) and expr.value == 1
 
 
 def _lanes(value: Expr, first: int, count: int) -> Expr:

@@ -10,7 +10,7 @@ from tvm import ir, tirx
 
 from ..planner import model
 from .outline import Item, Kind
-from .tree import Expr, Path
+from .tree import Expr, Path, found
 
 # What a buffer had before it was pooled, which foreign code may rely on.
 STOCK_ALIGNMENT = 64
@@ -20,7 +20,8 @@ POINTER_OFFSET = "tvm_builtin_pointer_offset"
 
 @dataclass(frozen=True)
 class Use:
-    """What a call does through one pointer. ``skip`` and ``stride`` count elements.
+    """What a call does through one pointer. ``skip`` and ``stride`` count elements, and are
+    given as positions among the call's arguments.
 
     A call with a ``width`` is sure to touch that many bytes on each of ``rows`` rows.
     ``pins`` says why it may go on using the pointer after it returns.
@@ -29,9 +30,9 @@ class Use:
     kinds: tuple[Kind, ...]
     alignment: int = 1
     width: int = 0
-    skip: Expr = None
+    skip: int | None = None
     rows: int = 1
-    stride: Expr = None
+    stride: int | None = None
     pins: str = ""
 
 
@@ -47,18 +48,18 @@ def _fragment(kind: Kind) -> _Rule:
         rows, columns = shapes.get(args[0].ty.storage_scope, (m, n))
         if args[7].value == "col_major":
             rows, columns = columns, rows
-        return Use((kind,), 32, columns * element, rows=rows, stride=args[6])
+        return Use((kind,), 32, columns * element, rows=rows, stride=6)
 
     return rule
 
 
 def _ldmatrix(args: Sequence[Expr], element: int) -> Use:
-    # For other element sizes TVM may gather single elements instead.
-    return Use(("read",), 16, 16 if element == 2 else 0, skip=args[6])
+    # To transpose elements of other sizes, TVM gathers them singly instead.
+    return Use(("read",), 16, 16 if element == 2 or not args[0].value else 0, skip=6)
 
 
 def _raw_copy(args: Sequence[Expr], element: int) -> Use:
-    return Use(("copy",), args[4].value, args[4].value, skip=args[1])
+    return Use(("copy",), args[4].value, args[4].value, skip=1)
 
 
 def _ptx_copy(args: Sequence[Expr], element: int) -> Use:
@@ -103,6 +104,7 @@ _NEEDS_SWIZZLE_ALIGNMENT = re.compile("bulk|wgmma|tcgen05")
 _SYNCS_PART_OF_A_BLOCK = re.compile(
     r"mbarrier|\bbar(rier)?[._](sync|arrive|red|cluster)|warpgroup_sync|cluster_sync|wait_until"
 )
+_PURE_EFFECTS = (0, 1)  # kExprAnnotation and kPure
 _JUMPS = {
     "tirx.break_loop": "break",
     "tirx.continue_loop": "continue",
@@ -113,6 +115,12 @@ _JUMPS = {
 def name_of(call: Expr) -> str:
     """Return the intrinsic's name, or nothing for a call of another function."""
     return call.op.name if isinstance(call.op, ir.Op) else ""
+
+
+def is_pure(expr: Expr) -> bool:
+    """Return whether the only thing in ``expr`` that may vary between evaluations is a load."""
+    kinds = (name_of(c) and c.op.get_attr("TCallEffectKind") for c in found(expr, ir.Call))
+    return all(kind in _PURE_EFFECTS for kind in kinds)
 
 
 def use_of(name: str, args: Sequence[Expr], element: int, result_is_used: bool) -> Use:

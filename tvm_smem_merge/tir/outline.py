@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+from tvm import tirx
+
 from ..planner import model
 from .tree import Expr, Path, Stmt, Var
 
@@ -168,3 +170,13 @@ class Outline:
     own_bytes: int | None = None
     """The dynamic shared memory that the author laid out, if any. It is left alone."""
     statements: int = 0
+
+    @property
+    def threads(self) -> int | None:
+        count = 1
+        for tag, extent in self.extents.items():
+            if tag.startswith("threadIdx"):
+                if not isinstance(extent, tirx.IntImm):
+                    return None
+                count *= extent.value
+        return count

@@ -5,8 +5,6 @@ from __future__ import annotations
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
-from tvm import tirx
-
 from ..devices import Backend
 from ..planner import model
 from .convergence import Convergence
@@ -36,16 +34,6 @@ class Reading:
     outline: Outline
     sizes: list[int | Expr]
     kernel: model.Kernel
-
-    @property
-    def threads(self) -> int | None:
-        count = 1
-        for tag, extent in self.outline.extents.items():
-            if tag.startswith("threadIdx"):
-                if not isinstance(extent, tirx.IntImm):
-                    return None
-                count *= extent.value
-        return count
 
 
 def read(

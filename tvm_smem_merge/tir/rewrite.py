@@ -75,7 +75,7 @@ def _shifted(stmt: Stmt, twins: dict[Var, tuple[Var, int | Expr]]) -> Stmt:
 
 
 def barrier_edits(reading: Reading, plan: Plan) -> Iterator[tuple[Path, Edit]]:
-    barrier = tirx.Evaluate(tirx.op.tvm_storage_sync("shared"))
+    barrier = tree.barrier()
     # Only CUDA takes a "shared.dyn" barrier for what it is.
     for path in reading.outline.dynamic_barriers:
         yield path, lambda _: [barrier]

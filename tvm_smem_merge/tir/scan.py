@@ -117,8 +117,8 @@ class _Scanner:
             return
         if key(buffer) not in self.toucher.pointers:
             dtype, asked = buffer.ty.dtype.dtype, buffer.ty.data_alignment
-            asked = int(stmt.annotations.get("buffer_data_alignment", asked))
-            alignment = max(natural_alignment(dtype), asked * (asked != intrinsics.STOCK_ALIGNMENT))
+            requests = {asked, int(stmt.annotations.get("buffer_data_alignment", asked))}
+            alignment = max({natural_alignment(dtype)} | requests - {intrinsics.STOCK_ALIGNMENT})
             self.toucher.pointers[key(buffer)] = Pointer(len(allocations), (), whole_bytes(dtype))
             allocations.append(Allocation(buffer, "tirx.volatile" in stmt.annotations, alignment))
         allocations[self.toucher.pointers[key(buffer)].buffer].paths.append(path)

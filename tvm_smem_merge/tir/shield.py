@@ -49,7 +49,7 @@ def shielded(kernel: Stmt) -> Stmt:
     # Two statement objects, as StorageRewrite tells statements apart by identity.
     body = tree.sequence([*allocations.values(), tirx.Evaluate(mark), body, tirx.Evaluate(mark)])
     if resized := {old: _at_its_largest(old, kernel) for old in allocations if is_symbolic(old)}:
-        body = tvm_ffi.structural_map(body, (ir.Var, lambda var: resized.get(var, var)))
+        body = tree.substituted(body, resized)
     return tree.with_children(kernel, [body])
 
 
@@ -65,10 +65,8 @@ def unshielded(func: Any) -> Any:
 def _kept_whole(loop: Stmt) -> Stmt:
     """HoistIfThenElse would clone a loop that is left with one ``if``, and TVM cannot lower a
     cloned reduction. It does not look into a sequence."""
-    names: set[str] = set()
-    if isinstance(loop.body, tirx.IfThenElse):
-        tvm_ffi.structural_walk(loop.body, (ir.Call, lambda call: names.add(name_of(call))))
-    if "tirx.tvm_thread_allreduce" not in names:
+    calls = tree.found(loop.body, ir.Call) if isinstance(loop.body, tirx.IfThenElse) else ()
+    if "tirx.tvm_thread_allreduce" not in map(name_of, calls):
         return loop
     return tree.with_children(loop, [tree.sequence([tirx.Evaluate(1), loop.body])])
 

@@ -10,7 +10,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from .tree import Expr, Stmt, Var, is_shared
+from .tree import Expr, Stmt, Var, found, is_shared
 
 # TVM's CUDA code holds int4 and int1 packed in words.
 _PACKED_WORD_BITS = 32
@@ -56,7 +56,7 @@ def is_symbolic(buffer: Var) -> bool:
 
 def declared_bytes(body: Stmt) -> int | Expr:
     """Return the sum of all shared allocations in ``body``."""
-    buffers = (allocation.buffer for allocation in _found(body, tirx.AllocBuffer))
+    buffers = (allocation.buffer for allocation in found(body, tirx.AllocBuffer))
     return sum(size_in_bytes(buffer, body) for buffer in buffers if is_shared(buffer))
 
 
@@ -99,17 +99,11 @@ def _upper_bound(expr: Expr, kernel: Stmt) -> Expr | None:
     expr = inlined(expr)
     # The walk lists inner loops first, and their ranges may depend on outer ones.
     for var, (first, extent) in ranges.items():
-        if var in _found(expr, ir.Var):
+        if var in set(found(expr, ir.Var)):
             interval = tvm.sym.IntervalSet(inlined(first), inlined(first + extent - 1))
             expr = analyzer.int_set(expr, {var: interval}).max_value
-    unbounded = any(var.name in ("pos_inf", "neg_inf") for var in _found(expr, ir.Var))
-    return None if unbounded or _found(expr, ir.TensorLoad) else analyzer.simplify(expr)
-
-
-def _found(expr: Expr, kind: type) -> set[Any]:
-    found: set[Any] = set()
-    tvm_ffi.structural_walk(expr, (kind, found.add))
-    return found
+    unbounded = any(var.name in ("pos_inf", "neg_inf") for var in found(expr, ir.Var))
+    return None if unbounded or found(expr, ir.TensorLoad) else analyzer.simplify(expr)
 
 
 def thread_variable(attr: Stmt) -> Var:

@@ -31,13 +31,12 @@ def whole_bytes(dtype: Any) -> int:
     return element_bits(dtype) // 8 if dtype.bits >= 8 and dtype.lanes != 3 else 0
 
 
-def _region(pointer: Pointer, use: intrinsics.Use) -> Region | None:
-    start = pointer.offset if use.skip is None else pointer.moved(use.skip, pointer.element).offset
-    if not use.width or start is None:
+def _region(pointer: Pointer, use: intrinsics.Use, args: list[Expr]) -> Region | None:
+    start = pointer if use.skip is None else pointer.moved(args[use.skip], pointer.element)
+    if not use.width or start.offset is None:
         return None
-    return Region(
-        start, use.width, use.rows, ((use.stride, pointer.element),) if use.rows > 1 else ()
-    )
+    pitch = () if use.stride is None else ((args[use.stride], pointer.element),)
+    return Region(start.offset, use.width, use.rows, pitch)
 
 
 class Toucher:
@@ -94,7 +93,7 @@ class Toucher:
                 continue
             use = intrinsics.use_of(name, args, pointer.element, result_is_used)
             for kind in use.kinds:
-                region = partial(_region, pointer, use)
+                region = partial(_region, pointer, use, args)
                 self._touch(Touch(pointer.buffer, kind, region), use.alignment)
             self._pin(pointer.buffer, use.pins)
 

@@ -5,12 +5,12 @@ Positions stand in for identity, as TVM may use one statement object in several 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
 
 import tvm_ffi
-from tvm import s_tir, tirx
+from tvm import ir, s_tir, tirx
 
 Stmt = Any
 Expr = Any
@@ -40,6 +40,25 @@ def key(var: Var) -> int:
 def declared(name: str, count: Any, dtype: Any, scope: str, alignment: int = -1) -> Var:
     """Return a flat buffer."""
     return tirx.decl_buffer(count, dtype, name, scope=scope, data_alignment=alignment, layout=None)
+
+
+def is_constant(expr: Expr, value: int) -> bool:
+    return isinstance(expr, tirx.IntImm) and expr.value == value
+
+
+def substituted(node: Any, values: Mapping[Var, Expr]) -> Any:
+    return tvm_ffi.structural_map(node, (ir.Var, lambda var: values.get(var, var)))
+
+
+def found(node: Any, kind: Any) -> list[Any]:
+    """Return the parts of ``node`` that are of a type, or of a tuple of types."""
+    parts: list[Any] = []
+    tvm_ffi.structural_walk(node, (kind, parts.append))
+    return parts
+
+
+def barrier() -> Stmt:
+    return tirx.Evaluate(tirx.op.tvm_storage_sync("shared"))
 
 
 def is_shared(buffer: Var) -> bool:
@@ -75,6 +94,16 @@ def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
         return tirx.IfThenElse(stmt.condition, new[0], new[1] if new[1:] else None, stmt.span)
     header = stmt.loop_var, stmt.min, stmt.extent, stmt.kind
     return tirx.For(*header, new[0], stmt.thread_binding, stmt.annotations, stmt.step, stmt.span)
+
+
+def at(root: Stmt, path: Path) -> Stmt:
+    for position in path:
+        root = children(root)[position]
+    return root
+
+
+def is_within(path: Path, outer: Path) -> bool:
+    return path[: len(outer)] == outer
 
 
 def sequence(statements: Sequence[Stmt]) -> Stmt:

@@ -1,0 +1,204 @@
+"""Shares out a strided copy so that neighbouring threads take neighbouring global addresses."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..planner import model
+from ..tir import nests, tree
+from ..tir.accesses import Access, Transfer, is_global
+from ..tir.convergence import Convergence
+from ..tir.facts import Axis, Facts
+from ..tir.nests import Digit, Nest
+from ..tir.outline import Block, Fork, Item, Repeat
+from ..tir.samples import Sampler, guessed_on_grid
+from ..tir.tree import Edit, Path, Stmt, Var
+from . import traffic
+
+# A gather's addresses are guessed, so a small gain may be chance.
+WORTHWHILE = 0.8
+
+
+class Remap(NamedTuple):
+    """What becomes of one strided copy. With no ``edit``, ``reason`` says why."""
+
+    buffers: frozenset[Var]
+    reason: str
+    path: Path = ()
+    edit: Edit | None = None
+
+
+@dataclass(frozen=True)
+class _Place:
+    """An item that the whole block runs, and the place of the branch or loop that it is in."""
+
+    block: Block
+    position: int
+    outer: _Place | None
+
+    @property
+    def item(self) -> Item:
+        return self.block.items[self.position]
+
+
+def remaps(kernel: Stmt, facts: Facts, sampler: Sampler, spared: Collection[Path]) -> list[Remap]:
+    """Consider each strided copy, but for those whose stores are at the ``spared`` paths."""
+    survey, found = facts.survey, []
+    places = list(_places(survey.outline.body, None, Convergence(facts.formulas)))
+    for transfer in survey.transfers:
+        own, sides = transfer.accesses[0], [a for a in transfer.accesses if is_global(a.buffer)]
+        excess, far = max(((traffic.count([a], sampler).excess, a) for a in sides), key=_first)
+        if not excess or own.path in spared:
+            continue
+        buffers = frozenset(a.buffer for a in transfer.accesses if not is_global(a.buffer))
+        store = tree.at(kernel, own.path)
+        reason = "it is not a copy that the whole block runs by itself"
+        for place in places:
+            path = place.item.path
+            if tree.is_within(own.path, path) and nests.holds_only(tree.at(kernel, path), store):
+                nest = nests.nest_of(tree.at(kernel, path), path, transfer, far, facts)
+                edit = nest if isinstance(nest, str) else _edit(nest, place, transfer, facts)
+                if not isinstance(edit, str):
+                    found.append(Remap(buffers, "", path, edit))
+                    break
+                reason = edit
+        else:
+            found.append(Remap(buffers, reason))
+    return found
+
+
+def _first(pair: tuple[float, Access]) -> float:
+    return pair[0]
+
+
+def _places(block: Block, outer: _Place | None, convergence: Convergence) -> Iterator[_Place]:
+    if convergence.strays(block) or any(item.partial_sync for item in block.items):
+        return
+    for position, item in enumerate(block.items):
+        yield (place := _Place(block, position, outer))
+        if isinstance(item, Fork | Repeat) and convergence.is_uniform(item):
+            for inner in item.blocks:
+                yield from _places(inner, place, convergence)
+
+
+def _edit(nest: Nest, place: _Place, transfer: Transfer, facts: Facts) -> Edit | str:
+    own, survey = transfer.accesses[0], facts.survey
+    if own.buffer in survey.opaque or not facts.are_disjoint([(own, place.item.path)]):
+        return "it cannot be proved to write each element only once"
+    if any(a.buffer.same_as(own.buffer) for a in transfer.accesses[1:]):
+        return "it reads the buffer that it writes"
+    if pinned := next(
+        filter(None, (survey.outline.allocations[i].pinned for i in _used(place))), ""
+    ):
+        return pinned
+    if is_global(own.buffer) and not _alone_in_writing(own, place, facts):
+        return "the kernel may use the same global elements elsewhere"
+    if not (numbering := _best_numbering(nest, facts)):
+        return "no order of its elements takes much fewer sectors"
+    copy, clashes = nests.shared_out(nest, *numbering, facts), _clash_test(own, place, facts)
+    before, after = ([tree.barrier()] * _is_exposed(place, step, clashes) for step in (-1, 1))
+    return lambda _: [*before, copy, *after]
+
+
+def _used(place: _Place) -> set[int]:
+    return place.item.reads | place.item.writes
+
+
+def _alone_in_writing(own: Access, place: _Place, facts: Facts) -> bool:
+    """Unrolling leaves several stores side by side, which is fine if they do not overlap."""
+    items = [item for item in place.block.items if item.only_accesses]
+    others = [(a, _holder(a, items)) for a in facts.survey.of(own.buffer)]
+    return all(a.writes and item for a, item in others) and facts.are_disjoint(
+        [(a, item.path) for a, item in others if item]
+    )
+
+
+def _holder(access: Access, items: Sequence[Item]) -> Item | None:
+    return next((item for item in items if tree.is_within(access.path, item.path)), None)
+
+
+def _best_numbering(nest: Nest, facts: Facts) -> tuple[list[Axis], list[Digit]] | None:
+    """A fused loop may have been split with the threads last or first, so both are tried."""
+    threads = math.prod(axis.extent for axis in nest.threads)
+
+    def addresses(order: list[Axis]) -> Any:
+        guards = (facts.on_grid(guard, order) for guard in nest.guards)
+        values = guessed_on_grid(nest.address, order, facts.definitions).astype(np.int64)
+        values = values - values.min() // traffic.ROW * traffic.ROW
+        for holds in (each for each in guards if each is not None):
+            values = np.where(holds, values, traffic.IDLE)
+        return values.ravel()
+
+    def cost(by_turn: Any) -> float:
+        by_turn = np.pad(by_turn, (0, -len(by_turn) % threads), constant_values=traffic.IDLE)
+        return traffic.sectors(by_turn.reshape(-1, threads), nest.width).actual
+
+    best, fewest = None, WORTHWHILE * cost(addresses([*nest.loops, *nest.threads]))
+    orders = (nest.loops[:i] + nest.threads + nest.loops[i:] for i in range(len(nest.loops) + 1))
+    for order in orders:
+        values = addresses(order)
+        values = values[: 1 + np.flatnonzero(values != traffic.IDLE).max(initial=0)]
+        digits = _digits(values)
+        if (sectors := cost(values[nests.renumbered(np.arange(len(values)), digits)])) < fewest:
+            best, fewest = (order, digits), sectors
+    return best
+
+
+def _digits(addresses: Any) -> list[Digit]:
+    """Split the points' numbers into digits that each have one stride, the shortest first."""
+    found, weight = [], 1
+    while len(line := addresses[::weight]) > 1:
+        steps = np.diff(line)
+        run = 1 + int(np.argmax(np.append(steps != steps[0], True)))
+        divisors = [d for d in range(2, len(line) + 1) if len(line) % d == 0]
+        radix = max((d for d in divisors if run % d == 0), default=divisors[0])
+        found.append((abs(int(steps[0])) or math.inf, Digit(weight, radix)))
+        weight *= radix
+    return [digit for _, digit in sorted(found)] or [Digit(1, 1)]
+
+
+def _clash_test(own: Access, place: _Place, facts: Facts) -> Callable[[Item], bool]:
+    """Return a test of whether an item must be ordered with the copy, now that threads change."""
+    copy = place.item
+
+    def clashes(item: Item) -> bool:
+        if item is copy or item.writes & copy.reads or item.reads & copy.writes:
+            return True
+        if not item.writes & copy.writes:
+            return False
+        theirs = [(a, item.path) for a in facts.survey.of(own.buffer) if _holder(a, [item])]
+        is_plain = item in place.block.items and item.is_one_access and not item.copies
+        is_known = is_plain and own.buffer not in facts.survey.obstacles
+        return not (is_known and theirs and facts.are_disjoint([(own, copy.path), *theirs]))
+
+    return clashes
+
+
+def _is_exposed(place: _Place | None, step: int, clashes: Callable[[Item], bool]) -> bool:
+    """Return whether a path from the copy, forward or back, may meet a clash before a barrier."""
+
+    def meets(items: Sequence[Item]) -> bool | None:
+        for item in items:
+            if isinstance(item.event, model.Barrier):
+                return False
+            if item.jumps or clashes(item):
+                return True
+        return None
+
+    while place:
+        items, owner = place.block.items, place.outer and place.outer.item
+        beyond = items[place.position + 1 :] if step > 0 else items[: place.position][::-1]
+        if (verdict := meets(beyond)) is not None:
+            return verdict
+        if owner and owner.touches:
+            return True
+        # Round a loop, the path comes to the copy itself at the latest.
+        if isinstance(owner, Repeat) and (place.block.has_jumps or meets(items[::step])):
+            return True
+        place = place.outer
+    return False

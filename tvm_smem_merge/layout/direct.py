@@ -1,0 +1,116 @@
+"""Turns copies from global to shared memory into ones that bypass registers.
+
+Each is waited for before its thread next uses the buffer or meets a barrier. To every thread it
+then looks just as the ordinary copy did, so the kernel's own barriers are enough.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from ..tir.accesses import Access, is_global
+from ..tir.chunks import Chunk, chunk_of
+from ..tir.facts import Facts
+from ..tir.instructions import Instruction
+from ..tir.outline import Block, Item
+from ..tir.tree import Edit, Path, Stmt, Var, is_within
+
+
+@dataclass
+class Conversion:
+    """``sizes`` has each buffer's chunks, and ``refusals`` why a copy into one stays ordinary."""
+
+    edits: list[tuple[Path, Edit]] = field(default_factory=list)
+    sizes: dict[Var, set[int]] = field(default_factory=dict)
+    refusals: dict[Var, str] = field(default_factory=dict)
+    widened: set[Path] = field(default_factory=set)
+    """The stores whose loop became one chunk."""
+
+
+def convert(facts: Facts, instruction: Instruction | None) -> Conversion:
+    survey, result = facts.survey, Conversion()
+    chunks: dict[Access, Chunk] = {}
+    for transfer in survey.transfers:
+        if is_global((own := transfer.accesses[0]).buffer):
+            continue
+        if instruction is None:
+            chunk: Chunk | str = "the target has no such instruction"
+        elif survey.has_async_copies:
+            chunk = "the kernel has asynchronous copies of its own, which a wait would stall"
+        else:
+            chunk = survey.obstacles.get(own.buffer) or chunk_of(transfer, facts, instruction.sizes)
+        if isinstance(chunk, str):
+            result.refusals.setdefault(own.buffer, chunk)
+        else:
+            chunks[own] = chunk
+    if instruction and chunks:
+        _Placer(facts, instruction, chunks, result).place(survey.outline.body)
+    for own in chunks:
+        result.refusals.setdefault(own.buffer, "a wait would have to follow each element")
+    return result
+
+
+class _Placer:
+    """Takes from ``chunks`` those that it converts."""
+
+    def __init__(
+        self,
+        facts: Facts,
+        instruction: Instruction,
+        chunks: dict[Access, Chunk],
+        result: Conversion,
+    ) -> None:
+        self.facts, self.instruction, self.chunks, self.result = facts, instruction, chunks, result
+        self.buffers = [each.buffer for each in facts.survey.outline.allocations]
+
+    def place(self, block: Block) -> None:
+        in_flight: dict[int, list[tuple[Access, Path]]] = {}
+        wait = self.instruction.wait()
+        for item in block.items:
+            is_plain = item.only_accesses and not item.jumps and not item.partial_sync
+            if in_flight and not (is_plain and self._passes(item, in_flight)):
+                self.result.edits.append((item.path, lambda stmt: [*wait, stmt]))
+                in_flight = {}
+            if not is_plain:
+                for inner in item.blocks:
+                    self.place(inner)
+                continue
+            for buffer in sorted(item.writes - item.reads):
+                writes = self._writes(item, buffer)
+                if self._converts(writes) or buffer in in_flight:
+                    in_flight.setdefault(buffer, []).extend(writes)
+        if in_flight:
+            self.result.edits.append((block.items[-1].path, lambda stmt: [stmt, *wait]))
+
+    def _writes(self, item: Item, buffer: int) -> list[tuple[Access, Path]]:
+        accesses = self.facts.survey.of(self.buffers[buffer])
+        return [(a, item.path) for a in accesses if is_within(a.path, item.path)]
+
+    def _passes(self, item: Item, in_flight: dict[int, list[tuple[Access, Path]]]) -> bool:
+        """Return whether the item can run before the copies in flight have landed."""
+        return not item.reads & in_flight.keys() and all(
+            self.facts.are_disjoint([*in_flight[buffer], *self._writes(item, buffer)])
+            for buffer in item.writes & in_flight.keys()
+        )
+
+    def _converts(self, writes: list[tuple[Access, Path]]) -> bool:
+        """Copies in flight land in any order, so none may overlap another write."""
+        ready = [(own, self.chunks.pop(own)) for own, _ in writes if own in self.chunks]
+        if ready and not self.facts.are_disjoint(writes):
+            reason = "it cannot be proved to write each element only once"
+            self.result.refusals.setdefault(ready[0][0].buffer, reason)
+            return False
+        self.result.edits[:0] = self._edits(ready)
+        return bool(ready)
+
+    def _edits(self, ready: list[tuple[Access, Chunk]]) -> Iterator[tuple[Path, Edit]]:
+        for own, chunk in ready:
+            self.result.sizes.setdefault(own.buffer, set()).add(chunk.size // chunk.parts)
+            if chunk.path != own.path:
+                self.result.widened.add(own.path)
+            yield chunk.path, _replacing(self.instruction.copy(chunk))
+
+
+def _replacing(new: Stmt) -> Edit:
+    return lambda _: [new]

@@ -1,0 +1,145 @@
+"""What can be proved about a kernel's indices: their alignment, and the bytes that they cover."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import tvm
+import tvm_ffi
+from tvm import ir, tirx
+
+from . import intrinsics, tree
+from .accesses import Access, Survey, is_global
+from .formulas import Formulas
+from .outline import LaunchVariable, LoopVariable
+from .tree import Expr, Path, Var, key
+
+MOST_POINTS = 1 << 16
+_ANY_ALIGNMENT = 1 << 12
+
+
+class Axis(NamedTuple):
+    """A thread index or a loop's variable, which runs from 0 to below ``extent``."""
+
+    variable: Var
+    extent: int
+
+
+class Facts:
+    def __init__(self, survey: Survey) -> None:
+        self.survey, self.definitions = survey, survey.outline.definitions
+        self.formulas, self.analyzer = Formulas(self.definitions), tvm.sym.Analyzer()
+        self._inlined: dict[int, Expr] = {}
+        self._ranged: set[int] = set()
+
+    def inlined(self, expr: Expr) -> Expr:
+        """Expand each binding whose value would be the same at any other time."""
+        return tvm_ffi.structural_map(expr, (ir.Var, self._expanded))
+
+    def _expanded(self, var: Var) -> Expr:
+        if (name := key(var)) not in self._inlined:
+            value = self.definitions.get(name)
+            is_number = isinstance(value, ir.Expr) and isinstance(value.ty, ir.PrimType)
+            is_timeless = is_number and self.is_timeless(value)
+            self._inlined[name] = self.inlined(value) if is_timeless else var
+        return self._inlined[name]
+
+    def is_timeless(self, expr: Expr, but_for_shared: bool = False) -> bool:
+        """Return whether ``expr`` loads only from global buffers that the kernel never writes."""
+        survey = self.survey
+        roots = (survey.root(load.source) for load in tree.found(expr, ir.TensorLoad))
+        return intrinsics.is_pure(expr) and all(
+            root not in survey.changing
+            if is_global(root)
+            else but_for_shared and tree.is_shared(root)
+            for root in roots
+        )
+
+    def simplified(self, expr: Expr) -> Expr:
+        expr = self.inlined(expr)
+        for var in tree.found(expr, ir.Var):
+            if key(var) not in self._ranged and (extent := self._extent(var)):
+                self.bound(Axis(var, extent))
+        return self.analyzer.simplify(expr)
+
+    def bound(self, axis: Axis) -> None:
+        self._ranged.add(key(axis.variable))
+        ends = (tirx.const(end, axis.variable.ty.dtype) for end in (0, axis.extent))
+        self.analyzer.bind(axis.variable, ir.Range(*ends))
+
+    def _extent(self, var: Var) -> int | None:
+        match self.definitions.get(key(var)):
+            case LaunchVariable(_, tirx.IntImm() as extent):
+                return extent.value
+            case LoopVariable(loop, _) if tree.is_constant(loop.min, 0) and loop.step is None:
+                return loop.extent.value if isinstance(loop.extent, tirx.IntImm) else None
+        return None
+
+    def alignment(self, index: Expr) -> int:
+        """Return a power of two that divides ``index``."""
+        known = self.analyzer.modular_set(self.inlined(index))
+        bits = known.coeff | known.base | _ANY_ALIGNMENT
+        return bits & -bits
+
+    def constant(self, expr: Expr) -> int | None:
+        value = self.simplified(expr)
+        return value.value if isinstance(value, tirx.IntImm) else None
+
+    def axes(self, access: Access, within: Path) -> tuple[list[Axis], list[Axis]] | None:
+        """Return the loops at or below ``within``, and the threads, each with the fastest last."""
+        threads = {tag: var for tag, var in access.scope.threads if tag.startswith("threadIdx")}
+        if any(tag.startswith("thread") for tag in self.survey.outline.extents.keys() - threads):
+            return None
+        loops = [loop for path, loop in access.scope.loops if len(path) >= len(within)]
+        if not all(isinstance(loop, tirx.For) for loop in loops):
+            return None
+        groups = [loop.loop_var for loop in loops], [threads[t] for t in sorted(threads)[::-1]]
+        outer, inner = ([Axis(var, self._extent(var) or 0) for var in group] for group in groups)
+        points = math.prod(axis.extent for axis in outer + inner)
+        return (outer, inner) if 0 < points <= MOST_POINTS else None
+
+    def on_grid(self, expr: Expr, axes: Sequence[Axis]) -> Any:
+        """Return the value at every point of ``axes``, or None if it depends on anything else."""
+        formula, variables = self.formulas.of(expr), [self.formulas.of(a.variable) for a in axes]
+        if not formula.exact or not formula.variables <= set(variables):
+            return None
+        shape = [axis.extent for axis in axes]
+        known = dict(zip(variables, np.ix_(*map(np.arange, shape)), strict=True))
+        with np.errstate(all="ignore"):
+            return np.broadcast_to(formula.evaluate(known), shape)
+
+    def are_disjoint(self, accesses: Sequence[tuple[Access, Path]]) -> bool:
+        """Return whether no byte is touched twice as the block runs each statement at its path."""
+        starts, ends, first = [], [], None
+        for access, within in accesses:
+            if (found := self._footprint(access, within)) is None:
+                return False
+            origin, offsets = found
+            first = origin if first is None else first
+            if (shift := self.constant(origin - first)) is None:
+                return False
+            starts.append(offsets + shift)
+            ends.append(starts[-1] + access.width)
+        low, high = np.sort(np.concatenate(starts)), np.sort(np.concatenate(ends))
+        return bool((high[:-1] <= low[1:]).all())
+
+    def _footprint(self, access: Access, within: Path) -> tuple[Expr, Any] | None:
+        """Return a byte offset that the whole block agrees on, and all the starts from there."""
+        pitch = self.constant(access.pitch) if access.rows > 1 else 0
+        if (groups := self.axes(access, within)) is None or pitch is None:
+            return None
+        axes, index = [*groups[0], *groups[1]], self.inlined(access.index)
+        zeros = {axis.variable: tirx.const(0, axis.variable.ty.dtype) for axis in axes}
+        origin = tirx.const(0, "int32")
+        if (offsets := self.on_grid(index, axes)) is None:
+            origin = self.simplified(tree.substituted(index, zeros))
+            offsets = self.on_grid(self.simplified(index - origin), axes)
+        if offsets is None or not self.formulas.of(origin).uniform:
+            return None
+        guards = (self.on_grid(guard, axes) for guard in access.scope.guards)
+        happens = np.logical_and.reduce([offsets == offsets, *(g for g in guards if g is not None)])
+        rows = offsets[happens][:, None] + pitch * np.arange(access.rows)
+        return origin * access.unit, rows.ravel().astype(np.int64) * access.unit
