@@ -14,14 +14,18 @@ from typing import Any
 
 import tvm
 
-from .tilings import TILINGS, Tiling
-from .variants import cuda_source, launches, variants
+from tvm_smem_merge.plugin import FLAG
+
+from . import movers
+from .tilings import PLAIN_TILINGS, TILINGS, Tiling
+from .variants import LAYOUT_CONFIGS, cuda_source, launches, variants
 
 Built = tuple[str, list[dict[str, Any]]]
 """A source file's text, and the manifest's entry for each kernel in it."""
 
 # M, N and K. The last is the up-projection of an 8-billion-parameter LLM, for 2,048 tokens.
 SHAPES = [(4096, 4096, 4096), (8192, 8192, 8192), (2048, 14336, 4096)]
+MOVES = {"transpose": (8192, 8192), "gather": (65536, 65536, 1024)}
 # The source is the same for later cards, whose larger limit the runner applies.
 ARCH, LARGEST = "sm_80", "sm_90"
 
@@ -58,6 +62,14 @@ def gemm_files(tiling: Tiling) -> list[Built]:
     return files
 
 
+def mover_files() -> Iterator[Built]:
+    configs: dict[str, Any] = {"unmerged": {}, "ours": {FLAG: True}, **LAYOUT_CONFIGS}
+    for kind, shape in MOVES.items():
+        problem = {"kind": kind, "dtype": "float32", "shape": shape}
+        for name, config in configs.items():
+            yield from built(kind, name, config, [(problem, getattr(movers, kind)(*shape))])
+
+
 def export(folder: Path, tilings: Sequence[Tiling]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     files: list[Built] = []
@@ -65,6 +77,7 @@ def export(folder: Path, tilings: Sequence[Tiling]) -> None:
         for done, more in enumerate(pool.imap(gemm_files, tilings), 1):
             files += more
             print(f"[{done}/{len(tilings)}] {tilings[done - 1].name}", file=sys.stderr, flush=True)
+    files += mover_files()
     for source, entries in files:
         (folder / entries[0]["file"]).write_text(source)
     manifest = [entry for _, entries in files for entry in entries]
@@ -78,7 +91,7 @@ def main() -> None:
     folder = parser.parse_args().folder
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         parser.error(f"{folder} is not an empty folder")
-    export(folder, TILINGS)
+    export(folder, TILINGS + PLAIN_TILINGS)
     print(f"On a machine with a GPU, numpy and CuPy, run: python {folder / 'run.py'}")
 
 

@@ -84,13 +84,19 @@ class Problem:
             values = (rng.standard_normal(extents, np.float32) * scale).clip(-127, 127)
             return xp.asarray(values.astype(dtype))
 
-        m, n, k = shape
-        self.inputs = {"A": noise(m, k), "B": noise(n, k)}
-        a, b = (each.astype("float64") for each in self.inputs.values())
-        self.expected = (a @ b.T).astype("int32" if dtype == "int8" else "float32")
-        self.tolerance = 0 if dtype == "int8" else 2e-3 * math.sqrt(k)
-        self.unit, self.work = "TFLOPS", 2 * m * n * k / 1e12
-        self.output = xp.empty_like(self.expected)
+        if kind == "gemm":
+            m, n, k = shape
+            self.inputs = {"A": noise(m, k), "B": noise(n, k)}
+            a, b = (each.astype("float64") for each in self.inputs.values())
+            self.expected = (a @ b.T).astype("int32" if dtype == "int8" else "float32")
+            self.tolerance = 0 if dtype == "int8" else 2e-3 * math.sqrt(k)
+            self.unit, self.work = "TFLOPS", 2 * m * n * k / 1e12
+        else:
+            a = noise(shape[0], shape[-1])
+            self.inputs = {"A": a, "Ids": xp.asarray(rng.integers(0, len(a), shape[1], np.int32))}
+            self.expected = a.T if kind == "transpose" else a[self.inputs["Ids"]]
+            self.tolerance, self.unit, self.work = 0, "GB/s", 2 * self.expected.nbytes / 1e9
+        self.output = xp.empty(self.expected.shape, self.expected.dtype)
 
     def arrays(self, entry: Entry) -> list[Any]:
         return [self.inputs.get(name, self.output) for name in entry["parameters"]]
@@ -147,6 +153,7 @@ def measure(
 
 _CONTENDERS: dict[str, Callable[[Entry], bool]] = {
     "ours": lambda row: row["variant"] == "ours",
+    "ours with layout options": lambda row: row["variant"].startswith("ours-"),
     "unmerged static": lambda row: (
         row["variant"] in ("unmerged", "flag-off") and not row["dynamic"]
     ),
@@ -166,11 +173,15 @@ def summarise(rows: list[Entry]) -> Entry:
     ratios = {
         r["tile"]: r["rate"] / unmerged[r["tile"]] for r in fields["ours"] if r["tile"] in unmerged
     }
+    plain = {row["tile"]: row["rate"] for row in fields["ours"]}
+    tuned = (row for row in fields["ours with layout options"] if row["tile"] in plain)
+    gains = {f"{r['tile']} {r['variant']}": r["rate"] / plain[r["tile"]] for r in tuned}
     return {
         "problem": rows[0]["problem"],
         "unit": rows[0]["unit"],
         "best": best,
         "over_unmerged": ratios,
+        "layout_over_ours": gains,
     }
 
 

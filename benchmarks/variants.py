@@ -10,6 +10,7 @@ import tvm
 
 from tvm_smem_merge import check, devices, plan
 from tvm_smem_merge.lowering import as_target, device_functions, lower
+from tvm_smem_merge.options import SWITCHES
 from tvm_smem_merge.plugin import FLAG, OPTIONS, STOCK_FLAG
 from tvm_smem_merge.tir.scan import scan
 from tvm_smem_merge.tir.sizes import declared_bytes
@@ -20,6 +21,10 @@ from .tilings import Tiling
 STATIC_LIMIT = 48 * 1024
 # So that a kernel that is too large still has figures.
 _UNLIMITED = {"limit_bytes": 1 << 20}
+LAYOUT_CONFIGS = {
+    **{f"ours-{switch}": {FLAG: True, OPTIONS: {switch: True}} for switch in SWITCHES},
+    "ours-all-three": {FLAG: True, OPTIONS: dict.fromkeys(SWITCHES, True)},
+}
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,8 @@ def variants(tiling: Tiling) -> dict[str, Variant]:
         "stock-dynamic": {STOCK_FLAG: True},
         "ours": {FLAG: True, OPTIONS: _UNLIMITED},
     }
+    if tiling.layout == "plain":
+        configs |= LAYOUT_CONFIGS
     dynamic = replace(tiling, scope="shared.dyn")
     return {
         name: Variant(name, dynamic if name == "stock-dynamic" else tiling, gemm.CONFIG | config)

@@ -43,6 +43,7 @@ def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(export, "SHAPES", [(128, 256, 256)])
+        patch.setattr(export, "MOVES", {"transpose": (64, 96), "gather": (50, 16, 256)})
         export.export(folder, [STAGED, DIRECT])
     return folder
 
@@ -84,7 +85,16 @@ class PretendGpu:
     def kernel(self, module, entry, arrays):
         assert entry["name"] in module
         self.grids.append(entry["grid"])
-        launch = (lambda: None) if entry["variant"] == self.broken else self.cublas(*arrays)
+        solvers = {
+            "gemm": lambda a, b: a.astype("float64") @ b.T,
+            "transpose": np.transpose,
+            "gather": lambda a, ids: a[ids],
+        }
+
+        def launch():
+            if entry["variant"] != self.broken:
+                arrays[-1][:] = solvers[entry["problem"]["kind"]](*arrays[:-1])
+
         launch.variant = entry["variant"]
         return launch
 
@@ -113,6 +123,15 @@ def test_the_runner_compares_the_best_of_each(exported, tmp_path, capsys):
     publish.main([str(tmp_path / "results.json")])
     assert "| 2.00 | 2.00 |" in capsys.readouterr().out
     assert "Pretend" in (tmp_path / "results.svg").read_text()
+
+
+def test_the_runner_times_the_layout_options_on_a_transpose_and_a_gather(exported):
+    results = run.benchmark(PretendGpu(), exported, seconds=600)
+    assert all(row["right"] for row in results["rows"])
+    _, transpose, gather = results["summary"]
+    assert transpose["best"]["ours"]["rate"] == pytest.approx(2 * 64 * 96 * 4 / 1e6)
+    assert gather["layout_over_ours"]["gather ours-all-three"] == 0.5
+    assert "cp.async" in (exported / "gather.ours-direct_copies.cu").read_text()
 
 
 def test_a_wrong_kernel_is_named_and_never_timed(exported):

@@ -36,6 +36,12 @@ def test_the_table():
         "",
         "  barrier at step 3: b reuses bytes of a",
         "  peak: b (256)",
+        "",
+        "  modelled for a block              count  ideal",
+        "  a                     wavefronts      4      4",
+        "  b                     wavefronts      4      4",
+        "  A                     sectors        16     16",
+        "  X                     sectors        16     16",
     ]
 
 
@@ -145,7 +151,9 @@ def test_a_stored_report_of_version_1_opens_whole():
     stored = (STORED / "report-v1.json").read_text()
     report = Report.from_json(stored)
     assert json.loads(report.to_json()) == json.loads(stored)
-    assert "512 -> 256 bytes" in str(report) and "<svg" in report.to_svg()
+    assert [kernel.bytes for kernel in report.kernels] == [256, 512]
+    assert "filled by cp.async" in str(report)
+    assert "<svg" in report.to_svg()
 
 
 def test_json_has_the_keys_of_version_1():

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from .budget import Budget
 from .devices import Device
 from .errors import warn
-from .layout.tune import Note, Study, tune, with_strided_copies_rolled
+from .layout.study import Study
+from .layout.tune import Note, tune, with_strided_copies_rolled
 from .options import Options
 from .planner import policy, verify
 from .planner.model import Kernel, Plan
@@ -20,6 +22,7 @@ from .tir.read import Reading, read
 from .tir.rewrite import with_pointers
 from .tir.scan import scan
 from .tir.scopes import all_static
+from .tir.sizes import is_symbolic
 from .tir.tree import Stmt
 
 MOST_BUFFERS = 256
@@ -69,17 +72,27 @@ def merge_kernel(
     if device.backend.dynamic == "never":
         stmt = all_static(stmt)
 
-    def planned(tuned: Stmt) -> Outcome:
-        return Outcome(stmt, tuned, aliases, *_planned(name, tuned, device, options))
+    outline = scan(stmt)
 
-    plain = planned(stmt)
-    return _tuned(plain, planned) if options.switched_on and plain.reading.sizes else plain
+    @cache
+    def planned(tuned: Stmt) -> Outcome:
+        parts = _planned(name, tuned, outline if tuned == stmt else scan(tuned), device, options)
+        return Outcome(stmt, tuned, aliases, *parts)
+
+    switches, buffers = options.switched_on, range(len(outline.allocations))
+    if not switches or not buffers:
+        return planned(stmt)
+    if reason := _unmodelled(outline, device):
+        warn(f"{', '.join(switches)} changed nothing, as {reason}")
+        notes = [Note(option, i, False, reason) for option in switches for i in buffers]
+        return replace(planned(stmt), notes=notes)
+    return _tuned(Study(stmt, outline, aliases()), planned, device, options)
 
 
 def before_unrolling(stmt: Stmt, aliases: Aliases, device: Device, options: Options) -> Stmt:
-    if _unmodelled(scan(stmt), device):
+    if not (outline := scan(stmt)).allocations or _unmodelled(outline, device):
         return stmt
-    return with_strided_copies_rolled(Study(stmt, aliases), device, options)
+    return with_strided_copies_rolled(Study(stmt, outline, aliases), device, options)
 
 
 def _unmodelled(outline: Outline, device: Device) -> str:
@@ -91,35 +104,32 @@ def _unmodelled(outline: Outline, device: Device) -> str:
     return "the kernel is too large" * (outline.statements > MOST_STATEMENTS)
 
 
-def _tuned(plain: Outcome, planned: Callable[[Stmt], Outcome]) -> Outcome:
-    """Take back padding, and at last every change, until the pool costs no more than it did."""
-    budget, buffers = plain.budget, range(len(plain.reading.sizes))
-    if reason := plain.unmodelled:
-        options = budget.options.switched_on
-        warn(f"{', '.join(options)} changed nothing, as {reason}")
-        return replace(plain, notes=[Note(o, i, False, reason) for o in options for i in buffers])
+def _tuned(
+    study: Study, planned: Callable[[Stmt], Outcome], device: Device, options: Options
+) -> Outcome:
+    """Take back padding while it costs a block or the fit, and at last every change."""
 
     def worth(outcome: Outcome) -> tuple[bool, int]:
-        return outcome.fits, budget.blocks_per_sm(outcome.plan.size) or 0
+        return outcome.fits, outcome.budget.blocks_per_sm(outcome.plan.size) or 0
 
-    study, fixed = Study(plain.given, plain.aliases()), set(buffers if budget.symbolic else ())
+    # With a symbolic size, there is no telling what padding would cost.
+    fixed = set(study.positions.values() if any(map(is_symbolic, study.positions)) else ())
     while True:
-        tuned = tune(study, budget.device, budget.options, fixed)
-        outcome = plain if tuned.stmt is plain.given else planned(tuned.stmt)
-        if worth(outcome) >= worth(plain) and (outcome.fits or not tuned.growth):
+        tuned = tune(study, device, options, fixed)
+        outcome = planned(tuned.stmt)
+        if outcome.fits and (not tuned.growth or worth(outcome) >= worth(planned(study.stmt))):
             return replace(outcome, notes=tuned.notes)
         if not tuned.growth:
-            reason = "it would cost a block per SM, or the kernel's fit"
+            reason = "the kernel would not fit"
             undone = (replace(n, made=False, reason=reason) if n.made else n for n in tuned.notes)
-            return replace(plain, notes=[*undone])
+            return replace(planned(study.stmt), notes=[*undone])
         fixed.add(max(tuned.growth, key=tuned.growth.__getitem__))
 
 
 def _planned(
-    name: str, stmt: Stmt, device: Device, options: Options
+    name: str, stmt: Stmt, outline: Outline, device: Device, options: Options
 ) -> tuple[Reading, Plan, Pool, Budget]:
-    outline, backend = scan(stmt), device.backend
-    allocations = outline.allocations
+    allocations, backend = outline.allocations, device.backend
     reuse = len(allocations) <= MOST_BUFFERS and outline.statements <= MOST_STATEMENTS
     if allocations and not reuse:
         warn(

@@ -88,9 +88,11 @@ def choose(
     pitches = (facts.constant(a.pitch) or 0 for a in accesses if a.rows > 1)
     periods = [*phases.strides(), *(gap + piece - WORD for gap in phases.strides())]
     periods += [pitch * accesses[0].unit for pitch in pitches]
+    pickiest = {(a.width, a.rows): a for a in accesses}.values()
     for layout in sorted(_layouts(piece, size, periods), key=lambda each: each.size(size)):
-        wavefronts = phases.wavefronts(layout.moved)
-        if wavefronts.actual >= best.wavefronts.actual:
+        if not all(layout.suits(access, facts) for access in pickiest):
+            continue
+        if (wavefronts := phases.wavefronts(layout.moved)).actual >= best.wavefronts.actual:
             continue
         if not all(layout.suits(access, facts) for access in accesses):
             continue

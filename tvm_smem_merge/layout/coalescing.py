@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,12 +16,20 @@ from ..tir.convergence import Convergence
 from ..tir.facts import Axis, Facts
 from ..tir.nests import Digit, Nest
 from ..tir.outline import Block, Fork, Item, Repeat
-from ..tir.samples import Sampler, guessed_on_grid
-from ..tir.tree import Edit, Path, Stmt, Var
+from ..tir.samples import guessed_on_grid
+from ..tir.tree import Edit, Path, Var
 from . import traffic
+from .study import Study
 
 # A gather's addresses are guessed, so a small gain may be chance.
 WORTHWHILE = 0.8
+
+
+class Strided(NamedTuple):
+    """A copy, and the access to global memory that wastes the most sectors in it."""
+
+    transfer: Transfer
+    far: Access
 
 
 class Remap(NamedTuple):
@@ -46,34 +54,36 @@ class _Place:
         return self.block.items[self.position]
 
 
-def remaps(kernel: Stmt, facts: Facts, sampler: Sampler, spared: Collection[Path]) -> list[Remap]:
-    """Consider each strided copy, but for those whose stores are at the ``spared`` paths."""
-    survey, found = facts.survey, []
-    places = list(_places(survey.outline.body, None, Convergence(facts.formulas)))
-    for transfer in survey.transfers:
-        own, sides = transfer.accesses[0], [a for a in transfer.accesses if is_global(a.buffer)]
-        excess, far = max(((traffic.count([a], sampler).excess, a) for a in sides), key=_first)
-        if not excess or own.path in spared:
-            continue
-        buffers = frozenset(a.buffer for a in transfer.accesses if not is_global(a.buffer))
-        store = tree.at(kernel, own.path)
-        reason = "it is not a copy that the whole block runs by itself"
-        for place in places:
-            path = place.item.path
-            if tree.is_within(own.path, path) and nests.holds_only(tree.at(kernel, path), store):
-                nest = nests.nest_of(tree.at(kernel, path), path, transfer, far, facts)
-                edit = nest if isinstance(nest, str) else _edit(nest, place, transfer, facts)
-                if not isinstance(edit, str):
-                    found.append(Remap(buffers, "", path, edit))
-                    break
-                reason = edit
-        else:
-            found.append(Remap(buffers, reason))
+def strided(study: Study) -> list[Strided]:
+    found = []
+    for transfer in study.survey.transfers:
+        sides = [access for access in transfer.accesses if is_global(access.buffer)]
+        excesses = [traffic.requests([side], study.sampler).excess for side in sides]
+        if any(excesses):
+            found.append(Strided(transfer, sides[excesses.index(max(excesses))]))
     return found
 
 
-def _first(pair: tuple[float, Access]) -> float:
-    return pair[0]
+def remaps(study: Study, copies: Sequence[Strided]) -> list[Remap]:
+    convergence = Convergence(study.facts.formulas)
+    places = list(_places(study.survey.outline.body, None, convergence)) if copies else []
+    return [_remap(study, copy, places) for copy in copies]
+
+
+def _remap(study: Study, copy: Strided, places: Sequence[_Place]) -> Remap:
+    """Take the outermost statement that holds just the copy, and that can be shared out anew."""
+    accesses = copy.transfer.accesses
+    buffers = frozenset(access.buffer for access in accesses if not is_global(access.buffer))
+    store = tree.at(study.stmt, accesses[0].path)
+    reasons = []
+    for place in (each for each in places if tree.is_within(accesses[0].path, each.item.path)):
+        if nests.holds_only(stmt := tree.at(study.stmt, place.item.path), store):
+            nest = nests.nest_of(stmt, place.item.path, *copy, study.facts)
+            edit = nest if isinstance(nest, str) else _edit(nest, place, copy.transfer, study.facts)
+            if not isinstance(edit, str):
+                return Remap(buffers, "", place.item.path, edit)
+            reasons.append(edit)
+    return Remap(buffers, next(iter(reasons), "the whole block does not run it, or not by itself"))
 
 
 def _places(block: Block, outer: _Place | None, convergence: Convergence) -> Iterator[_Place]:

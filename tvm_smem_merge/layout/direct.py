@@ -19,13 +19,15 @@ from ..tir.tree import Edit, Path, Stmt, Var, is_within
 
 @dataclass
 class Conversion:
-    """``sizes`` has each buffer's chunks, and ``refusals`` why a copy into one stays ordinary."""
+    """``verdicts`` says for each copy whether it was made direct, and how or why not."""
 
     edits: list[tuple[Path, Edit]] = field(default_factory=list)
-    sizes: dict[Var, set[int]] = field(default_factory=dict)
-    refusals: dict[Var, str] = field(default_factory=dict)
+    verdicts: list[tuple[Var, tuple[bool, str]]] = field(default_factory=list)
     widened: set[Path] = field(default_factory=set)
     """The stores whose loop became one chunk."""
+
+    def refuse(self, buffer: Var, reason: str) -> None:
+        self.verdicts.append((buffer, (False, reason)))
 
 
 def convert(facts: Facts, instruction: Instruction | None) -> Conversion:
@@ -41,13 +43,13 @@ def convert(facts: Facts, instruction: Instruction | None) -> Conversion:
         else:
             chunk = survey.obstacles.get(own.buffer) or chunk_of(transfer, facts, instruction.sizes)
         if isinstance(chunk, str):
-            result.refusals.setdefault(own.buffer, chunk)
+            result.refuse(own.buffer, chunk)
         else:
             chunks[own] = chunk
     if instruction and chunks:
         _Placer(facts, instruction, chunks, result).place(survey.outline.body)
     for own in chunks:
-        result.refusals.setdefault(own.buffer, "a wait would have to follow each element")
+        result.refuse(own.buffer, "a wait would have to follow each element")
     return result
 
 
@@ -99,14 +101,15 @@ class _Placer:
         ready = [(own, self.chunks.pop(own)) for own, _ in writes if own in self.chunks]
         if ready and not self.facts.are_disjoint(writes):
             reason = "it cannot be proved to write each element only once"
-            self.result.refusals.setdefault(ready[0][0].buffer, reason)
+            self.result.refuse(ready[0][0].buffer, reason)
             return False
         self.result.edits[:0] = self._edits(ready)
         return bool(ready)
 
     def _edits(self, ready: list[tuple[Access, Chunk]]) -> Iterator[tuple[Path, Edit]]:
         for own, chunk in ready:
-            self.result.sizes.setdefault(own.buffer, set()).add(chunk.size // chunk.parts)
+            how = f"filled by {self.instruction.name}, {chunk.size // chunk.parts} bytes at a time"
+            self.result.verdicts.append((own.buffer, (True, how)))
             if chunk.path != own.path:
                 self.result.widened.add(own.path)
             yield chunk.path, _replacing(self.instruction.copy(chunk))

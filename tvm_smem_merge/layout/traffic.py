@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..tir.accesses import Access, is_global
+from ..tir.accesses import Access
 from ..tir.samples import Sampler
 
 WARP, BANKS, WORD, SECTOR, WIDEST = 32, 32, 4, 32, 16
@@ -48,63 +49,56 @@ class Phases:
         return values[np.argsort(-counts, kind="stable")][:3].tolist()
 
 
-def count(accesses: Sequence[Access], sampler: Sampler) -> Count:
-    """Return the cost of all the accesses to one buffer, for one block."""
-    if not is_global(accesses[0].buffer):
-        return phases(accesses, sampler).wavefronts()
-    counts = [
-        np.multiply(sectors(starts, width), sampler.weight(access))
-        for access in accesses
-        for starts, width in _instructions(access, sampler)
-    ]
-    return Count(*map(float, np.sum(counts, axis=0)))
+def requests(accesses: Sequence[Access], sampler: Sampler) -> Count:
+    """Return the sectors that one block's accesses to global memory take."""
+    total = np.zeros(2)
+    for starts, width, weight in _instructions(accesses, sampler):
+        total += np.multiply(sectors(starts, width), weight)
+    return Count(*map(float, total))
 
 
 def sectors(starts: Any, width: int) -> Count:
     """``starts`` has a column for each thread."""
-    requests = _in_groups(starts, WARP)
-    touched = _distinct(np.where(requests == IDLE, IDLE, requests // SECTOR)) != IDLE
-    wanted = (_distinct(requests) != IDLE).sum(axis=1) * width
+    warps = _in_groups(starts, WARP)
+    touched = _distinct(np.where(warps == IDLE, IDLE, warps // SECTOR)) != IDLE
+    wanted = (_distinct(warps) != IDLE).sum(axis=1) * width
     return Count(int(touched.sum()), int((-(-wanted // SECTOR)).sum()))
 
 
 def phases(accesses: Sequence[Access], sampler: Sampler) -> Phases:
-    rows, weights = [], []
-    for access in accesses:
-        for starts, width in _instructions(access, sampler):
-            words = np.arange(0, width, WORD)
-            lanes = _in_groups(starts, BANKS // len(words))[:, :, None]
-            rows.append(np.where(lanes == IDLE, IDLE, lanes // WORD * WORD + words))
-            weights.append(np.full(len(lanes), sampler.weight(access)))
+    rows, weights = [np.full(BANKS, IDLE)], [np.zeros(1)]
+    for starts, width, weight in _instructions(accesses, sampler):
+        words = np.arange(0, width, WORD)
+        lanes = _in_groups(starts, BANKS // len(words))[:, :, None]
+        rows.append(np.where(lanes == IDLE, IDLE, lanes // WORD * WORD + words))
+        weights.append(np.full(len(lanes), weight))
     words = _distinct(np.concatenate([each.reshape(-1, BANKS) for each in rows]))
     # Most phases come up on many trips and in many warps.
     _, first, which = np.unique(words @ _MIXERS, return_index=True, return_inverse=True)
-    words, weight = words[first], np.bincount(which, np.concatenate(weights))
+    words, totals = words[first], np.bincount(which, np.concatenate(weights))
     is_used = (words != IDLE).any(axis=1)
-    return Phases(words[is_used], weight[is_used])
+    return Phases(words[is_used], totals[is_used])
 
 
 _MIXERS = np.random.default_rng(0).integers(1 << 40, size=BANKS)
 
 
-def _instructions(access: Access, sampler: Sampler) -> Iterator[tuple[Any, int]]:
-    """Yield each thread's first byte, and the width, for each instruction of an access."""
-    active = sampler.active(access)
-    starts = sampler.values(access.index).astype(np.int64) * access.unit
-    pitch: Any = sampler.values(access.pitch) * access.unit if access.rows > 1 else 0
-    if access.form == "fragment":
-        # As in the mma layouts, a phase takes 8 rows of operands or 4 rows of accumulators.
-        width = min(access.width, 32 if access.unit == 4 else 16)
-        leaders = active & (np.arange(sampler.threads) % WARP == 0)
-        rows = starts[leaders][:, None] + pitch[leaders][:, None] * np.arange(access.rows)
-        yield from ((rows + column, width) for column in range(0, access.width, width))
-        return
-    width = min(access.width & -access.width, WIDEST)
-    if access.form == "plain" and (starts[active] % width).any():
-        width = min(access.unit, WIDEST)  # TVM loads a misaligned vector by lanes
-    for row in range(access.rows):
-        for column in range(0, access.width, width):
-            yield np.where(active, np.abs(starts + row * pitch + column), IDLE), width
+def _instructions(accesses: Sequence[Access], sampler: Sampler) -> Iterator[tuple[Any, int, float]]:
+    """Yield each lane's first byte on sampled runs, the width, and what each run weighs."""
+    for access, indices, pitches, active, weight in sampler.samples(accesses):
+        starts, pitch = indices * access.unit, pitches * access.unit
+        if access.form == "fragment":
+            # As in the mma layouts, a phase takes 8 rows of operands or 4 rows of accumulators.
+            width = min(access.width, 32 if access.unit == 4 else 16)
+            leaders = active & (np.arange(sampler.threads) % WARP == 0)
+            rows = starts[leaders][:, None] + pitch[leaders][:, None] * np.arange(access.rows)
+            yield from ((rows + column, width, weight) for column in range(0, access.width, width))
+            continue
+        width = min(access.width & -access.width, WIDEST)
+        if access.form == "plain" and (starts[active] % width).any():
+            width = min(access.unit, WIDEST)  # TVM loads a misaligned vector by lanes
+        for row, column in product(range(access.rows), range(0, access.width, width)):
+            yield np.where(active, np.abs(starts + row * pitch + column), IDLE), width, weight
 
 
 def _in_groups(starts: Any, size: int) -> Any:

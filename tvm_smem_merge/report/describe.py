@@ -5,11 +5,9 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from ..layout.traffic import Count
-from ..layout.tune import Study
+from ..layout.study import Study
 from ..merge import Outcome
 from ..planner.explain import explain
-from ..tir.tree import Stmt
 from .records import BarrierReport, BufferReport, Bytes, Change, KernelReport, Separation, Traffic
 
 
@@ -69,22 +67,21 @@ def describe(outcome: Outcome, counting: bool = True) -> KernelReport:
 
 
 def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:
-    def counts(stmt: Stmt) -> dict[tuple[int | None, Any], Count]:
-        """A shared buffer goes by its position, as a new layout makes a new buffer."""
-        study = Study(stmt, outcome.aliases())
-        return {
-            (study.positions.get(b), None if b in study.positions else b): c
-            for b, c in study.counts.items()
-        }
-
-    before = counts(outcome.given)
-    after = before if outcome.tuned is outcome.given else counts(outcome.tuned)
-    rows = []
-    for (position, far), count in before.items():
-        name = str(far.name) if position is None else outcome.reading.kernel.buffers[position].name
-        figures = (*count, *after.get((position, far), Count()))
-        rows.append(Traffic(name, position, *map(round, figures)))
-    return tuple(sorted(rows, key=lambda row: (row.buffer is None, row.buffer or 0)))
+    after = Study(outcome.tuned, outcome.reading.outline, outcome.aliases())
+    before = after.of(outcome.given)
+    # A new layout makes a new buffer, so shared ones go by their position.
+    pairs = [*zip(before.positions, after.positions, strict=True)]
+    used = dict.fromkeys(access.buffer for access in before.survey.accesses)
+    pairs += [(buffer, buffer) for buffer in used if buffer not in before.positions]
+    return tuple(
+        Traffic(
+            str(old.name),
+            before.positions.get(old),
+            *map(round, (*before.count(old), *after.count(new))),
+        )
+        for old, new in pairs
+        if old in used
+    )
 
 
 def _plain(value: Any) -> Bytes:

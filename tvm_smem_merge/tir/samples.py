@@ -6,21 +6,23 @@ What is not known at build time gets a stand-in, so these values are for countin
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from typing import Any
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import ir, tirx
 
-from .accesses import Access, Survey
+from .accesses import Access, Scope, Survey
 from .facts import Axis
 from .formulas import Formula, Formulas
 from .outline import Definition
 from .tree import Expr, key
 
 TYPICAL_PARAMETER, TYPICAL_TRIPS = 1024, 8
-# Fewer trips are sampled in a kernel with many accesses or threads.
-POINTS, FEWEST_TRIPS, MOST_TRIPS = 1 << 17, 4, 64
+# Fewer runs of an access are sampled in a block of many threads.
+POINTS, FEWEST_RUNS = 2048, 8
 
 
 def _scattered(index: Any, _: Any) -> Any:
@@ -55,49 +57,77 @@ def guessed_on_grid(expr: Expr, axes: Sequence[Axis], definitions: Mapping[int, 
         return np.broadcast_to(formula.evaluate(known), shape)
 
 
-class Sampler:
-    """Values have a row for each sampled trip, and a column for each thread."""
+class Sample(NamedTuple):
+    """Runs of accesses like ``access``, with a row for each run and a column for each thread.
 
+    Each run stands for ``weight`` real ones.
+    """
+
+    access: Access
+    indices: Any
+    pitches: Any
+    active: Any
+    weight: float
+
+
+class Sampler:
     def __init__(self, survey: Survey) -> None:
         extents = [int(survey.outline.extents.get(f"threadIdx.{axis}", 1)) for axis in "zyx"]
         self.threads = math.prod(extents)
         ids = np.unravel_index(np.arange(self.threads), extents)
         self._ids = {f"threadIdx.{axis}": each for axis, each in zip("zyx", ids, strict=True)}
-        affordable = max(1, POINTS // (self.threads * max(len(survey.accesses), 1)))
-        self.trips = min(max(1 << affordable.bit_length() - 1, FEWEST_TRIPS), MOST_TRIPS)
+        self._runs = 1 << max(POINTS // self.threads, FEWEST_RUNS).bit_length() - 1
         self._guesses = _Guesses(survey.outline.definitions)
         self._known: dict[Formula, Any] = {}
 
-    def values(self, expr: Expr) -> Any:
-        formula = self._guesses.of(expr)
-        for variable in formula.variables - self._known.keys():
-            self._known[variable] = self._sample(variable)
-        with np.errstate(all="ignore"):
-            return np.broadcast_to(formula.evaluate(self._known), (self.trips, self.threads))
+    def samples(self, accesses: Sequence[Access]) -> Iterator[Sample]:
+        """Unrolled accesses differ by a constant, and are sampled like the trips of a loop."""
+        alike: dict[Any, tuple[Access, list[int]]] = {}
+        for access in accesses:
+            base, shift = access.index, 0
+            while type(base) is tirx.Add and type(term := base.b) is tirx.IntImm:
+                base, shift = base.a, shift + term.value
+            shape = access.unit, access.width, access.rows, access.form, access.lanes
+            pitch = self._guesses.of(access.pitch) if access.rows > 1 else None
+            kind = self._guesses.of(base), pitch, self._surroundings(access.scope), shape
+            alike.setdefault(kind, (access, []))[1].append(shift)
+        for (base, pitch, (guards, trips), _), (access, shifts) in alike.items():
+            indices = self._values(base) + (self._picks(shifts, -1) if shifts[1:] else shifts[0])
+            active = np.arange(self.threads)[None] % 32 < access.lanes
+            for guard in guards:
+                active = np.logical_and(active, self._values(guard))
+            pitches = self._values(pitch) if pitch else 0
+            indices, pitches, active = np.broadcast_arrays(indices, pitches, active)
+            yield Sample(access, indices, pitches, active, trips * len(shifts) / len(indices))
 
-    def _sample(self, variable: Formula) -> Any:
-        if variable.op in self._ids:
-            return self._ids[variable.op]
-        if variable.op[0] != "loop":
-            return _stand_in(variable)
-        trips, rng = variable.values or range(TYPICAL_TRIPS), np.random.default_rng(variable.depth)
-        picked = np.resize(rng.permutation(min(len(trips), 1024)), self.trips)
-        return trips.start + trips.step * rng.permutation(picked)[:, None]
-
-    def active(self, access: Access) -> Any:
-        """A guard that is not known at build time is taken to hold."""
-        active = np.broadcast_to(
-            np.arange(self.threads) % 32 < access.lanes, (self.trips, self.threads)
-        )
-        for guard in access.scope.guards:
-            if self._guesses.of(guard).exact:
-                active = np.logical_and(active, self.values(guard))
-        return active
-
-    def weight(self, access: Access) -> float:
-        """Return how many of the access's trips each sampled one stands for."""
-        counts = (
+    def _surroundings(self, scope: Scope) -> tuple[tuple[Formula, ...], int]:
+        """Return the guards that are known at build time, and the trips. Other guards hold."""
+        guards = tuple(guard for guard in map(self._guesses.of, scope.guards) if guard.exact)
+        ranges = (
             self._guesses.of(loop.loop_var).values if isinstance(loop, tirx.For) else None
-            for _, loop in access.scope.loops
+            for _, loop in scope.loops
         )
-        return math.prod(TYPICAL_TRIPS if c is None else len(c) for c in counts) / self.trips
+        return guards, math.prod(TYPICAL_TRIPS if each is None else len(each) for each in ranges)
+
+    def _values(self, formula: Formula) -> Any:
+        for variable in formula.variables - self._known.keys():
+            if variable.op in self._ids:
+                self._known[variable] = self._ids[variable.op]
+            elif variable.op[0] == "loop":
+                trips = variable.values or range(TYPICAL_TRIPS)
+                self._known[variable] = self._picks(trips, variable.depth or 0)
+            else:
+                self._known[variable] = _stand_in(variable)
+        with np.errstate(all="ignore"):
+            return np.asarray(formula.evaluate(self._known), np.int64)
+
+    def _picks(self, values: Sequence[int], seed: int) -> Any:
+        """Return a value for each run, all about equally often."""
+        return np.array([values[i] for i in _shuffled(len(values), self._runs, seed)])[:, None]
+
+
+@cache
+def _shuffled(count: int, runs: int, seed: int) -> list[int]:
+    rng = random.Random(seed + 1)
+    picks = (rng.sample(range(count), min(count, runs)) * runs)[:runs]
+    return rng.sample(picks, runs)

@@ -1,0 +1,274 @@
+"""The options that change layouts and copies."""
+
+import re
+
+import numpy as np
+import pytest
+
+from benchmarks import gemm, library, movers
+from benchmarks.tilings import PLAIN_TILINGS, Tiling
+from tvm_smem_merge import check, plan
+from tvm_smem_merge.errors import MergeWarning
+from tvm_smem_merge.layout import banks, coalescing, direct
+from tvm_smem_merge.tir.facts import Facts
+
+from .fuzz.tiles import TileTrial
+from .fuzz.trial import REFUSED, Trial
+from .kit import ON, config, kernel, needs, nvcc, source
+
+BANKS, COALESCE, DIRECT = "avoid_bank_conflicts", "coalesce_copies", "direct_copies"
+ALL = {BANKS: True, COALESCE: True, DIRECT: True}
+
+# 64 threads, and 8 rows of 64 floats in A and in X.
+COLUMNS = """
+    a: float32[512]
+    for i in range(8):
+        a[i * 64 + tx] = A[i, tx]
+    for i in range(8):
+        X[i, tx] = a[tx % 8 * 64 + i * 8 + tx // 8]
+"""
+STRIDED = """
+    a: float32[512]
+    for i in range(8):
+        a[tx * 8 + i] = A[tx // 8, tx % 8 * 8 + i]
+    for i in range(8):
+        X[i, tx] = a[i * 64 + flip]
+"""
+PLAIN = """
+    a: float32[256]
+    for v in T.vectorized(4):
+        a[tx * 4 + v] = A[tx // 16, tx % 16 * 4 + v]
+    X[0, tx] = a[flip]
+"""
+
+
+def tuned(body, *switches, dtype="float32"):
+    """Check that the options keep the kernel's meaning, and return its report and its source."""
+    func, given = kernel(body, dtype=dtype), config(**dict.fromkeys(switches, True))
+    a = (np.arange(512).reshape(8, 64) * 7 % 101).astype(dtype)
+    before, after = (check(func, "sm_80", [a, a * 0, 3], each) for each in (ON, given))
+    assert not before.findings and not after.findings
+    assert (before.outputs[1] == after.outputs[1]).all()
+    return plan(func, "sm_80", given).kernels[0], source(func, given)
+
+
+def counts(reported):
+    return {each.name: (each.before, each.after, each.ideal_after) for each in reported.traffic}
+
+
+def is_left_alone(body, switch, dtype="float32"):
+    """Return why."""
+    reported, code = tuned(body, switch, dtype=dtype)
+    assert code == source(kernel(body, dtype=dtype))
+    return "; ".join(change.reason for change in reported.changes if not change.made)
+
+
+def test_the_report_counts_with_the_options_off():
+    # 16 stores of a warp, and 16 loads whose 32 words lie in 4 banks.
+    assert counts(plan(kernel(COLUMNS), "sm_80").kernels[0]) == {
+        "a": (16 + 16 * 8, 144, 32),
+        "A": (64, 64, 64),
+        "X": (64, 64, 64),
+    }
+
+
+def test_a_swizzle_costs_no_bytes():
+    reported, _ = tuned(COLUMNS, BANKS)
+    assert counts(reported)["a"] == (144, 32, 32) and reported.bytes == 2048
+    assert f"{BANKS}, a: swizzled its" in str(plan(kernel(COLUMNS), "sm_80", **{BANKS: True}))
+
+
+def test_a_view_of_another_type_follows_its_buffer():
+    body = f"""{COLUMNS}
+    halves = T.decl_buffer((1024,), "uint16", data=a.data, scope="shared")
+    X[0, tx] = T.Cast("float32", halves[tx * 2 + 129])"""
+    assert tuned(body, BANKS)[0].changes[0].made
+
+
+def test_a_vector_with_a_stride_gets_padding():
+    reported, _ = tuned(
+        """
+        a: float32[512]
+        for i in range(2):
+            a[T.ramp(tx % 4 * 128 + i * 16 + tx // 4, 32, 4)] = A[i, T.ramp(tx % 16 * 4, 1, 4)]
+        X[0, tx] = a[flip * 8]
+        """,
+        BANKS,
+    )
+    assert reported.changes[0].reason.startswith("padded")
+    assert counts(reported)["a"][1] < counts(reported)["a"][0]
+
+
+@pytest.mark.parametrize(
+    ("body", "reason"),
+    [
+        (PLAIN, "no conflicts"),
+        (COLUMNS + '    X[0, tx] = T.call_extern("float32", "atomicAdd", a.data, 0.0)', "pointer"),
+        (COLUMNS + "    X[1, T.ramp(tx // 4 * 4, 1, 4)] = a[T.ramp(n, 1, 4)]", "proved aligned"),
+    ],
+)
+def test_a_layout_is_left_alone(body, reason):
+    func = kernel(body)
+    assert source(func, config(**{BANKS: True})) == source(func)
+    assert reason in plan(func, "sm_80", **{BANKS: True}).kernels[0].changes[0].reason
+
+
+@pytest.mark.parametrize("tiling", PLAIN_TILINGS[1::2], ids=lambda tiling: tiling.name)
+def test_plain_tensor_core_operands_lose_their_conflicts(tiling):
+    size, given = tiling.small_problem(), {**gemm.CONFIG, **config(**ALL)}
+    func, (arguments, expected) = gemm.gemm(tiling, size), gemm.problem(tiling, size)
+    result = check(func, "sm_80", arguments, given)
+    assert not result.findings and (result.outputs[2] == expected).all()
+    (reported,) = plan(func, "sm_80", given).kernels
+    before, after, ideal = counts(reported)["A_shared"]
+    assert before > after == ideal
+    how = "padded each 128 bytes with 16" if tiling.instruction == "wmma" else "swizzled its 16"
+    assert how in " ".join(change.reason for change in reported.changes)
+
+
+def test_padding_costs_neither_the_fit_nor_a_block():
+    def operands(tiling, **options):
+        func = gemm.gemm(tiling, tiling.small_problem())
+        (reported,) = plan(func, "sm_80", gemm.CONFIG, **{BANKS: True}, **options).kernels
+        return reported.bytes, [change.made for change in reported.changes]
+
+    small = Tiling("float16", "wmma", m=64, n=64, k=64, layout="plain", epilogue="direct")
+    assert operands(small, limit_bytes=16384) == (16384, [False, False])
+    # Nine blocks of 17,536 bytes fit an SM. That is room to pad one operand, but not both.
+    assert operands(small) == (16384 + 1008, [False, True])
+
+
+def test_a_strided_copy_is_shared_out_anew():
+    reported, code = tuned(STRIDED, COALESCE)
+    assert counts(reported)["A"] == (512, 64, 64) and counts(reported)["a"] == (144, 32, 32)
+    assert code.count("__syncthreads()") == 1
+
+
+def test_an_unrolled_copy_is_too():
+    reported, _ = tuned(STRIDED.replace("range", "T.unroll"), COALESCE)
+    assert counts(reported)["A"] == (512, 64, 64)
+
+
+def test_a_thread_that_read_its_own_elements_now_waits_for_the_others():
+    body = "a: float32[64]\na[tx] = A[tx % 8, tx // 8]\nX[0, tx] = a[tx] * 2.0"
+    assert "__syncthreads()" not in source(kernel(body))
+    assert tuned(body, COALESCE, BANKS)[1].count("__syncthreads()") == 1
+
+
+def test_curing_strides_makes_no_conflicts():
+    reported, _ = tuned(STRIDED.replace("a[tx * 8 + i] =", "a[i * 64 + tx] ="), COALESCE)
+    assert counts(reported)["A"] == (512, 64, 64) and counts(reported)["a"] == (32, 32, 32)
+
+
+def test_a_strided_copy_out_is_coalesced():
+    body = """
+        a: float32[512]
+        for i in range(8):
+            a[i * 64 + tx] = A[i, tx]
+        for i in range(8):
+            X[tx // 8, tx % 8 * 8 + i] = a[tx * 8 + i]
+    """
+    assert counts(tuned(body, COALESCE)[0])["X"] == (512, 64, 64)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (("a[tx * 8 + i] =", "a[tx * 8 + i // 2 * 2] ="), "only once"),
+        (("* 8 + i]\n", "* 8 + i] + X[0, tx]\n"), "global memory that the kernel writes"),
+    ],
+)
+def test_a_copy_keeps_its_threads(change, reason):
+    func = kernel(STRIDED.replace(*change))
+    assert source(func, config(**{COALESCE: True})) == source(func)
+    assert reason in plan(func, "sm_80", **{COALESCE: True}).kernels[0].changes[0].reason
+
+
+def copies(code):
+    return re.findall(r"ptx_cp_async_legacy_(\w*c[ag]_\d+)_\w+\(\(", code)
+
+
+@pytest.mark.parametrize(
+    ("value", "expected"),
+    [
+        ("A[tx // 16, tx % 16 * 4 + v]", "cg_16"),
+        ("A[tx // 16, tx % 15 * 4 + 2 + v]", "ca_8"),
+        ("T.if_then_else(tx // 16 < n, A[tx // 16, tx % 16 * 4 + v], 0.0)", "pred_cg_16"),
+        ("T.if_then_else(tx // 16 < n, A[tx // 16, tx % 16 * 4 + v], -1.0)", "cg_16"),
+        ('A[T.Cast("int32", A[7, tx // 16]) % 8, tx % 16 * 4 + v]', "cg_16"),
+    ],
+)
+def test_a_copy_bypasses_registers(value, expected):
+    _, code = tuned(PLAIN.replace("A[tx // 16, tx % 16 * 4 + v]", value), DIRECT)
+    assert set(copies(code)) == {expected}
+    assert re.search(r"commit_group\(\);\s+\w+wait_group_0\(\);\s+__syncthreads\(\);", code)
+
+
+def test_a_loop_of_halves_becomes_one_chunk():
+    body = PLAIN.replace("float32", "float16").replace("T.vectorized", "range")
+    assert copies(tuned(body, DIRECT, COALESCE, dtype="float16")[1]) == ["ca_8"]
+
+
+@pytest.mark.parametrize(
+    ("body", "dtype", "reason"),
+    [
+        (PLAIN.replace("+ v]\n    X", "+ v] * 2.0\n    X"), "float32", "converts or computes"),
+        (PLAIN.replace("% 16 * 4 + v]", "% 16 + v * 16]"), "float32", "not contiguous"),
+        ("a: float16[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip]", "float16", "cannot be proved"),
+        (PLAIN.replace("= A[tx // 16", "= X[tx // 16 + 4"), "float32", "may write its source"),
+    ],
+)
+def test_a_copy_stays_ordinary(body, dtype, reason):
+    assert reason in is_left_alone(body, DIRECT, dtype)
+
+
+def test_older_targets_keep_ordinary_copies():
+    func, given = kernel(PLAIN), config(**{DIRECT: True})
+    assert source(func, given, "sm_75") == source(func, ON, "sm_75")
+    assert "no such instruction" in str(plan(func, "sm_75", given))
+
+
+def test_other_back_ends_say_that_nothing_changed():
+    with pytest.warns(MergeWarning, match="only CUDA's banks and sectors are modelled"):
+        assert source(kernel(COLUMNS), config(**ALL), "metal") == source(
+            kernel(COLUMNS), ON, "metal"
+        )
+
+
+@pytest.mark.parametrize("name", library.EXAMPLES)
+def test_tvms_own_kernels_stay_right(name):
+    example = library.EXAMPLES[name]()
+    result = check(example.func, library.TARGET, example.arguments, config(**ALL), example.lockstep)
+    assert not result.findings
+    assert np.allclose(result.outputs[example.output], example.expected, atol=2e-2)
+
+
+@needs("nvcc")
+@pytest.mark.parametrize("func", [movers.transpose(64, 96), movers.gather(50, 16, 256)])
+def test_the_transpose_and_the_gather_reach_the_ideal(func, tmp_path):
+    (reported,) = plan(func, "sm_80", **ALL).kernels
+    moved = [each for each in reported.traffic if each.name != "Ids"]
+    assert all(each.after == each.ideal_after for each in moved)
+    assert any(each.before > each.after for each in moved)
+    assert f"{reported.bytes} bytes smem" in nvcc(source(func, config(**ALL)), tmp_path)
+
+
+@pytest.mark.parametrize("first", range(0, 60, 15))
+@pytest.mark.parametrize("make", [Trial, TileTrial])
+def test_generated_kernels_keep_their_meaning(make, first):
+    faults = [make(seed).fault(**ALL) for seed in range(first, first + 15)]
+    assert set(faults) <= {"", REFUSED} and faults.count(REFUSED) <= 4
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "broken"),
+    [
+        (coalescing, "_is_exposed", lambda *_: False),
+        (direct._Placer, "_passes", lambda *_: True),
+        (banks.Padding, "suits", lambda *_: True),
+        (Facts, "alignment", lambda *_: 64),
+    ],
+)
+def test_generated_kernels_catch_a_broken_proof(owner, name, broken, monkeypatch):
+    monkeypatch.setattr(owner, name, broken)
+    assert any(TileTrial(seed).fault(**ALL) not in ("", REFUSED) for seed in range(200))
