@@ -184,6 +184,84 @@ def test_a_copy_keeps_its_threads(change, reason):
     assert reason in plan(func, "sm_80", **{COALESCE: True}).kernels[0].changes[0].reason
 
 
+def test_two_copies_in_one_loop_are_both_shared_out():
+    second = (
+        "        b[tx * 8 + i] = A[7 - tx // 8, tx % 8 * 8 + i]\n    for i in range(8):\n        X"
+    )
+    body = "    b: float32[512]" + STRIDED.replace("    for i in range(8):\n        X", second)
+    reported, _ = tuned(body.replace("flip]", "flip] + b[i * 64 + tx]"), COALESCE)
+    assert counts(reported)["A"] == (1024, 128, 128)
+
+
+FILLED = """
+    a: float32[512]
+    for i in range(8):
+        a[i * 64 + tx] = A[i, tx]
+    sync()
+"""
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        STRIDED.replace(
+            "        a[tx * 8",
+            '        old = T.bind(T.call_extern("float32", "atomicAdd", X.data, 1.0))\n'
+            "        a[tx * 8",
+        ),
+        STRIDED.replace("A[tx // 8,", "A[tx // 8 + T.cuda.thread_rank() // 64,"),
+        FILLED
+        + """
+    mine = T.decl_buffer((8,), "float32", data=T.address_of(a[tx * 8]), scope="shared")
+    b: float32[8]
+    b[tx % 8] = 1.0
+    for i in range(8):
+        X[tx // 8, tx % 8 * 8 + i] = mine[i] + b[i]""",
+        """
+    a: float32[512]
+    for i in range(2):
+        T.s_tir.cp_async_raw("float32", a.data, tx * 8 + i * 4, A.data, tx * 8 + i * 4, 16)
+    T.ptx.cp.async_.commit_group()
+    sync()
+    T.ptx.cp.async_.wait_group(0)
+    for i in range(8):
+        X[tx // 8, tx % 8 * 8 + i] = a[tx * 8 + i]""",
+    ],
+    ids=["a side effect", "the thread's rank", "a thread's own view", "a late wait"],
+)
+def test_what_is_a_threads_own_stays_with_it(body):
+    func = kernel(body)
+    assert source(func, config(**{COALESCE: True})) == source(func)
+    assert not any(c.made for c in plan(func, "sm_80", **{COALESCE: True}).kernels[0].changes)
+
+
+def test_copies_out_on_different_trips_are_parted():
+    windows = """
+    for k in range(3):
+        if k < n:
+            for i in range(4):
+                X[tx // 8, tx % 8 * 8 + i + k] = a[i * 64 + tx]
+            T.evaluate(T.call_extern("float32", "atomicAdd", A.data, 0.0))
+    """
+    code = source(kernel(FILLED + windows), config(**{COALESCE: True}))
+    assert "__syncthreads()" in code.partition("for (int k")[2]
+
+
+def test_a_condition_may_be_an_integer():
+    assert tuned(COLUMNS + "    if n:\n        X[0, tx] = a[tx]", *ALL)[0].changes[0].made
+
+
+def test_the_source_is_judged_apart_from_the_target():
+    body = """
+        a: float32[256]
+        if tx < 16:
+            for v in T.vectorized(4):
+                a[tx * 4 + v] = A[v, tx * 4]
+        X[0, tx] = a[flip]
+    """
+    assert "not contiguous" in is_left_alone(body, DIRECT)
+
+
 def copies(code):
     return re.findall(r"ptx_cp_async_legacy_(\w*c[ag]_\d+)_\w+\(\(", code)
 

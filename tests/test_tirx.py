@@ -9,7 +9,7 @@ import tvm
 from tvm_smem_merge import check, plan
 from tvm_smem_merge.lowering import as_target
 
-from .kit import ON, needs, nvcc
+from .kit import ON, OPTIONS, needs, nvcc
 
 TWO_PHASES = """
 a = T.alloc_buffer((128,), "float32", scope="shared")
@@ -88,6 +88,18 @@ def test_the_authors_barriers_stay_and_ours_is_added():
     assert (body.count("cta_sync()"), body.count("__syncthreads()")) == (2, 1)
     result = check(func, "sm_90", [a, np.zeros_like(a)], ON)
     assert not result.findings and (result.outputs[1][:2] == a[:2, ::-1]).all()
+
+
+@pytest.mark.parametrize("sync", ["T.cuda.warp_sync()", "X[1, tx] = T.cuda.syncthreads_or(tx > 3)"])
+def test_a_direct_copy_lands_before_any_kind_of_synchronisation(sync):
+    func = kernel(f"""
+a = T.alloc_buffer((128,), "float32", scope="shared")
+a[tx] = A[0, tx]
+{sync}
+X[0, tx] = a[tx ^ 1]
+""")
+    body = source(func, {**ON, OPTIONS: {"direct_copies": True}}).rpartition("__global__")[2]
+    assert "sync" in body.partition("wait_group_0")[2].replace("async", "")
 
 
 def test_tile_copies_are_understood():

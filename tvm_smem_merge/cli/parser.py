@@ -62,8 +62,10 @@ def _kernel_flags() -> argparse.ArgumentParser:
     flags.add_argument("--name", help="which function, module or schedule in FILE to take")
     for option, choices in CHOICES.items():
         flags.add_argument(f"--{option}", choices=choices, help=f"default: {choices[0]}")
-    for option in SWITCHES:
-        flags.add_argument(f"--{option.replace('_', '-')}", action="store_true", default=None)
+    effects = "pad or swizzle buffers", "share strided copies out anew", "copy with cp.async"
+    for option, effect in zip(SWITCHES, effects, strict=True):
+        flag = f"--{option.replace('_', '-')}"
+        flags.add_argument(flag, action="store_true", default=None, help=effect)
     flags.add_argument("--limit-bytes", type=int, metavar="N", help="default: the device's limit")
     _add_pairs(flags, "--pools", "BUFFER=GROUP", "buffers of different groups never share", str)
     _add_pairs(

@@ -33,12 +33,12 @@ class Strided(NamedTuple):
 
 
 class Remap(NamedTuple):
-    """What becomes of one strided copy. With no ``edit``, ``reason`` says why."""
+    """What becomes of one strided copy. With no ``edits``, ``reason`` says why."""
 
     buffers: frozenset[Var]
     reason: str
     path: Path = ()
-    edit: Edit | None = None
+    edits: tuple[tuple[Path, Edit], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -71,17 +71,18 @@ def remaps(study: Study, copies: Sequence[Strided]) -> list[Remap]:
 
 
 def _remap(study: Study, copy: Strided, places: Sequence[_Place]) -> Remap:
-    """Take the outermost statement that holds just the copy, and that can be shared out anew."""
-    accesses = copy.transfer.accesses
+    """Take the outermost statement that holds only copies, and move this one out of it."""
+    own, *_ = accesses = copy.transfer.accesses
     buffers = frozenset(access.buffer for access in accesses if not is_global(access.buffer))
-    store = tree.at(study.stmt, accesses[0].path)
-    reasons = []
-    for place in (each for each in places if tree.is_within(accesses[0].path, each.item.path)):
-        if nests.holds_only(stmt := tree.at(study.stmt, place.item.path), store):
-            nest = nests.nest_of(stmt, place.item.path, *copy, study.facts)
+    paths, reasons = [transfer.accesses[0].path for transfer in study.survey.transfers], []
+    for place in (each for each in places if tree.is_within(own.path, each.item.path)):
+        path = place.item.path
+        stores = [tree.at(study.stmt, each) for each in paths if tree.is_within(each, path)]
+        if nests.holds_only(stmt := tree.at(study.stmt, path), stores):
+            nest = nests.nest_of(stmt, path, *copy, study.facts)
             edit = nest if isinstance(nest, str) else _edit(nest, place, copy.transfer, study.facts)
             if not isinstance(edit, str):
-                return Remap(buffers, "", place.item.path, edit)
+                return Remap(buffers, "", path, ((own.path, lambda _: []), (path, edit)))
             reasons.append(edit)
     return Remap(buffers, next(iter(reasons), "the whole block does not run it, or not by itself"))
 
@@ -97,26 +98,23 @@ def _places(block: Block, outer: _Place | None, convergence: Convergence) -> Ite
 
 
 def _edit(nest: Nest, place: _Place, transfer: Transfer, facts: Facts) -> Edit | str:
-    own, survey = transfer.accesses[0], facts.survey
-    if own.buffer in survey.opaque or not facts.are_disjoint([(own, place.item.path)]):
+    own, survey, item = transfer.accesses[0], facts.survey, place.item
+    if own.buffer in survey.opaque or not facts.are_disjoint([(own, item.path)]):
         return "it cannot be proved to write each element only once"
-    if any(a.buffer.same_as(own.buffer) for a in transfer.accesses[1:]):
-        return "it reads the buffer that it writes"
-    if pinned := next(
-        filter(None, (survey.outline.allocations[i].pinned for i in _used(place))), ""
-    ):
-        return pinned
+    if item.reads & item.writes or sum(1 for a in survey.of(own.buffer) if _holder(a, [item])) > 1:
+        return "its loop uses the same buffer again"
+    used = item.reads | item.writes
+    if any(survey.outline.allocations[i].pinned for i in used):
+        return "a pointer into its buffer escapes"
+    if any(used & each.copies for each in survey.outline.body.items):
+        return "asynchronous copies fill its buffer"
     if is_global(own.buffer) and not _alone_in_writing(own, place, facts):
         return "the kernel may use the same global elements elsewhere"
     if not (numbering := _best_numbering(nest, facts)):
         return "no order of its elements takes much fewer sectors"
     copy, clashes = nests.shared_out(nest, *numbering, facts), _clash_test(own, place, facts)
     before, after = ([tree.barrier()] * _is_exposed(place, step, clashes) for step in (-1, 1))
-    return lambda _: [*before, copy, *after]
-
-
-def _used(place: _Place) -> set[int]:
-    return place.item.reads | place.item.writes
+    return lambda rest: [*[rest] * bool(nests.count_stores(rest)), *before, copy, *after]
 
 
 def _alone_in_writing(own: Access, place: _Place, facts: Facts) -> bool:
@@ -172,43 +170,45 @@ def _digits(addresses: Any) -> list[Digit]:
     return [digit for _, digit in sorted(found)] or [Digit(1, 1)]
 
 
-def _clash_test(own: Access, place: _Place, facts: Facts) -> Callable[[Item], bool]:
-    """Return a test of whether an item must be ordered with the copy, now that threads change."""
+_ClashTest = Callable[[Item, bool], bool]
+"""Given whether it runs on the same trip, must an item be ordered with the copy?"""
+
+
+def _clash_test(own: Access, place: _Place, facts: Facts) -> _ClashTest:
     copy = place.item
 
-    def clashes(item: Item) -> bool:
-        if item is copy or item.writes & copy.reads or item.reads & copy.writes:
+    def clashes(item: Item, same_trip: bool) -> bool:
+        if item.writes & copy.reads or item.reads & copy.writes:
             return True
-        if not item.writes & copy.writes:
-            return False
         theirs = [(a, item.path) for a in facts.survey.of(own.buffer) if _holder(a, [item])]
-        is_plain = item in place.block.items and item.is_one_access and not item.copies
-        is_known = is_plain and own.buffer not in facts.survey.obstacles
-        return not (is_known and theirs and facts.are_disjoint([(own, copy.path), *theirs]))
+        if own.buffer in facts.survey.obstacles:  # then not every write is listed
+            return bool(item.writes & copy.writes)
+        is_beside = same_trip and item in place.block.items and item.is_one_access
+        return bool(theirs) and not (is_beside and facts.are_disjoint([(own, copy.path), *theirs]))
 
     return clashes
 
 
-def _is_exposed(place: _Place | None, step: int, clashes: Callable[[Item], bool]) -> bool:
+def _is_exposed(place: _Place | None, step: int, clashes: _ClashTest) -> bool:
     """Return whether a path from the copy, forward or back, may meet a clash before a barrier."""
 
-    def meets(items: Sequence[Item]) -> bool | None:
+    def meets(items: Sequence[Item], same_trip: bool) -> bool | None:
         for item in items:
             if isinstance(item.event, model.Barrier):
                 return False
-            if item.jumps or clashes(item):
+            if item.jumps or clashes(item, same_trip):
                 return True
         return None
 
     while place:
         items, owner = place.block.items, place.outer and place.outer.item
         beyond = items[place.position + 1 :] if step > 0 else items[: place.position][::-1]
-        if (verdict := meets(beyond)) is not None:
+        if (verdict := meets(beyond, same_trip=True)) is not None:
             return verdict
         if owner and owner.touches:
             return True
         # Round a loop, the path comes to the copy itself at the latest.
-        if isinstance(owner, Repeat) and (place.block.has_jumps or meets(items[::step])):
+        if isinstance(owner, Repeat) and (place.block.has_jumps or meets(items[::step], False)):
             return True
         place = place.outer
     return False

@@ -1,6 +1,6 @@
 """Turns copies from global to shared memory into ones that bypass registers.
 
-Each is waited for before its thread next uses the buffer or meets a barrier. To every thread it
+Each is waited for before its thread next uses the buffer or may synchronise. To every thread it
 then looks just as the ordinary copy did, so the kernel's own barriers are enough.
 """
 
@@ -69,8 +69,14 @@ class _Placer:
     def place(self, block: Block) -> None:
         in_flight: dict[int, list[tuple[Access, Path]]] = {}
         wait = self.instruction.wait()
+        effects, last = self.facts.survey.effects, block.path
         for item in block.items:
-            is_plain = item.only_accesses and not item.jumps and not item.partial_sync
+            # A call may synchronise, as within a warp, although it has no item of its own.
+            if in_flight and any(last < path < item.path for path in effects):
+                self.result.edits.append((last, lambda stmt: [stmt, *wait]))
+                in_flight = {}
+            last, has_effects = item.path, any(is_within(path, item.path) for path in effects)
+            is_plain = item.only_accesses and not item.jumps and not has_effects
             if in_flight and not (is_plain and self._passes(item, in_flight)):
                 self.result.edits.append((item.path, lambda stmt: [*wait, stmt]))
                 in_flight = {}
@@ -83,7 +89,7 @@ class _Placer:
                 if self._converts(writes) or buffer in in_flight:
                     in_flight.setdefault(buffer, []).extend(writes)
         if in_flight:
-            self.result.edits.append((block.items[-1].path, lambda stmt: [stmt, *wait]))
+            self.result.edits.append((last, lambda stmt: [stmt, *wait]))
 
     def _writes(self, item: Item, buffer: int) -> list[tuple[Access, Path]]:
         accesses = self.facts.survey.of(self.buffers[buffer])

@@ -68,7 +68,8 @@ def tune(given: Study, device: Device, options: Options, fixed: Collection[int])
 def with_strided_copies_rolled(study: Study, device: Device, options: Options) -> Stmt:
     """For a kernel that is yet to be unrolled. An unrolled copy could not be shared out anew."""
     _, remaps = _coalesced(study, device, options, fixed=())
-    return tree.edited(study.stmt, [(remap.path, kept_rolled) for remap in remaps if remap.edit])
+    paths = dict.fromkeys(remap.path for remap in remaps if remap.edits)
+    return tree.edited(study.stmt, [(path, kept_rolled) for path in paths])
 
 
 def _coalesced(
@@ -90,19 +91,19 @@ def _coalesced(
         strided = [each for each in strided if each.transfer.accesses[0].path not in widened]
     remaps = coalescing.remaps(old, strided)
     while True:
-        new = old.of(tree.edited(old.stmt, [(r.path, r.edit) for r in remaps if r.edit]))
+        new = old.of(tree.edited(old.stmt, [edit for r in remaps for edit in r.edits]))
         if not (harmed := set(filter(is_harmed, _remapped(remaps)))):
             return new, remaps
         reason = "it would make bank conflicts that no layout cures"
-        remaps = [Remap(r.buffers, reason) if r.edit and r.buffers & harmed else r for r in remaps]
+        remaps = [Remap(r.buffers, reason) if r.edits and r.buffers & harmed else r for r in remaps]
 
 
 def _remapped(remaps: list[Remap]) -> set[Var]:
-    return {buffer for remap in remaps if remap.edit for buffer in remap.buffers}
+    return {buffer for remap in remaps if remap.edits for buffer in remap.buffers}
 
 
 def _remap_notes(study: Study, remaps: list[Remap]) -> Iterator[Note]:
     for remap in remaps:
         reason = remap.reason or "neighbouring threads now take neighbouring addresses"
         for position in sorted(study.positions[buffer] for buffer in remap.buffers):
-            yield Note(COALESCE, position, bool(remap.edit), reason)
+            yield Note(COALESCE, position, bool(remap.edits), reason)

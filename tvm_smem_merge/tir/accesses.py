@@ -78,6 +78,8 @@ class Survey:
     obstacles: dict[Var, str] = field(default_factory=dict)
     changing: set[Var] = field(default_factory=set)
     opaque: set[Var] = field(default_factory=set)
+    effects: list[Path] = field(default_factory=list)
+    """The statements with a call that might order one thread's accesses with another's."""
     has_async_copies: bool = False
 
     def root(self, buffer: Var) -> Var:
@@ -170,7 +172,7 @@ class _Walker:
                 self._value(stmt.data)
             case tirx.IfThenElse():
                 self.visit(stmt.condition)
-                guards = stmt.condition, tirx.Not(stmt.condition)
+                guards = _either_way(stmt.condition)
                 for position, arm in enumerate(tree.children(stmt)):
                     with self._inside(guards=guards[position]):
                         self.statement(arm, (*path, position))
@@ -217,11 +219,13 @@ class _Walker:
     def call(self, call: Expr, _: Any) -> None:
         name, args = intrinsics.name_of(call), tree.listed(call.args)
         self.survey.has_async_copies |= "cp_async" in name
+        if not intrinsics.is_function(call):
+            self.survey.effects.append(self.path)
         if name == "tirx.address_of" and isinstance(args[0], ir.TensorLoad):
             self._obstruct(args[0].source, "a pointer into it is kept")
         elif name == "prim.if_then_else":
             self.visit(args[0])
-            for guard, arm in zip((args[0], tirx.Not(args[0])), args[1:], strict=True):
+            for guard, arm in zip(_either_way(args[0]), args[1:], strict=True):
                 with self._inside(guards=guard):
                     self._value(arm)
             return
@@ -289,6 +293,12 @@ def _counts_lanes(buffer: Var, use: intrinsics.Use, args: list[Expr]) -> bool:
     return buffer.ty.dtype.dtype.lanes > 1 and not all(tree.is_constant(c, 0) for c in counts)
 
 
+def _either_way(condition: Expr) -> tuple[Expr, Expr]:
+    """A condition may be an integer."""
+    holds = condition if condition.ty.dtype == "bool" else tirx.Cast("bool", condition)
+    return holds, tirx.Not(holds)
+
+
 def _as_one_store(stmt: Stmt) -> Stmt:
     """An ``if`` whose arms store to one element is a store of one value or the other."""
     if type(stmt) is not tirx.IfThenElse:
@@ -298,5 +308,5 @@ def _as_one_store(stmt: Stmt) -> Stmt:
         return stmt
     if not tvm_ffi.structural_equal(a.indices, b.indices):
         return stmt
-    value = tirx.if_then_else(stmt.condition, a.value, b.value)
+    value = tirx.if_then_else(_either_way(stmt.condition)[0], a.value, b.value)
     return tirx.BufferStore(a.buffer, value, a.indices)

@@ -10,6 +10,7 @@ from tvm import ir, tirx
 from . import intrinsics, tree
 from .accesses import Transfer, is_global
 from .facts import Facts
+from .touches import whole_bytes
 from .tree import Expr, Path, Stmt
 
 
@@ -38,18 +39,20 @@ def chunk_of(transfer: Transfer, facts: Facts, sizes: Collection[int]) -> Chunk 
     root = facts.survey.root(load.source)
     if root in facts.survey.changing:
         return "the kernel may write its source"
-    far = next((a for a in transfer.accesses if a.index.same_as(_base(load.indices[0]))), None)
-    if far is None or far.rows > 1 or own.rows > 1 or far.width != own.width:
+    index, unit = load.indices[0], whole_bytes(load.source.ty.dtype.dtype)
+    if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1):
+        index = index.base
+    if index.ty.dtype.lanes > 1 or own.rows > 1 or not unit:
         return "its elements are not contiguous"
-    path, width, indices = own.path, own.width, [own.index, far.index]
+    path, width, indices = own.path, own.width, [own.index, index]
     fallback = tirx.BufferStore(store.buffer, filler, store.indices) if filler is not None else None
-    if width < min(sizes) and (loop := _contiguous_loop(transfer, far.index, wanted, facts)):
+    if width < min(sizes) and (loop := _contiguous_loop(transfer, index, wanted, facts)):
         path, width = loop[0], width * loop[1].extent.value
         first = {loop[1].loop_var: loop[1].min}
         indices = [tree.substituted(facts.inlined(index), first) for index in indices]
         wanted = wanted if wanted is None else facts.inlined(wanted)
         fallback = fallback and tree.with_children(loop[1], [facts.inlined(fallback)])
-    alignments = (facts.alignment(i) * a.unit for i, a in zip(indices, (own, far), strict=True))
+    alignments = facts.alignment(indices[0]) * own.unit, facts.alignment(indices[1]) * unit
     fits = min(root.ty.data_alignment, width & -width, *alignments)
     if not (size := max((each for each in sizes if each <= fits), default=0)):
         return f"aligned chunks of {' or '.join(map(str, sizes))} bytes cannot be proved"
@@ -69,15 +72,11 @@ def _arms(value: Expr) -> tuple[Expr | None, Expr, Expr | None]:
         condition, yes, no = value.args
     else:
         return None, value, None
-    if condition.ty.dtype.lanes > 1 or not intrinsics.is_pure(value):
+    if condition.ty.dtype != "bool" or not intrinsics.is_pure(value):
         return None, value, None
     return (
         (condition, yes, no) if isinstance(yes, ir.TensorLoad) else (tirx.Not(condition), no, yes)
     )
-
-
-def _base(index: Expr) -> Expr:
-    return index.base if isinstance(index, tirx.Ramp) else index
 
 
 def _is_zero(value: Expr) -> bool:
@@ -91,14 +90,14 @@ def _contiguous_loop(
     """Return the loop around the store, if its trips copy one element after another."""
     own = transfer.accesses[0]
     path, loop = own.scope.loops[-1] if own.scope.loops else ((), None)
-    if not isinstance(loop, tirx.For) or not facts.axes(own, path):
+    if not isinstance(loop, tirx.For) or not facts.axes(own, path) or own.width != own.unit:
         return None
     *binds, _ = tree.children(loop.body) if isinstance(loop.body, tirx.SeqStmt) else [loop.body]
     if len(own.path) != len(path) + 1 + bool(binds) or (binds and own.path[-1] != len(binds)):
         return None
     if not all(isinstance(b, tirx.Bind) and facts.is_timeless(b.value) for b in binds):
         return None
-    step, first = loop.loop_var * (own.width // own.unit), {loop.loop_var: loop.min}
+    step, first = loop.loop_var, {loop.loop_var: loop.min}
     for index in map(facts.inlined, (own.index, source)):
         if facts.constant(index - tree.substituted(index, first) - step) != 0:
             return None

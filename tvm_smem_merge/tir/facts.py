@@ -50,12 +50,10 @@ class Facts:
     def is_timeless(self, expr: Expr, but_for_shared: bool = False) -> bool:
         """Return whether ``expr`` loads only from global buffers that the kernel never writes."""
         survey = self.survey
+        shared = {each.buffer for each in survey.outline.allocations if but_for_shared}
         roots = (survey.root(load.source) for load in tree.found(expr, ir.TensorLoad))
         return intrinsics.is_pure(expr) and all(
-            root not in survey.changing
-            if is_global(root)
-            else but_for_shared and tree.is_shared(root)
-            for root in roots
+            root not in survey.changing if is_global(root) else root in shared for root in roots
         )
 
     def simplified(self, expr: Expr) -> Expr:

@@ -117,10 +117,16 @@ def name_of(call: Expr) -> str:
     return call.op.name if isinstance(call.op, ir.Op) else ""
 
 
-def is_pure(expr: Expr) -> bool:
-    """Return whether the only thing in ``expr`` that may vary between evaluations is a load."""
-    kinds = (name_of(c) and c.op.get_attr("TCallEffectKind") for c in found(expr, ir.Call))
-    return all(kind in _PURE_EFFECTS for kind in kinds)
+def is_pure(node: Expr) -> bool:
+    """Return whether each call in ``node`` depends on its arguments alone, and does nothing."""
+    return all(map(is_function, found(node, ir.Call)))
+
+
+def is_function(call: Expr) -> bool:
+    """TVM also calls pure a device's own intrinsics, such as one that gives the thread's rank."""
+    name = name_of(call)
+    is_portable = name.count(".") == 1 and not re.search("extern|intrin|warp", name)
+    return is_portable and call.op.get_attr("TCallEffectKind") in _PURE_EFFECTS
 
 
 def use_of(name: str, args: Sequence[Expr], element: int, result_is_used: bool) -> Use:

@@ -13,6 +13,7 @@ from tvm import ir, tirx
 from . import tree
 from .accesses import Access, Transfer
 from .facts import Axis, Facts
+from .intrinsics import is_pure
 from .tree import Expr, Path, Stmt, Var
 from .vectors import lane
 
@@ -41,16 +42,21 @@ class Digit(NamedTuple):
     radix: int
 
 
-def holds_only(stmt: Stmt, store: Stmt) -> bool:
-    """``store`` is within ``stmt``. It may be an ``if`` with a store in each arm."""
+def holds_only(stmt: Stmt, stores: Sequence[Stmt]) -> bool:
+    """``stores`` are within ``stmt``. Each may be an ``if`` with a store in both arms."""
     parts = tree.found(stmt, tirx.Stmt)
     plain = tirx.For, tirx.SeqStmt, tirx.Bind, tirx.IfThenElse, tirx.AttrStmt, tirx.BufferStore
     attributes = (part.attr_key for part in parts if isinstance(part, tirx.AttrStmt))
     return (
         all(isinstance(part, plain) for part in parts)
         and all("unroll" in name for name in attributes)
-        and len(tree.found(stmt, tirx.BufferStore)) == len(tree.found(store, tirx.BufferStore))
+        and count_stores(stmt) == sum(map(count_stores, stores))
+        and is_pure(stmt)
     )
+
+
+def count_stores(stmt: Stmt) -> int:
+    return len(tree.found(stmt, tirx.BufferStore))
 
 
 def may_be_unrolled(kernel: Stmt) -> bool:
