@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import tvm
+from tvm import relax, te
 
 from tvm_smem_merge.cli import main
 
@@ -69,6 +70,32 @@ def test_a_printed_module(run):
     assert run("plan", tvm.IRModule({"main": kernel(TWO_PHASES)}).script())[1].startswith(SUMMARY)
 
 
+@pytest.mark.parametrize("command", ["plan", "check"])
+def test_a_printed_function_of_symbolic_shape(run, command):
+    a = te.placeholder((te.var("n", "int64"), 64), name="a")
+    sch = tvm.s_tir.Schedule(te.create_prim_func([a, te.compute(a.shape, lambda i, j: a[i, j])]))
+    assert "no loop is bound to threads" in "".join(run(command, sch.mod["main"].script())[1:])
+    rows, columns = sch.get_loops("compute")
+    sch.bind(rows, "blockIdx.x")
+    sch.bind(columns, "threadIdx.x")
+    status, out, _ = run(command, sch.mod["main"].script())
+    assert status == 0 and out.startswith(("main_kernel", "ok"))
+
+
+def test_check_says_that_it_takes_no_model(run):
+    builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((4,), "float32"))
+    with builder.function("main", [x]):
+        builder.emit_func_output(x)
+    status, _, err = run("check", builder.get().script())
+    assert status == 2 and "not a Relax model" in err
+
+
+def test_an_error_inside_a_pass_comes_without_the_kernel(run):
+    unbounded = 'a: float32[T.Cast("int32", A[0, 0])] dyn\na[tx] = 1\nX[0, tx] = a[flip]'
+    status, _, err = run("plan", IMPORTS + script(unbounded))
+    assert status == 2 and err.endswith("is not known when its kernel is launched\n")
+
+
 def test_json_svg_and_options(run, tmp_path):
     flags = "--json", "--svg", str(tmp_path / "map.svg"), "--scope", "dynamic", "--pools", "a=own"
     status, out, _ = run("plan", TYPED, *flags)
@@ -110,7 +137,7 @@ def test_check_takes_scalars(run):
         (TYPED, ["--target", "sm_8"], "unknown target 'sm_8'"),
         (TYPED, ["--name", "mian"], "Did you mean 'main'?"),
         (TYPED, ["--limit-bytes", "0"], "must be positive"),
-        (TYPED, ["--config", "tirx.nothing=1"], "tirx.nothing"),
+        (TYPED, ["--config", "tir.use_async_copy=1"], "Did you mean 'tirx.use_async_copy'?"),
     ],
 )
 def test_bad_input_gets_one_line(run, command, content, flags, cause):

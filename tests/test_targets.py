@@ -48,7 +48,17 @@ VIEW_INSIDE = """
     sync()
     X[0, tx] = T.reinterpret("float32", upper[flip]) + b[flip]
 """
-AWKWARD = [TRIPLES, STRIDED, VIEW_INSIDE, MIXED_SCOPES, SAMPLES["bool and a word"][0]]
+CONSTANTS = """
+    a: float32[64]
+    b: int32[128]
+    a[tx] = A[0, tx]
+    X[0, tx] = a[flip]
+    b[tx] = 0
+    b[tx + 64] = -1
+    X[1, tx] = T.Cast("float32", b[flip * 2] + 5)
+"""
+BORROWED = [SAMPLES[name][0] for name in ("bool and a word", "int4 viewed as words")]
+AWKWARD = [TRIPLES, STRIDED, VIEW_INSIDE, MIXED_SCOPES, CONSTANTS, *BORROWED]
 
 
 def expected(func):
@@ -119,6 +129,33 @@ def test_rocm_keeps_volatile_accesses_whole(rocm, example):
     assert "load volatile" in llvm and "ds_read_u8" not in assembly
 
 
+@needs("readelf")
+@pytest.mark.parametrize("dtype", ["int8", "int32", "int64", "uint64"])
+@pytest.mark.parametrize("index", ["tx * 4", "T.ramp(tx * 4, 1, 4)", "T.ramp(tx * 4, 2, 2)"])
+def test_rocm_stores_zeros(dtype, index, rocm):
+    zero = f"T.Broadcast(T.{dtype}(0), {index[-2]})" if "ramp" in index else "0"
+    func = kernel(f"a: {dtype}[256]\na[{index}] = {zero}\nX[0, tx] = a[flip * 4]")
+    assert "ds_write" in rocm(func)[1]
+    result = check(func, "gfx90a", [A, A, 2], ON)
+    assert not result.findings and not result.outputs[1][0].any()
+
+
+@needs("readelf")
+def test_rocm_pools_nibbles_by_the_word_and_else_says_that_it_did_not(rocm):
+    whole = """
+        a: int4[512]
+        b: float32[64]
+        a[T.ramp(tx * 8, 1, 8)] = T.reinterpret("int4x8", T.Cast("int32", A[0, tx]))
+        X[0, tx] = T.Cast("float32", T.reinterpret("int32", a[T.ramp(flip * 8, 1, 8)]))
+        b[tx] = A[1, tx]
+        X[1, tx] = b[flip]
+    """
+    assert rocm(kernel(whole))[0] == 256
+    single = 'a: int4[64]\na[tx] = T.Cast("int4", A[0, tx])\nX[0, tx] = T.Cast("float32", a[flip])'
+    with pytest.warns(MergeWarning, match="'main' is not merged on gfx90a, as an access to 'a'"):
+        assert "ds_write" in rocm(kernel(single))[1]
+
+
 def test_rocm_limits_follow_the_chip():
     limits = [plan(kernel(TWO_PHASES), chip).kernels[0].limit for chip in ("gfx942", "gfx950")]
     assert limits == [64 * 1024, 160 * 1024]
@@ -141,6 +178,11 @@ def test_metal_has_one_aligned_pool(name, example):
     assert re.findall(r"threadgroup (\w+) (\w+)\[(\d+)\];", code) == [pool]
     casts = re.findall(r"\(\(([\w ]+)\*\)\(?&?\(*buf_shmem", code)
     assert casts and all("threadgroup" in cast for cast in casts)
+
+
+def test_metal_names_no_type_that_it_lacks():
+    code = source(kernel(SAMPLES["int4 viewed as words"][0]), ON, "metal")
+    assert "threadgroup uint4 buf_shmem[16];" in code and "threadgroup uchar* nibbles" in code
 
 
 def test_metal_gets_its_barriers_and_its_limit():
@@ -170,9 +212,16 @@ def test_wgsl_gives_the_right_values(body):
 def test_on_webgpu_words_share_and_halves_lie_apart():
     func = kernel(TWO_PHASES + "    c: float16[64]\n    c[tx] = 1\n    X[2, tx] = c[flip]")
     code = source(func, ON, "webgpu")
-    assert re.findall(r"var<workgroup> \w+ : (.*);", code) == ["array<f32, 64>", "array<f16, 64>"]
+    assert re.findall(r"var<workgroup> \w+ : (.*);", code) == ["array<u32, 64>", "array<f16, 64>"]
     assert "bitcast<i32>(" in code
     assert "each element type in an array of its own" in str(plan(func, "webgpu"))
+
+
+@pytest.mark.parametrize("body", [CONSTANTS, VIEW_INSIDE + "    upper[tx] = -1"])
+def test_wgsl_casts_no_constant_to_a_float(body):
+    """wgpu allows it, but the language does not where the float is a NaN."""
+    code = source(kernel(body), ON, "webgpu")
+    assert "-1i" in code and "bitcast<f32>(-1i)" not in code
 
 
 def test_on_webgpu_no_barrier_rests_on_a_promise():

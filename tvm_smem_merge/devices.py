@@ -42,7 +42,8 @@ class Backend:
     words, or by indexing an array of like elements, of which the pool may then have several.
     One that declares no alignment gets a pool of vectors, at most ``widest_word`` bytes each.
     One that ``pads_triples`` gives a vector of three the room of four. One that
-    ``proves_uniformity`` refuses a barrier that rests on ``tvm_thread_invariant`` alone.
+    ``proves_uniformity`` refuses a barrier that rests on ``tvm_thread_invariant`` alone. One that
+    ``lacks_nibbles`` cannot declare a pointer to a 4-bit type.
     """
 
     dynamic: Literal["as-declared", "if-needed", "never"]
@@ -50,6 +51,7 @@ class Backend:
     widest_word: int = 1
     pads_triples: bool = False
     proves_uniformity: bool = False
+    lacks_nibbles: bool = False
 
 
 @dataclass(frozen=True)
@@ -72,8 +74,8 @@ BACKENDS = {
     # LLVM splits a volatile vector of bytes, so the words are as wide as the buffers allow.
     "rocm": Backend("if-needed", "words", widest_word=4),
     # TVM turns a dynamic buffer into a private array.
-    "opencl": Backend("never", widest_word=64, pads_triples=True),
-    "metal": Backend("never", widest_word=16),
+    "opencl": Backend("never", widest_word=64, pads_triples=True, lacks_nibbles=True),
+    "metal": Backend("never", widest_word=16, lacks_nibbles=True),
     # WGSL has no pointer casts, and a store of part of a word would race.
     "webgpu": Backend("never", "elements", proves_uniformity=True),
 }

@@ -13,6 +13,10 @@ class CheckError(RuntimeError):
     """``check`` can give no verdict: it met something that it does not model, or ran too long."""
 
 
+class CannotPool(ValueError):
+    """The back end cannot reach a buffer through a pool, so its function is left unmerged."""
+
+
 class MergeWarning(UserWarning):
     """A kernel was built, but not as the options asked."""
 

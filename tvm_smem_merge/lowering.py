@@ -36,6 +36,8 @@ def as_module(mod: Any) -> Any:
 
 def entry_name(mod: Any) -> str:
     """Return the name of the function that a caller of the module means."""
+    if is_model(mod):
+        raise ValueError("check runs one PrimFunc, not a Relax model: give it a scheduled function")
     names = [var.name_hint for var, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)]
     if "main" not in names and len(names) != 1:
         raise ValueError(f"expected one PrimFunc, or one named main, but found {sorted(names)}")

@@ -19,9 +19,9 @@ from .tir.indexing import with_indices
 from .tir.outline import Outline
 from .tir.pool import Pool, array_kind, lay_out, lay_out_by_kind
 from .tir.read import Reading, read
+from .tir.retype import all_static, nibbles_as_bytes
 from .tir.rewrite import with_pointers
 from .tir.scan import scan
-from .tir.scopes import all_static
 from .tir.sizes import is_symbolic
 from .tir.tree import Stmt
 
@@ -61,9 +61,11 @@ class Outcome:
     def rewritten(self) -> Stmt:
         if not self.reading.kernel.buffers:
             return self.tuned
-        has_pointers = self.budget.device.backend.access == "pointers"
-        rewrite = with_pointers if has_pointers else with_indices
-        return rewrite(self.tuned, self.reading, self.plan, self.pool)
+        backend = self.budget.device.backend
+        rewrite = with_pointers if backend.access == "pointers" else with_indices
+        kernel = rewrite(self.tuned, self.reading, self.plan, self.pool)
+        buffers = (each.buffer for each in self.reading.outline.allocations)
+        return nibbles_as_bytes(kernel, buffers) if backend.lacks_nibbles else kernel
 
 
 def merge_kernel(

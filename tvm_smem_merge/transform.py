@@ -15,7 +15,7 @@ from tvm import tirx
 
 from . import devices
 from .devices import Device
-from .errors import SharedMemoryLimitError, nearest, warn
+from .errors import CannotPool, SharedMemoryLimitError, nearest, warn
 from .merge import Outcome, before_unrolling, merge_kernel
 from .options import Options
 from .plugin import require_supported_tvm
@@ -33,8 +33,9 @@ _MERGED = "tir.shared_memory_merged"
 _log = logging.getLogger(__package__)
 _collected: ContextVar[list[Outcome] | None] = ContextVar("collected", default=None)
 
-# So that the error keeps its class on the way through TVM's pass manager.
-tvm_ffi.register_error(SharedMemoryLimitError.__name__, SharedMemoryLimitError)
+# So that these keep their class on the way through TVM's pass manager and visitors.
+for _error in (SharedMemoryLimitError, CannotPool):
+    tvm_ffi.register_error(_error.__name__, _error)
 
 
 def MergeSharedMemory(**options: Any) -> Pass:
@@ -47,8 +48,11 @@ def MergeSharedMemory(**options: Any) -> Pass:
 
 
 def merge_pass(options: Mapping[str, Any], stock: Pass | None = None) -> Pass:
-    """``stock`` is run on the functions whose target we do not serve."""
+    """``stock`` is run on the functions that we cannot merge, such as those of other targets."""
     parsed = Options.parse(options)
+
+    def left_to_tvm(var: Any, func: PrimFunc) -> PrimFunc:
+        return stock(tvm.IRModule({var: func}))[var] if stock else func
 
     def merge_module(mod: Any, _: Any) -> Any:
         functions = sorted(mod.functions.items(), key=lambda pair: pair[0].name_hint)
@@ -57,9 +61,14 @@ def merge_pass(options: Mapping[str, Any], stock: Pass | None = None) -> Pass:
             if not isinstance(func, tirx.PrimFunc) or _MERGED in func.attrs:
                 continue
             if device := _device_of(func):
-                func = _merge_function(var.name_hint, func, device, parsed, outcomes)
+                try:
+                    func, kernels = _merge_function(var.name_hint, func, device, parsed)
+                    outcomes += kernels
+                except CannotPool as reason:
+                    warn(f"{var.name_hint!r} is not merged on {device.name}, as {reason}")
+                    func = left_to_tvm(var, func)
             else:
-                func = stock(tvm.IRModule({var: func}))[var] if stock else func
+                func = left_to_tvm(var, func)
                 unserved |= {t.kind.name for t in [_target_of(func)] if "cpu" not in t.keys}
             merged[var] = func.with_attr(_MERGED, True)
         for kind in sorted(unserved):
@@ -121,18 +130,18 @@ def _device_of(func: PrimFunc) -> Device | None:
 
 
 def _merge_function(
-    name: str, func: PrimFunc, device: Device, options: Options, outcomes: list[Outcome]
-) -> PrimFunc:
-    prefix, first = f"{func.attrs.get('global_symbol', name)}_kernel", len(outcomes)
+    name: str, func: PrimFunc, device: Device, options: Options
+) -> tuple[PrimFunc, list[Outcome]]:
+    prefix, outcomes = f"{func.attrs.get('global_symbol', name)}_kernel", list[Outcome]()
     aliases = cache(partial(aliases_in, func))
 
     def merge(kernel: tree.Stmt) -> tree.Stmt:
-        number = len(outcomes) - first
+        number = len(outcomes)
         name = f"{prefix}_{number}" if number else prefix  # as SplitHostDevice will name it
         outcomes.append(merge_kernel(name, kernel, aliases, device, options))
         return outcomes[-1].rewritten()
 
-    return tree.map_kernels(func, merge)
+    return tree.map_kernels(func, merge), outcomes
 
 
 def _check_pool_names(options: Options, outcomes: list[Outcome]) -> None:

@@ -24,7 +24,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print(error)
             return FAULT
         except Exception as error:  # TVM refuses a bad kernel with errors of any class
-            _complain("error", error)
+            _complain("error", str(error).partition("Error in pass:")[0])  # then TVM prints the IR
             return BAD_INPUT
 
 

@@ -10,9 +10,11 @@ import numpy as np
 import tvm
 
 from .. import demo as example
+from ..errors import nearest
 from ..lowering import as_module, as_target, entry_name
 from ..options import Options
 from ..plugin import FLAG, OPTIONS, STOCK_FLAG
+from ..report.report import NO_KERNELS
 from ..report.report import plan as make_report
 from ..simulate.check import check as run_check
 from .inputs import seeded_arguments
@@ -27,10 +29,10 @@ def demo(_: Namespace) -> bool:
 
 
 def plan(args: Namespace) -> bool:
-    target, options = _target(args), _options(args)
+    target, options, config = _target(args), _options(args), _config(args)
     if args.svg and args.svg.exists() and args.file.exists() and args.svg.samefile(args.file):
         raise ValueError(f"--svg would overwrite {args.file}")
-    report = make_report(load(args.file, args.name), target, dict(args.config), **options)
+    report = make_report(load(args.file, args.name), target, config, **options)
     if args.svg:
         try:
             args.svg.write_text(report.to_svg(), encoding="utf-8")
@@ -41,13 +43,13 @@ def plan(args: Namespace) -> bool:
 
 
 def check(args: Namespace) -> bool:
-    target, options, config = _target(args), _options(args), dict(args.config)
+    target, options, config = _target(args), _options(args), _config(args)
     mod = as_module(load(args.file, args.name))
     func = mod[entry_name(mod)]
     arguments = seeded_arguments(func, args.seed, dict(args.set))
     kernels = make_report(mod, target, config).kernels
     if not kernels:
-        raise ValueError(f"{args.file} has no GPU kernel for this target")
+        raise ValueError(f"{args.file} has {NO_KERNELS}")
 
     def run(switches: dict[str, Any]) -> Any:
         return run_check(mod, target, arguments, config | switches, args.lockstep)
@@ -83,6 +85,14 @@ def _target(args: Namespace) -> Any:
             f"unknown target {args.target!r}: give an architecture such as sm_80 or gfx90a, "
             "a kind such as opencl, or a target as JSON"
         ) from error
+
+
+def _config(args: Namespace) -> dict[str, Any]:
+    valid = [*tvm.transform.PassContext.list_configs()]
+    for key, _ in args.config:
+        if key not in valid:
+            raise ValueError(f"--config has no key {key!r}. Did you mean {nearest(key, valid)!r}?")
+    return dict(args.config)
 
 
 def _options(args: Namespace) -> dict[str, Any]:

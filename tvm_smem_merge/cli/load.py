@@ -1,6 +1,7 @@
 """Executes a file of TVMScript, and picks what it defines."""
 
 from __future__ import annotations
+import __future__
 
 import linecache
 import re
@@ -24,7 +25,9 @@ _COMMENTED_IMPORT = re.compile(
 
 
 def load(path: Path, name: str | None) -> Any:
-    namespace = _execute(path, _COMMENTED_IMPORT.sub("", _read(path)))
+    source, is_printed = _COMMENTED_IMPORT.subn("", _read(path))
+    # Printed annotations use symbolic sizes in ways that only TVM's parser can evaluate.
+    namespace = _execute(path, source, __future__.annotations.compiler_flag if is_printed else 0)
     wholes = {
         k: v for k, v in namespace.items() if isinstance(v, tvm.IRModule | tvm.s_tir.Schedule)
     }
@@ -70,7 +73,7 @@ def _read(path: Path) -> str:
     return source
 
 
-def _execute(path: Path, source: str) -> dict[str, Any]:
+def _execute(path: Path, source: str, flags: int) -> dict[str, Any]:
     """TVMScript is parsed from its source, which it finds through linecache and sys.modules."""
     module, file = ModuleType("tvm_smem_merge_script"), str(path.resolve())
     module.__file__ = file
@@ -79,7 +82,7 @@ def _execute(path: Path, source: str) -> dict[str, Any]:
     sys.path.insert(0, str(path.parent))  # as when Python runs it, it may import its neighbours
     try:
         with redirect_stdout(sys.stderr):  # what it prints must not mix with a report
-            exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+            exec(compile(source, file, "exec", flags, dont_inherit=True), vars(module))
     except SyntaxError as error:
         raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from error
     except (Exception, SystemExit) as error:

@@ -16,6 +16,7 @@ from .records import BarrierReport, BufferReport, Change, KernelReport, Separati
 
 FORMAT = "tvm-smem-merge-report"
 FORMAT_VERSION = 1
+NO_KERNELS = "no kernel to merge: no loop is bound to threads, or the target is not supported"
 
 
 def plan(mod: Any, target: Any, config: Mapping[str, Any] | None = None, **options: Any) -> Report:
@@ -39,7 +40,7 @@ class Report:
     kernels: tuple[KernelReport, ...]
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(text.kernel_text, self.kernels)) or "no GPU kernels"
+        return "\n\n".join(map(text.kernel_text, self.kernels)) or NO_KERNELS
 
     def to_svg(self) -> str:
         return svg.draw(self.kernels)

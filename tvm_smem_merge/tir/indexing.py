@@ -8,12 +8,14 @@ from typing import Any
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..errors import CannotPool
 from ..planner.model import Plan
 from . import tree
 from .intrinsics import name_of
 from .pool import Pool
 from .read import Reading
 from .rewrite import barrier_edits
+from .sizes import element_bits
 from .touches import whole_bytes
 from .tree import Expr, Stmt, Var
 
@@ -35,7 +37,10 @@ def with_indices(kernel: Stmt, reading: Reading, plan: Plan, pool: Pool) -> Stmt
 
 
 def _size(buffer: Var) -> int:
-    return whole_bytes(buffer.ty.dtype.dtype)
+    """Return the bytes in an element, or 0 if it does not fill whole bytes."""
+    dtype = buffer.ty.dtype.dtype
+    bits = dtype.bits * dtype.lanes
+    return bits // 8 if bits == element_bits(dtype) and bits % 8 == 0 else 0
 
 
 @dataclass(frozen=True)
@@ -48,7 +53,7 @@ class _Place:
     def span(self, size: int, name: str) -> int:
         """Return how many of the array's elements hold ``size`` bytes."""
         if not size or size % _size(self.array):
-            raise ValueError(f"this target cannot access {name!r} in shared memory as that type")
+            raise CannotPool(f"an access to {name!r} is not to whole elements of the pool")
         return size // _size(self.array)
 
     def moved(self, count: Expr, size: int, name: str) -> _Place:
@@ -83,7 +88,7 @@ class _Indexer:
 
     def _parts(self, buffer: Var, index: Expr) -> list[tuple[_Place, int]]:
         """Return where each contiguous part of an access starts, and its bytes."""
-        size, lanes = _size(buffer) or _triple(buffer), index.ty.dtype.lanes
+        size, lanes = _size(buffer), index.ty.dtype.lanes
         if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1):
             starts, width = [index.base], size * lanes
         elif isinstance(index, tirx.Ramp):
@@ -105,6 +110,9 @@ class _Indexer:
         if store.buffer not in self.places:
             return mutator.default_mutate(store)
         index, value = mutator.mutate(store.indices[0]), mutator.mutate(store.value)
+        # TVM narrows a vector of int64 constants to int32, whatever it is stored to.
+        if value.ty.dtype.bits != (dtype := store.buffer.ty.dtype.dtype).bits:
+            value = tirx.Cast(dtype.with_lanes(value.ty.dtype.lanes), value)
         parts, statements = self._parts(store.buffer, index), []
         if parts[1:]:
             # Both are worked out before any lane is stored, as they may read those lanes.
@@ -155,11 +163,6 @@ class _Indexer:
         return None
 
 
-def _triple(buffer: Var) -> int:
-    dtype = buffer.ty.dtype.dtype
-    return 3 * whole_bytes(dtype.with_lanes(1)) * (dtype.lanes == 3)
-
-
 def _lanes(value: Expr, first: int, count: int) -> Expr:
     is_whole = value.ty.dtype.lanes == count
     return value if is_whole else tirx.Shuffle([value], [*range(first, first + count)])
@@ -169,5 +172,8 @@ def _as(dtype: Any, value: Expr) -> Expr:
     """Return the same bits as another type. A bool is a byte in memory, but a bit in a register."""
     if value.ty.dtype == dtype:
         return value
+    if tree.is_constant(value, 0):  # TVM's LLVM code takes this reinterpreted for a null pointer
+        zero = tirx.const(0, str(dtype.with_lanes(1)))
+        return tirx.Broadcast(zero, dtype.lanes) if dtype.lanes > 1 else zero
     is_bool = any(str(each).startswith("bool") for each in (dtype, value.ty.dtype))
     return tirx.Cast(dtype, value) if is_bool else tirx.reinterpret(str(dtype), value)

@@ -10,6 +10,7 @@ import tvm
 from tvm import tirx
 
 from ..devices import Backend
+from ..errors import CannotPool
 from ..planner.model import Plan
 from ..planner.search import align
 from .outline import Allocation
@@ -81,15 +82,13 @@ def _narrowest_access(allocation: Allocation) -> int:
 
 
 def array_kind(allocation: Allocation) -> str:
-    """Buffers of one kind can be elements of one array, with at most a cast of their bits."""
-    dtype = _element_type(allocation)
-    return "word" if dtype.endswith("32") else dtype
-
-
-def _element_type(allocation: Allocation) -> str:
-    """Raw bytes with a view stand for the view's type."""
+    """Return the type of an array that can hold the buffer, with at most a cast of its bits."""
     dtypes = (buffer.ty.dtype.dtype for buffer in (allocation.buffer, *allocation.views))
-    dtype = max(dtypes, key=lambda each: min(each.bits, 16))
+    dtype = max(dtypes, key=lambda each: min(each.bits, 16))  # raw bytes stand for their view
+    if element_bits(dtype.with_lanes(1)) < 8:
+        raise CannotPool(f"{allocation.buffer.name!r} has elements of less than a byte")
+    if dtype.bits == 32:
+        return "uint32"  # a float need not keep an integer's bits, and may not be a constant NaN
     return str(dtype if dtype.bits == 8 else dtype.with_lanes(1))  # WGSL has int8x4, but no int8
 
 
@@ -105,10 +104,9 @@ def lay_out_by_kind(reading: Reading, plan: Plan, kinds: Sequence[str]) -> Pool:
             shift += max(0, offsets[i] - shift - end) // step * step
             end = max(end, offsets[i] - shift + buffers[i].size)
             offsets[i] += start - shift
-        dtype = _element_type(reading.outline.allocations[members[0]])
-        name = f"{NAME}_{dtype}" if distinct[1:] else NAME
+        name = f"{NAME}_{kind}" if distinct[1:] else NAME
         # WebGPU rounds each array up to 16 bytes.
-        arrays.append(Array(name, dtype, start, align(max(end, 1), 16)))
+        arrays.append(Array(name, kind, start, align(max(end, 1), 16)))
         start += arrays[-1].size
     return Pool(arrays, [*map(distinct.index, kinds)], offsets, 16, dynamic=False)
 

@@ -1,13 +1,15 @@
-"""Makes dynamic shared buffers static, for back ends that mistreat the dynamic scope."""
+"""Changes the types of shared buffers, for back ends that mistreat a scope or lack a dtype."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 
-from .tree import Stmt
+from .sizes import size_in_bytes
+from .tree import Stmt, Var, declared, found, substituted
 
 
 def all_static(kernel: Stmt) -> Stmt:
@@ -30,3 +32,17 @@ def all_static(kernel: Stmt) -> Stmt:
     return tvm_ffi.structural_map(
         kernel, [(tirx.BufferType, buffer_type), (ir.PointerType, pointer_type)]
     )
+
+
+def nibbles_as_bytes(kernel: Stmt, buffers: Iterable[Var]) -> Stmt:
+    """A buffer of a type narrower than a byte needs no such type if only its views are accessed."""
+    narrow = {buffer for buffer in buffers if buffer.ty.dtype.dtype.bits < 8}
+    if not narrow:
+        return kernel
+    narrow -= {load.source for load in found(kernel, ir.TensorLoad)}
+    narrow -= {store.buffer for store in found(kernel, tirx.BufferStore)}
+    as_bytes = {
+        old: declared(old.name, size_in_bytes(old, kernel), "uint8", old.ty.storage_scope)
+        for old in narrow
+    }
+    return substituted(kernel, as_bytes)
