@@ -1,6 +1,6 @@
 """Kernels that copy tiles in and out of shared memory, for the options that change layouts.
 
-TVM places their barriers. With the options on, each must do what it does with them off.
+TVM places their barriers. With the options on, each must do what it does with a buffer each.
 """
 
 import random
@@ -13,10 +13,12 @@ import tvm
 from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
 
-from ..kit import ON, config
+from ..kit import config
 from .trial import REFUSED
 
 SIDE, MOST_TILES = 128, 3
+# A barrier that reuse needs could hide a race that the kernel itself has.
+A_BUFFER_EACH = config(pools={f"tile{i}": str(i) for i in range(MOST_TILES)})
 
 
 def _under(header, body):
@@ -141,7 +143,9 @@ class TileTrial:
     def fault(self, **options):
         """A kernel to which TVM gives too few barriers, or that it cannot lower, is REFUSED."""
         try:
-            expected = check(self.func, "sm_80", self.arguments, ON)
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "pools names", MergeWarning)
+                expected = check(self.func, "sm_80", self.arguments, A_BUFFER_EACH)
         except tvm.error.InternalError:
             return REFUSED
         if expected.findings:
