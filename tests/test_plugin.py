@@ -1,5 +1,6 @@
 """Loading the plugin, and the contexts that it makes."""
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,9 @@ import pytest
 import tvm
 import tvm_ffi
 from tvm.ir.transform import PassContext
+
+from tvm_smem_merge.demo import gemm
+from tvm_smem_merge.options import SWITCHES
 
 from .kit import FLAG, ON, OPTIONS, STOCK, TWO_PHASES, config, kernel, python, script, source
 
@@ -138,3 +142,15 @@ def test_an_unsupported_version_does_not_break_importing_tvm():
         print(tvm.transform.PassContext(opt_level=1).opt_level)
     """
     assert python(program) == "1"
+
+
+@pytest.mark.parametrize("options", [{}, dict.fromkeys(SWITCHES, True)])
+def test_a_build_leaves_nothing_behind(options):
+    def our_objects_after_a_build():
+        source(gemm(), config(**options))
+        while gc.collect():
+            pass
+        modules = (str(type(each).__module__) for each in gc.get_objects())
+        return sum(module.startswith("tvm_smem_merge") for module in modules)
+
+    assert our_objects_after_a_build() == our_objects_after_a_build()

@@ -46,17 +46,22 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 def _unsupported() -> str:
     """Return which installed version cannot be used, if any."""
-    import re
-
     import tvm
     import tvm_ffi
 
-    for name, module in zip(SUPPORTED, (tvm, tvm_ffi), strict=True):
+    return _first_unsupported(tvm.__version__, tvm_ffi.__version__)
+
+
+@functools.cache
+def _first_unsupported(*versions: str) -> str:
+    import re
+
+    for name, version in zip(SUPPORTED, versions, strict=True):
         first, past = SUPPORTED[name]
-        if not first <= tuple(map(int, re.findall(r"\d+", module.__version__)[:3])) < past:
+        if not first <= tuple(map(int, re.findall(r"\d+", version)[:3])) < past:
             wanted = ".".join(map(str, first))
             return (
-                f"tvm_smem_merge needs {name} {wanted}, but {module.__version__} is installed. "
+                f"tvm_smem_merge needs {name} {wanted}, but {version} is installed. "
                 f"Run: pip install '{name}=={wanted}.*'"
             )
     return ""

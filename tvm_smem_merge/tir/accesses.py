@@ -130,13 +130,8 @@ def element_pointed_at(pointer: Expr) -> tuple[Var, Expr] | None:
 
 def survey(kernel: Stmt, outline: Outline, aliases: Aliases) -> Survey:
     walker = _Walker(outline, aliases)
-
-    def start(root: Stmt, visitor: Any) -> None:
-        walker.visit = visitor.visit
-        walker.statement(root, ())
-
     callbacks = [(ir.TensorLoad, walker.load), (ir.Call, walker.call)]
-    tvm_ffi.structural_visit(kernel, [(tirx.Stmt, start), *callbacks])
+    tree.with_visitor(kernel, walker, callbacks, lambda: walker.statement(kernel, ()))
     return walker.survey
 
 

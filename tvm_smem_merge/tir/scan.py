@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
-import tvm_ffi
 from tvm import ir, tirx
 
 from ..planner import model
@@ -38,13 +38,8 @@ def scan(kernel: Stmt) -> Outline:
 
 def _scanned(kernel: Stmt, scopes: tuple[str, ...], variables: bool) -> _Scanner:
     scanner = _Scanner(scopes)
-
-    # One visitor serves the whole kernel, as making one costs more than visiting a statement.
-    def start(root: Stmt, visitor: Any) -> None:
-        scanner.toucher.visit = visitor.visit
-        scanner.statement(root, (), scanner.outline.body.items)
-
-    tvm_ffi.structural_visit(kernel, [(tirx.Stmt, start), *scanner.toucher.callbacks(variables)])
+    walk = partial(scanner.statement, kernel, (), scanner.outline.body.items)
+    tree.with_visitor(kernel, scanner.toucher, scanner.toucher.callbacks(variables), walk)
     return scanner
 
 
@@ -68,9 +63,8 @@ class _Scanner:
         return {"path": path, "touches": touches, "partial_sync": partial_sync}
 
     def _add_step(self, path: Path, items: list[Item]) -> None:
-        own = self._own(path)
-        if own["touches"] or own["partial_sync"]:
-            items.append(Item(**own))
+        if self.toucher.has_found:
+            items.append(Item(**self._own(path)))
 
     def _block(self, stmt: Stmt, path: Path) -> Block:
         block = Block(path)

@@ -54,6 +54,10 @@ class Toucher:
         always: list[Any] = [(ir.TensorLoad, self._load), (ir.Call, self._call)]
         return [*always, (ir.Var, self._variable)] if variables else always
 
+    @property
+    def has_found(self) -> bool:
+        return bool(self._touches) or self._partial_sync
+
     def take(self) -> tuple[tuple[Touch, ...], bool]:
         """Return the touches since the last call, and whether part of the block synchronised."""
         found = tuple(self._touches), self._partial_sync

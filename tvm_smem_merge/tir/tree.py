@@ -57,6 +57,22 @@ def found(node: Any, kind: Any) -> list[Any]:
     return parts
 
 
+def with_visitor(root: Stmt, borrower: Any, callbacks: list[Any], walk: Callable[[], None]) -> None:
+    """Run ``walk``, during which ``borrower.visit`` runs the callbacks on a part of ``root``.
+
+    One visitor serves a whole kernel, as making one costs more than visiting a statement.
+    """
+
+    def start(_: Stmt, visitor: Any) -> None:
+        borrower.visit = visitor.visit
+        try:
+            walk()
+        finally:
+            del borrower.visit  # Python cannot collect a cycle that passes through TVM
+
+    tvm_ffi.structural_visit(root, [(tirx.Stmt, start), *callbacks])
+
+
 def barrier() -> Stmt:
     return tirx.Evaluate(tirx.op.tvm_storage_sync("shared"))
 
@@ -119,12 +135,21 @@ def sequence(statements: Sequence[Stmt]) -> Stmt:
 def map_kernels(func: Any, change: Callable[[Stmt], Stmt]) -> Any:
     """Change each outermost thread binding, in order. TVM makes a kernel of each."""
 
-    def attribute(stmt: Stmt, mutator: Any) -> Stmt:
-        return change(stmt) if stmt.attr_key == "thread_extent" else mutator.default_mutate(stmt)
+    if (body := _map_kernels(func.body, change)).same_as(func.body):
+        return func
+    # with_body would walk the whole function to work its type out again.
+    kept = {field: getattr(func, field) for field in ("params", "ret_type", "attrs", "ty", "span")}
+    return ir.make_node("tirx.PrimFunc", body=body, **kept)
 
-    return tvm_ffi.structural_mutate(
-        func, [(tirx.AttrStmt, attribute), (UNLOWERED, lambda stmt, _: require_lowered(stmt))]
-    )
+
+def _map_kernels(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
+    """Host code is short, so walking it here costs less than setting up one of TVM's mutators."""
+    if isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent":
+        return change(stmt)
+    require_lowered(stmt)
+    old = children(stmt)
+    new = [_map_kernels(child, change) for child in old]
+    return stmt if all(map(tvm_ffi.Object.same_as, old, new)) else with_children(stmt, new)
 
 
 def edited(root: Stmt, edits: Iterable[tuple[Path, Edit]]) -> Stmt:
