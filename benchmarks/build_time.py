@@ -17,7 +17,7 @@ from tvm_smem_merge.plugin import FLAG, OPTIONS, STOCK_FLAG
 from . import gemm, library
 from .tilings import Tiling
 
-PAIRS = 21
+PAIRS = 61
 TILINGS = [
     Tiling("int8", "wmma", k=128),
     Tiling("float16", "wmma", stages=3, epilogue="tile", tiles=4, scope="shared.dyn"),
@@ -53,7 +53,7 @@ def compare(ours: dict[str, Any]) -> None:
         ratios.append(statistics.median(mine / theirs for theirs, mine in pairs))
         baseline = statistics.median(theirs for theirs, _ in pairs)
         print(f"| {name}{note} | {baseline * 1e3:.0f} | {ratios[-1]:.2f} |", flush=True)
-    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.2f}, worst {max(ratios):.2f}\n")
+    print(f"\nGeometric mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.2f}\n")
 
 
 def chain(buffers: int, phases: int) -> Any:
