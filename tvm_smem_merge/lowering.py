@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
+import tvm_ffi
 from tvm import tirx
 
 from . import plugin
-from .tir.tree import found
 
 plugin.install()
 
@@ -84,7 +84,9 @@ def _prim_funcs_of_model(mod: Any, target: Any) -> Any:
 
 def _pipeline_for(mod: Any) -> str:
     """A build is told its pipeline. Only "tirx" can lower TIRx's own statements."""
-    keys = {a.attr_key for f in mod.functions.values() for a in found(f.body, tirx.AttrStmt)}
+    keys: set[str] = set()
+    for func in mod.functions.values():
+        tvm_ffi.structural_walk(func.body, (tirx.AttrStmt, lambda attr: keys.add(attr.attr_key)))
     return "tirx" if "tirx.device_entry" in keys else "default"
 
 
