@@ -86,7 +86,8 @@ def choose(
     # Fragments may be wider than a gap, as their rows are only ever moved whole.
     piece = max(WORD, *(WIDEST if a.form == "fragment" else a.width for a in accesses))
     pitches = (facts.constant(a.pitch) or 0 for a in accesses if a.rows > 1)
-    periods = [*phases.strides(), *(gap + piece - WORD for gap in phases.strides())]
+    strides = phases.strides()
+    periods = [*strides, *(gap + piece - WORD for gap in strides)]
     periods += [pitch * accesses[0].unit for pitch in pitches]
     pickiest = {(a.width, a.rows): a for a in accesses}.values()
     for layout in sorted(_layouts(piece, size, periods), key=lambda each: each.size(size)):
