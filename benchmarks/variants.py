@@ -18,7 +18,6 @@ from tvm_smem_merge.tir.sizes import declared_bytes
 from . import gemm
 from .tilings import Tiling
 
-STATIC_LIMIT = 48 * 1024
 # So that a kernel that is too large still has figures.
 _UNLIMITED = {"limit_bytes": 1 << 20}
 LAYOUT_CONFIGS = {
@@ -51,7 +50,7 @@ def variants(tiling: Tiling) -> dict[str, Variant]:
     """``unmerged`` gives each buffer an array, or past the static limit its own part of a pool."""
     (ours,) = plan(gemm.gemm(tiling, tiling.small_problem()), "sm_80", gemm.CONFIG).kernels
     apart: dict[str, Any] = {"tirx.disable_storage_rewrite": True}
-    if int(ours.unmerged_bytes) > STATIC_LIMIT:
+    if int(ours.unmerged_bytes) > _device("sm_80").static_limit:
         pools = {buffer.name: buffer.name for buffer in ours.buffers}
         apart = {FLAG: True, OPTIONS: {**_UNLIMITED, "pools": pools}}
     configs = {
@@ -83,16 +82,19 @@ class Launch:
     barriers: int
 
     def fits(self, arch: str) -> bool:
-        return self.bytes <= (_multiprocessor(arch).room(1) if self.dynamic else STATIC_LIMIT)
+        device = _device(arch)
+        return self.bytes <= (device.limit if self.dynamic else device.static_limit)
 
     def blocks_per_sm(self, arch: str) -> int:
-        return _multiprocessor(arch).blocks(self.bytes, math.prod(self.block)) * self.fits(arch)
+        multiprocessor = _device(arch).multiprocessor
+        assert multiprocessor
+        return multiprocessor.blocks(self.bytes, math.prod(self.block)) * self.fits(arch)
 
 
-def _multiprocessor(arch: str) -> devices.Multiprocessor:
+def _device(arch: str) -> devices.Device:
     device = devices.device("cuda", {"arch": arch})
-    assert device and device.multiprocessor
-    return device.multiprocessor
+    assert device
+    return device
 
 
 def launches(mod: Any, arch: str, config: dict[str, Any]) -> dict[str, Launch]:
