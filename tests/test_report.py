@@ -123,7 +123,9 @@ def test_a_kernel_without_shared_memory_and_a_module_without_kernels():
     report = plan(kernel("X[0, tx] = A[0, tx]"), "sm_80")
     assert str(report) == "main_kernel on sm_80: no shared memory"
     assert "no shared memory" in report.to_svg()
-    assert str(plan(tvm.IRModule({}), "sm_80")).startswith("no kernel to merge")
+    assert str(plan(tvm.IRModule({}), "sm_80")) == (
+        "no kernel to merge: no loop is bound to threads, or the target is not supported"
+    )
 
 
 def texts(report):
