@@ -66,7 +66,7 @@ def pool_bytes(func, config=ON, target="sm_80"):
 
 
 def offsets(func, config=ON):
-    pointer = r"\* (\w+) = \(\([\w ]+\*\)\(&\(.*buf_shmem\w*\)?\[(\d+)\]"
+    pointer = r"\* (\w+)_ptr = \(\([\w ]+\*\)\(&\(.*buf_shmem\w*\)?\[(\d+)\]"
     return {name: int(offset) for name, offset in re.findall(pointer, source(func, config))}
 
 

@@ -1,5 +1,7 @@
 """What check finds, what it lets pass, and what it refuses."""
 
+import tracemalloc
+
 import numpy as np
 import pytest
 import tvm
@@ -50,6 +52,20 @@ VERDICTS = {
     "a thread's own element": (FILL + "X[0, tx] = a[tx]\na[tx] = 0", []),
     "read after write": (FILL + "X[0, tx] = a[flip]", ["read-after-write"]),
     "within a warp": (FILL + "X[0, tx] = a[tx ^ 1]", ["read-after-write"]),
+    "across a shuffle": (
+        FILL + "X[1, tx] = T.tvm_warp_shuffle_xor(T.uint32(1), A[1, tx], 1, 32, 32)\n"
+        "X[0, tx] = a[tx ^ 1]",
+        ["read-after-write"],
+    ),
+    "one race among many harmless reads": (
+        FILL + "sync()\nif tx == 50:\n    X[1, 0] = a[5]\nX[0, tx] = a[tx ^ 1]\n"
+        "T.cuda.warp_sync()\na[tx] = 0",
+        ["write-after-read"],
+    ),
+    "a race that the thread's own read follows": (
+        FILL + "sync()\nif tx == 6:\n    X[1, 0] = a[5]\nX[0, tx] = a[tx]\na[tx] = 0",
+        ["write-after-read"],
+    ),
     "write after read": (FILL + "sync()\nX[0, tx] = a[flip]\na[tx] = 0", ["write-after-read"]),
     "write after write": (FILL + "a[flip] = A[1, tx]", ["write-after-write"]),
     "in one statement": ("a[0] = A[0, tx]", ["write-after-write"]),
@@ -221,10 +237,26 @@ def test_an_endless_kernel_is_stopped(monkeypatch):
         run("while n > 0:\n    X[0, tx] += 1")
 
 
+def test_memory_does_not_grow_with_a_loop():
+    def peak(trips):
+        tracemalloc.start()
+        run(f"a: float32[64]\n{FILL}sync()\nfor i in range({trips}):\n    X[0, tx] += a[tx]")
+        size = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return size
+
+    assert peak(6000) < 1.2 * peak(3000)
+
+
+def test_copies_that_are_never_waited_for_are_stopped():
+    with pytest.raises(CheckError, match="copies that were never waited for"):
+        as_written(f"while n > 0:\n    {COPY.splitlines()[0]}")
+
+
 def test_the_pass_and_the_executor_share_nothing():
     loaded = (
         "print(sorted({m.split('.')[1] for m in sys.modules if m.startswith('tvm_smem_merge.')}))"
     )
     assert "simulate" not in python(f"import sys, tvm_smem_merge.transform; {loaded}")
     executor = python(f"import sys, tvm_smem_merge.simulate.check; {loaded}")
-    assert executor == "['errors', 'lowering', 'plugin', 'simulate']"
+    assert executor == "['devices', 'errors', 'lowering', 'plugin', 'recursion', 'simulate']"

@@ -110,6 +110,13 @@ def test_over_the_limit_is_status_1(run, command):
     assert status == 1 and "156 bytes over the limit" in out
 
 
+@pytest.mark.parametrize("command", ["plan", "check"])
+def test_options_may_come_through_config_and_flags_win(run, command):
+    flags = "--config", 'tir.MergeSharedMemory={"limit_bytes": 100}'
+    assert run(command, TYPED, *flags, "--scope", "static")[0] == 1
+    assert run(command, TYPED, *flags, "--limit-bytes", "256")[0] == 0
+
+
 def test_check_passes_our_merge_and_fails_tvms(run):
     assert run("check") == (0, "ok: 0 findings; the outputs are as with a buffer each\n", "")
     status, out, _ = run("check", TYPED, "--stock")

@@ -30,7 +30,10 @@ def test_examples_run_and_print_what_is_shown(page, capsys):
 def test_links_lead_somewhere(page):
     for file, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         text = (page.parent / file if file else page).read_text()
-        headings = [h.lower().replace(" ", "-") for h in re.findall(r"(?m)^#+ (.*)", text)]
+        headings = [
+            re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-")
+            for h in re.findall(r"(?m)^#+ (.*)", text)
+        ]
         assert not anchor or anchor in headings
 
 

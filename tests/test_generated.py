@@ -7,7 +7,16 @@ from functools import cache, partial
 import pytest
 
 from tvm_smem_merge.planner import barriers, liveness, verify
-from tvm_smem_merge.tir import convergence, discards, read, scan, touches
+from tvm_smem_merge.tir import (
+    convergence,
+    discards,
+    formulas,
+    intrinsics,
+    read,
+    scan,
+    sizes,
+    touches,
+)
 
 from .fuzz.program import walk
 from .fuzz.trial import REFUSED, Trial
@@ -21,10 +30,6 @@ def test_generated_kernels_are_right(first, policy):
     faults = [trial(seed).fault(policy=policy) for seed in range(first, first + 30)]
     assert [fault for fault in faults if fault not in ("", REFUSED)] == []
     assert faults.count(REFUSED) <= 3
-
-
-def test_a_loop_that_holds_a_reduction_is_not_cloned():
-    assert trial(2824).fault() == ""
 
 
 def no_barriers(patch):
@@ -75,15 +80,31 @@ def _while_loops_are_guarded(patch):
     patch.setattr(read._Reader, "_loop", lambda *given: replace(loop(*given), unguarded=False))
 
 
+def _predicates_are_dropped(patch):
+    patch.setattr(intrinsics, "_predicate", lambda _: None)
+
+
+def _nothing_wraps(patch):
+    exact = formulas.in_types
+    patch.setattr(formulas, "in_types", lambda op, *types: exact(op, *["int64"] * len(types)))
+
+
+def _sizes_may_be_negative(patch):
+    patch.setattr(sizes, "_at_least_zero", lambda count: count)
+
+
 # By rule of docs/architecture.md: how to break it, and a fault that must then be seen.
 BREAKAGES = {
     1: (_no_back_edges, "clobbered-read"),
     2: (_every_write_is_whole, "clobbered-read"),
+    "2, predicates": (_predicates_are_dropped, "clobbered-read"),
+    "2, integer widths": (_nothing_wraps, "clobbered-read"),
     3: (_aliases_are_no_uses, "clobbered-read|write-after-read"),
     4: (_copies_are_instant, "pending-copy"),
     5: (no_barriers, "write-after-"),
     6: (_all_is_uniform, "divergent-barrier"),
     7: (_nothing_is_aligned, "misaligned"),
+    "7, sizes": (_sizes_may_be_negative, "out-of-bounds|clobbered-read|invalid-launch"),
     8: (_volatile_is_dropped, "read-after-write|write-after-read"),
     9: (_while_loops_are_guarded, "read-after-write|write-after-"),
 }

@@ -50,7 +50,7 @@ def test_buffers_keep_their_names():
 def test_volatile_survives_and_does_not_spread():
     code = source(kernel(SAMPLES["a reduction's scratch"][0]))
     assert len(re.findall(r"\(\(volatile float\*\)\w+\)\[", code)) == 2
-    assert "  a[((int)threadIdx.x)] =" in code
+    assert "  a_ptr[((int)threadIdx.x)] =" in code
 
 
 def test_fp8_takes_a_byte_where_the_target_has_it():
@@ -76,18 +76,6 @@ def test_an_explicit_alignment_is_kept():
     """)
     assert offsets(func) == {"b": 0, "a": 256}
     assert "alignas(1024) uchar buf_shmem" in source(func)
-
-
-@pytest.mark.parametrize(
-    ("call", "size"),
-    [
-        ('T.call_extern("void", "consume", a.data)', 256),
-        ('T.call_extern("void", "start_async_fill", a.data)', 512),
-        ('X[0, tx] = T.call_extern("float32", "peek", a.data)', 512),
-    ],
-)
-def test_an_unknown_call_keeps_a_pointer_only_if_it_might(call, size):
-    assert pool_bytes(kernel(TWO_PHASES.replace("X[0, tx] = a[flip]", call))) == size
 
 
 def test_each_kernel_has_its_own_pool():

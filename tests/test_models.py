@@ -98,3 +98,9 @@ def test_a_search_with_threads_keeps_only_candidates_that_fit():
 def test_tuning_refuses_a_wrong_option_at_once():
     with pytest.raises(ValueError, match="Did you mean 'policy'"):
         tuning.builder(polcy="smallest")
+
+
+def test_a_tuned_model_is_built_under_the_flag(model):
+    built = tuning.compile_relax(ms.database.MemoryDatabase(), model, TARGET, {}, scope="dynamic")
+    assert "buf_shmem_ptr[];" in built.mod.imports[0].imports[0].inspect_source()
+    assert not tvm.transform.PassContext().config

@@ -76,6 +76,47 @@ def test_the_innermost_context_decides():
     assert not is_merged()
 
 
+def test_the_flag_is_read_when_a_pass_runs():
+    def merge():
+        return tvm.s_tir.transform.MergeSharedMemoryAllocations()
+
+    mod = tvm.IRModule({"main": kernel(TWO_PHASES).with_attr("target", tvm.target.Target(TARGET))})
+    mod, made_outside = tvm.tirx.transform.FlattenBuffer()(mod), merge()
+    with PassContext(config=ON):
+        made_inside = merge()
+        assert "buf_shmem" in made_outside(mod).script()
+    assert "buf_shmem" not in made_inside(mod).script()
+
+
+def test_storage_rewrite_made_under_the_flag_serves_a_pipeline_without_it():
+    mod = tvm.tirx.transform.FlattenBuffer()(tvm.IRModule({"main": kernel(TWO_PHASES)}))
+    with PassContext(config=ON):
+        made_inside = tvm.tirx.transform.StorageRewrite()
+    assert made_inside(mod).script().count("alloc_") == 2
+    with PassContext(config={FLAG: False}):
+        assert made_inside(mod).script().count("alloc_") == 1
+
+
+@pytest.mark.parametrize(
+    ("disabled", "is_merged"),
+    [
+        (OPTIONS, False),
+        ("s_tir.MergeSharedMemoryAllocations", False),
+        ("tirx.StorageRewrite", True),
+        ("tir.UnshieldSharedMemory", True),
+    ],
+)
+def test_disabled_pass(disabled, is_merged):
+    def built(given):
+        with PassContext(disabled_pass=[disabled], config=given):
+            return tvm.tirx.build(func, TARGET).imports[0].inspect_source()
+
+    is_ours = disabled == OPTIONS
+    func = kernel(TWO_PHASES.replace("[64]", "[64] dyn") if is_ours else TWO_PHASES)
+    assert ("uchar buf_shmem_ptr[256]" in built(ON)) == is_merged and "alive" not in built(ON)
+    assert built(ON) == built({}) or not is_ours
+
+
 def test_threads_have_their_own_flags():
     func = kernel(TWO_PHASES)
     configs = [ON, {}, config(scope="dynamic")] * 8

@@ -1,4 +1,4 @@
-"""Bytes against barriers, the devices' figures, and the limits on a kernel's size."""
+"""Bytes against barriers, and blocks per SM."""
 
 import os
 import subprocess
@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tvm_smem_merge import devices, merge, plan
+from tvm_smem_merge import devices, plan
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.planner import policy
 from tvm_smem_merge.planner.model import AddedBarrier, Barrier, Discard, Gap, Loop, Plan, walk
@@ -17,6 +17,7 @@ from tvm_smem_merge.planner.verify import objections
 
 from .kit import TWO_PHASES, config, kernel, needs, offsets, pool_bytes, python
 from .plain_kernels import plain, read, write
+from .test_limits import ARCHES
 
 
 def smallest(plain_kernel):
@@ -128,7 +129,7 @@ def test_blocks_per_sm_agree_with_the_cuda_toolkit(tmp_path):
         ["nvcc", "-cudart=none", "occupancy.cpp", "-o", "occupancy"], cwd=tmp_path, check=True
     )
     questions, ours = [], []
-    for arch in (70, 75, 80, 86, 89, 90, 100, 120):
+    for arch in ARCHES:
         sm = devices.device("cuda", {"arch": f"sm_{arch}"}).multiprocessor
         sizes = [sm.room(blocks) + extra for blocks in range(1, 33) for extra in (0, 1)]
         for threads in (32, 100, 256, 1024):
@@ -154,13 +155,6 @@ def test_symbolic_sizes_reuse_bytes():
     func = kernel(TWO_PHASES.replace("float32[64]", "float32[n]").replace("[flip]", "[n - 1]", 1))
     (found,) = plan(func, "sm_80").kernels
     assert "max(" in found.bytes and [buffer.offset for buffer in found.buffers] == [0, 0]
-
-
-@pytest.mark.parametrize("limit", ["MOST_BUFFERS", "MOST_STATEMENTS"])
-def test_past_a_limit_the_kernel_builds_without_reuse(limit, monkeypatch):
-    monkeypatch.setattr(merge, limit, 1)
-    with pytest.warns(MergeWarning, match="its buffers share no bytes"):
-        assert pool_bytes(kernel(TWO_PHASES)) == 512
 
 
 def test_every_process_makes_the_same_plan():

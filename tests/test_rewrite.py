@@ -39,8 +39,10 @@ def test_buffers_become_pointers_and_reuse_brings_a_barrier():
     """,
         f"""
     {POOL.format(256, "shared")}
-    a = T.decl_buffer((64,), "float32", data=T.address_of(buf_shmem[0]))
-    b = T.decl_buffer((64,), "float16", data=T.address_of(buf_shmem[0]))
+    a_ptr = T.decl_buffer((64,), "float32", data=T.address_of(buf_shmem[0]))
+    a = T.decl_buffer((64,), "float32", data=a_ptr.data)
+    b_ptr = T.decl_buffer((64,), "float16", data=T.address_of(buf_shmem[0]))
+    b = T.decl_buffer((64,), "float16", data=b_ptr.data)
     a[tx] = A[tx]
     T.tvm_storage_sync("shared")
     A[tx] = a[63 - tx]
@@ -65,8 +67,10 @@ def test_a_loop_gets_a_barrier_on_its_back_edge_and_dynamic_barriers_become_plai
     """,
         f"""
     {POOL.format(256, "shared.dyn")}
-    a = T.decl_buffer((64,), "float32", data=T.address_of(buf_shmem[0]))
-    b = T.decl_buffer((64,), "float32", data=T.address_of(buf_shmem[0]))
+    a_ptr = T.decl_buffer((64,), "float32", data=T.address_of(buf_shmem[0]))
+    a = T.decl_buffer((64,), "float32", data=a_ptr.data)
+    b_ptr = T.decl_buffer((64,), "float32", data=T.address_of(buf_shmem[0]))
+    b = T.decl_buffer((64,), "float32", data=b_ptr.data)
     for i in range(n):
         a[tx] = A[tx]
         A[tx] = a[tx]
@@ -89,8 +93,10 @@ def test_symbolic_sizes_give_a_maximum():
     """,
         f"""
     {POOL.format("T.max(n, 64) * 4", "shared.dyn")}
-    a = T.decl_buffer((n,), "float32", data=T.address_of(buf_shmem[0]))
-    b = T.decl_buffer((64,), "float32", data=T.address_of(buf_shmem[0]))
+    a_ptr = T.decl_buffer((n,), "float32", data=T.address_of(buf_shmem[0]))
+    a = T.decl_buffer((n,), "float32", data=a_ptr.data)
+    b_ptr = T.decl_buffer((64,), "float32", data=T.address_of(buf_shmem[0]))
+    b = T.decl_buffer((64,), "float32", data=b_ptr.data)
     a[tx] = A[tx]
     T.tvm_storage_sync("shared")
     b[tx] = A[tx]

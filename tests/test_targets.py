@@ -1,5 +1,6 @@
 """What is emitted for each back end besides CUDA."""
 
+import contextlib
 import re
 import subprocess
 
@@ -14,7 +15,7 @@ from tvm_smem_merge import SharedMemoryLimitError, check, plan
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.lowering import as_target, lower
 
-from . import oclgrind, webgpu
+from . import oclgrind, tint, webgpu
 from .fuzz.trial import REFUSED, Trial
 from .kit import ON, TWO_PHASES, config, kernel, needs, source
 from .samples import SAMPLES
@@ -156,6 +157,21 @@ def test_rocm_pools_nibbles_by_the_word_and_else_says_that_it_did_not(rocm):
         assert "ds_write" in rocm(kernel(single))[1]
 
 
+@needs("readelf")
+@pytest.mark.parametrize("arch", ["gfx803", "gfx90a", "gfx942", "gfx1030", "gfx1100", "gfx1201"])
+def test_each_amd_barrier_waits_for_earlier_lds_accesses(arch, rocm):
+    outstanding, barriers = False, 0
+    for line in map(
+        str.strip,
+        rocm(kernel(MIXED_SCOPES.replace("64", "128"), threads=128), arch)[1].splitlines(),
+    ):
+        barriers += (is_barrier := line.startswith("s_barrier"))
+        assert not (is_barrier and outstanding)
+        is_wait = re.search(r"lgkmcnt\(0\)|dscnt 0x0", line)
+        outstanding = line.startswith("ds_") or (outstanding and not is_wait)
+    assert barriers
+
+
 def test_rocm_limits_follow_the_chip():
     limits = [plan(kernel(TWO_PHASES), chip).kernels[0].limit for chip in ("gfx942", "gfx950")]
     assert limits == [64 * 1024, 160 * 1024]
@@ -182,7 +198,7 @@ def test_metal_has_one_aligned_pool(name, example):
 
 def test_metal_names_no_type_that_it_lacks():
     code = source(kernel(SAMPLES["int4 viewed as words"][0]), ON, "metal")
-    assert "threadgroup uint4 buf_shmem[16];" in code and "threadgroup uchar* nibbles" in code
+    assert "threadgroup uint4 buf_shmem[16];" in code and "threadgroup uchar* nibbles_ptr" in code
 
 
 def test_metal_gets_its_barriers_and_its_limit():
@@ -201,6 +217,23 @@ def test_wgsl_is_valid_and_of_the_plans_size(name, example):
     assert len(arrays) == code.count("var<workgroup>")
     size = sum(int(lanes or 1) * int(bits) // 8 * int(count) for lanes, bits, count in arrays)
     assert size == plan(func, "webgpu").kernels[0].bytes
+
+
+@tint.needed
+def test_tint_takes_what_it_took_without_the_flag(example):
+    skipping = "for k in range(4):" + TWO_PHASES.replace("flip", "tx")
+    skipping += "    if A[k, tx] < 0:\n        continue\n    X[2, tx] += 1"
+    trials = (Trial(seed, target="webgpu") for seed in range(60))
+    funcs = [kernel(skipping), *map(kernel, AWKWARD), *(example(n, "webgpu") for n in LIBRARY)]
+    certain, pairs = len(funcs), []
+    for func in funcs + [trial.func for trial in trials]:
+        with contextlib.suppress(tvm.error.InternalError):
+            pairs.append([source(func, given, "webgpu") for given in ({}, ON)])
+    without, merged = (tint.errors(sources) for sources in zip(*pairs, strict=True))
+    assert [ours for stock, ours in zip(without, merged, strict=True) if ours and not stock] == []
+    assert not merged[0] and merged.count("") > certain
+    forced = pairs[0][1].replace("continue;", "workgroupBarrier(); continue;")
+    assert "uniform" in tint.errors([forced])[0]
 
 
 @pytest.mark.parametrize("body", AWKWARD)

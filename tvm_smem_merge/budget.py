@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from .devices import Device
+from .devices import GUESSED_ARCH, Device
 from .options import Options
 from .planner.model import Kernel, Plan
 
@@ -27,9 +27,27 @@ class Budget:
 
     @property
     def limit(self) -> int:
-        limit = max(0, (self.options.limit_bytes or self.device.limit) - self._taken)
-        is_static = self.options.scope == "static" or self.own_bytes is not None
-        return min(limit, self.device.static_limit) if is_static else limit
+        limit = max(0, self._total - self._taken)
+        return min(limit, self.device.static_limit) if self._is_static else limit
+
+    @property
+    def is_overdrawn(self) -> bool:
+        """Whether the author's own bytes alone are over the limit."""
+        return self._taken > self._total
+
+    @property
+    def is_assumed(self) -> bool:
+        """Whether the limit is a guess. CUDA's static limit never is."""
+        is_certain = self.options.scope == "static" and self.device.backend.dynamic == "as-declared"
+        return not (self.device.known or self.options.limit_bytes or is_certain)
+
+    @property
+    def _total(self) -> int:
+        return self.options.limit_bytes or self.device.limit
+
+    @property
+    def _is_static(self) -> bool:
+        return self.options.scope == "static" or self.own_bytes is not None
 
     @property
     def _taken(self) -> int:
@@ -75,15 +93,26 @@ class Budget:
 
     @property
     def limit_source(self) -> str:
-        if self.own_bytes is not None:
-            return f"what can be static beside the author's own {self.own_bytes:,} bytes"
-        if self.limit == self.options.limit_bytes:
-            return "set by limit_bytes"
-        if self.options.scope == "static":
-            return 'the most that can be static, and scope is "static"'
-        if not self.device.known:
+        if self.is_overdrawn:
             return (
-                f"assumed for {self.device.name}, which is unknown or was guessed: "
+                f"the author's own {self._taken:,} bytes are over {self._total:,}, {self._source}"
+            )
+        if self.own_bytes is not None and not self.is_assumed:
+            return f"what can be static beside the author's own {self.own_bytes:,} bytes"
+        if self.limit < self._total and self.options.scope == "static":
+            return 'the most that can be static, and scope is "static"'
+        return self._source
+
+    @property
+    def _source(self) -> str:
+        name = self.device.name
+        if self.options.limit_bytes:
+            return "set by limit_bytes"
+        if name == GUESSED_ARCH:
+            return (
+                f"the most for a block on {name}, which TVM takes when it finds no GPU: "
                 'pass the target\'s arch, such as "sm_80", or set limit_bytes'
             )
-        return f"the most for a block on {self.device.name}"
+        if not self.device.known:
+            return f"only assumed for {name}: set limit_bytes to your device's"
+        return f"the most for a block on {name}"

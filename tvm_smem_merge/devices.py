@@ -64,8 +64,12 @@ class Device:
     static_limit: int
     multiprocessor: Multiprocessor | None = None
     known: bool = True
+    """Otherwise ``limit`` is only assumed."""
     generation: int | None = None
     """As in sm_80. Only NVIDIA's banks and sectors are modelled."""
+    fence: tuple[str, int, str] | None = None
+    """Where a barrier orders no memory: the intrinsic that does, its operand, and its type."""
+    most_threads: int | None = 1024
 
 
 BACKENDS = {
@@ -79,21 +83,39 @@ BACKENDS = {
     # WGSL has no pointer casts, and a store of part of a word would race.
     "webgpu": Backend("never", "elements", proves_uniformity=True),
 }
-_CUDA_STATIC_LIMIT = 48 * KIB
+OPT_IN_BYTES = 48 * KIB
+"""On CUDA, the most that can be static, and the most that a launch gets unless it opts in."""
 _CUDA = {
     "sm_70": Multiprocessor(96 * KIB, 256, 0, 32, 2048),
+    "sm_72": Multiprocessor(96 * KIB, 256, 0, 32, 2048),
     "sm_75": Multiprocessor(64 * KIB, 256, 0, 16, 1024),
     "sm_80": Multiprocessor(164 * KIB, 128, KIB, 32, 2048),
     "sm_86": Multiprocessor(100 * KIB, 128, KIB, 16, 1536),
+    "sm_87": Multiprocessor(164 * KIB, 128, KIB, 16, 1536),
+    "sm_88": Multiprocessor(100 * KIB, 128, KIB, 16, 1536),
     "sm_89": Multiprocessor(100 * KIB, 128, KIB, 24, 1536),
     "sm_90": Multiprocessor(228 * KIB, 128, KIB, 32, 2048),
     "sm_100": Multiprocessor(228 * KIB, 128, KIB, 32, 2048),
+    "sm_101": Multiprocessor(228 * KIB, 128, KIB, 24, 1536),
+    "sm_103": Multiprocessor(228 * KIB, 128, KIB, 32, 2048),
+    "sm_110": Multiprocessor(228 * KIB, 128, KIB, 24, 1536),
     "sm_120": Multiprocessor(100 * KIB, 128, KIB, 24, 1536),
+    "sm_121": Multiprocessor(100 * KIB, 128, KIB, 24, 1536),
 }
+GUESSED_ARCH = "sm_50"
+"""What TVM takes with neither a GPU nor an ``arch``."""
+_OPENCL_DEFAULT = 16 * KIB
 _ROCM = {
     "gfx90a": Multiprocessor(64 * KIB, 512, 0, 32, 2048, warp=64),
     "gfx942": Multiprocessor(64 * KIB, 512, 0, 32, 2048, warp=64),
     "gfx950": Multiprocessor(160 * KIB, 1280, 0, 32, 2048, warp=64),
+}
+# By generation: wait for LDS accesses alone. The counters' bits are those of LLVM's AMDGPUBaseInfo.
+_LDS_FENCES = {
+    **dict.fromkeys((6, 7, 8), ("llvm.amdgcn.s.waitcnt", 0x007F, "int32")),
+    **dict.fromkeys((9, 10), ("llvm.amdgcn.s.waitcnt", 0xC07F, "int32")),
+    11: ("llvm.amdgcn.s.waitcnt", 0xFC07, "int32"),
+    12: ("llvm.amdgcn.s.wait.dscnt", 0, "int16"),
 }
 
 
@@ -101,14 +123,27 @@ def device(kind: str, attributes: Mapping[str, Any]) -> Device | None:
     """Return the device of a target, or None if we do not serve its kind."""
     if kind not in BACKENDS:
         return None
-    if kind != "cuda":
-        name = str(attributes.get("mcpu", kind))
-        unit = _ROCM.get(name)
-        limit = unit.room(1) if unit else int(attributes["max_shared_memory_per_block"])
-        return Device(name, BACKENDS[kind], limit, limit, unit)
-    # Here max_shared_memory_per_block is usually the static limit, so it is not read.
-    arch = str(attributes.get("arch", ""))
-    sm = _CUDA.get(re.sub("[af]$", "", arch))
-    limit = sm.room(1) if sm else _CUDA_STATIC_LIMIT
-    generation = int(re.sub(r"\D", "", arch) or 0)
-    return Device(arch, BACKENDS[kind], limit, _CUDA_STATIC_LIMIT, sm, sm is not None, generation)
+    if kind == "cuda":
+        return _nvidia(str(attributes.get("arch", "")))
+    limit = int(attributes["max_shared_memory_per_block"])
+    if kind == "rocm":
+        return _amd(str(attributes["mcpu"]), limit)
+    if kind == "opencl":
+        known = limit != _OPENCL_DEFAULT
+        return Device(kind, BACKENDS[kind], limit, limit, known=known, most_threads=None)
+    return Device(kind, BACKENDS[kind], limit, limit)
+
+
+def _nvidia(arch: str) -> Device:
+    """The target's max_shared_memory_per_block is usually the static limit, so it is not read."""
+    sm, generation = _CUDA.get(re.sub("[af]$", "", arch)), int(re.sub(r"\D", "", arch) or 0)
+    limit = sm.room(1) if sm else OPT_IN_BYTES
+    known = sm is not None or 0 < generation < 70  # before Volta, no block can opt in to more
+    return Device(arch, BACKENDS["cuda"], limit, OPT_IN_BYTES, sm, known, generation)
+
+
+def _amd(chip: str, stated_limit: int) -> Device:
+    unit, generation = _ROCM.get(chip), int(re.findall(r"gfx(1\d|\d)|$", chip)[0] or 9)
+    limit, fence = unit.room(1) if unit else stated_limit, _LDS_FENCES[max(6, min(generation, 12))]
+    known = unit is not None or generation < 12 or chip.startswith("gfx120")
+    return Device(chip, BACKENDS["rocm"], limit, limit, unit, known, fence=fence)

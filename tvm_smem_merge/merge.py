@@ -16,11 +16,12 @@ from .planner import policy, verify
 from .planner.model import Kernel, Plan
 from .tir.accesses import Aliases
 from .tir.indexing import with_indices
+from .tir.instructions import with_alignment_tests
 from .tir.outline import Outline
 from .tir.pool import Pool, array_kind, lay_out, lay_out_by_kind
 from .tir.read import Reading, read
 from .tir.retype import all_static, nibbles_as_bytes
-from .tir.rewrite import with_pointers
+from .tir.rewrite import with_fences, with_pointers
 from .tir.scan import scan
 from .tir.sizes import is_symbolic
 from .tir.tree import Stmt
@@ -49,10 +50,17 @@ class Outcome:
     @property
     def fits(self) -> bool:
         """Symbolic sizes are known only at launch, so they count as nothing here."""
+        if self.budget.is_overdrawn:
+            return False
         if isinstance(self.pool.size, int):
             return self.pool.size <= self.budget.limit
         placed = zip(self.reading.kernel.buffers, self.plan.offsets, strict=True)
         return all(at + b.size <= self.budget.limit for b, at in placed if not b.symbolic)
+
+    @property
+    def builds(self) -> bool:
+        """A limit that is only assumed refuses nothing."""
+        return self.fits or self.budget.is_assumed
 
     @property
     def unmodelled(self) -> str:
@@ -64,8 +72,11 @@ class Outcome:
         backend = self.budget.device.backend
         rewrite = with_pointers if backend.access == "pointers" else with_indices
         kernel = rewrite(self.tuned, self.reading, self.plan, self.pool)
-        buffers = (each.buffer for each in self.reading.outline.allocations)
-        return nibbles_as_bytes(kernel, buffers) if backend.lacks_nibbles else kernel
+        if fence := self.budget.device.fence:
+            kernel = with_fences(kernel, fence)
+        if any(note.made and note.option == "direct_copies" for note in self.notes):
+            kernel = with_alignment_tests(kernel)
+        return nibbles_as_bytes(kernel) if backend.lacks_nibbles else kernel
 
 
 def merge_kernel(
@@ -131,13 +142,23 @@ def _tuned(
 def _planned(
     name: str, stmt: Stmt, outline: Outline, device: Device, options: Options
 ) -> tuple[Reading, Plan, Pool, Budget]:
+    """A huge kernel is slow to plan, so it gets reuse only if it would not fit without."""
+    is_huge = len(outline.allocations) > MOST_BUFFERS or outline.statements > MOST_STATEMENTS
+    if is_huge and outline.allocations:
+        _, plan, _, budget = apart = _pooled(name, stmt, outline, device, options, reuse=False)
+        if plan.size <= budget.limit:
+            warn(
+                f"kernel {name!r} has more than {MOST_BUFFERS} shared buffers or "
+                f"{MOST_STATEMENTS:,} statements, so its buffers share no bytes"
+            )
+            return apart
+    return _pooled(name, stmt, outline, device, options, reuse=True)
+
+
+def _pooled(
+    name: str, stmt: Stmt, outline: Outline, device: Device, options: Options, reuse: bool
+) -> tuple[Reading, Plan, Pool, Budget]:
     allocations, backend = outline.allocations, device.backend
-    reuse = len(allocations) <= MOST_BUFFERS and outline.statements <= MOST_STATEMENTS
-    if allocations and not reuse:
-        warn(
-            f"kernel {name!r} has more than {MOST_BUFFERS} shared buffers or "
-            f"{MOST_STATEMENTS:,} statements, so its buffers share no bytes"
-        )
     is_typed = backend.access == "elements"
     kinds = [array_kind(each) if is_typed else "" for each in allocations]
     named = (options.pools.get(each.buffer.name) for each in allocations)

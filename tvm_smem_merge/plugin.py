@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 FLAG = "tir.merge_static_smem"
 OPTIONS = "tir.MergeSharedMemory"
 STOCK_FLAG = "tirx.merge_static_smem"
+_STOCK_MERGE = "s_tir.MergeSharedMemoryAllocations"
 
 # For each distribution, the releases that work: from the first, up to the second.
 SUPPORTED = {"apache-tvm": ((0, 27), (0, 28)), "apache-tvm-ffi": ((0, 1, 14), (0, 1, 15))}
 
 _installed = False
+_inherited: ContextVar[Mapping[str, Any] | None] = ContextVar("inherited", default=None)
 
 
 def install() -> None:
@@ -81,12 +85,12 @@ def _make_context(
     instruments: Any = None,
     config: Mapping[str, Any] | None = None,
 ) -> None:
-    theirs = dict(config or {})
+    theirs = {**(_inherited.get() or {}), **(config or {})}
     ours = {key: theirs.pop(key) for key in (FLAG, OPTIONS) if key in theirs}
     _refuse_misspelt(theirs)
     if ours:
         _validate(ours)
-        if ours.get(FLAG):
+        if ours.get(FLAG) and OPTIONS not in (disabled_pass or ()):
             # The stock flag would also stop StorageRewrite's reuse in every other scope.
             theirs.pop(STOCK_FLAG, None)
     if not ours.get(FLAG) and _unsupported():
@@ -97,9 +101,8 @@ def _make_context(
     import tvm
 
     # Python cannot register a config key, but make_node does not check keys.
-    checked = tvm.ir.transform.PassContext(
-        opt_level, required_pass, disabled_pass, instruments, theirs
-    )
+    checked = tvm.ir.transform.PassContext.__new__(tvm.ir.transform.PassContext)
+    stock(checked, opt_level, required_pass, disabled_pass, instruments, theirs)
     self.__move_handle_from__(
         tvm.ir.make_node(
             "transform.PassContext",
@@ -143,36 +146,69 @@ def _list_configs(stock: Callable[[], Any]) -> Any:
     return tvm_ffi.convert({**stock(), FLAG: {"type": "bool"}, OPTIONS: {"type": "ffi.Map"}})
 
 
-def _current_options() -> Mapping[str, Any] | None:
-    """Return the options of this thread's context, or None if the flag is off there."""
+@contextmanager
+def inheriting(config: Mapping[str, Any]) -> Iterator[None]:
+    """Meanwhile each new context starts from ``config``. Some of TVM's functions open their own."""
+    token = _inherited.set(config)
+    try:
+        yield
+    finally:
+        _inherited.reset(token)
+
+
+def _options_in(context: Any) -> Mapping[str, Any] | None:
+    """Return the options of a context, or None if the flag is off there or our pass disabled."""
+    config = context.config
+    is_on = config.get(FLAG, False) and OPTIONS not in context.disabled_pass
+    return config.get(OPTIONS, {}) if is_on else None
+
+
+def _in_place_of(stock: Any, run: Callable[[Any, Any], Any]) -> Any:
+    """Return a pass that decides when it runs, and that ``disabled_pass`` knows by TVM's name."""
     import tvm
 
-    config = tvm.ir.transform.PassContext.current().config
-    return config.get(OPTIONS, {}) if config.get(FLAG, False) else None
+    return tvm.transform.module_pass(run, stock.info.opt_level, stock.info.name)
 
 
-def _storage_rewrite(stock: Callable[[], Any]) -> Any:
-    if (options := _current_options()) is None:
-        return stock()
-    from .transform import without_shared_reuse
+def _storage_rewrite(make_stock: Callable[[], Any]) -> Any:
+    """One made under the flag may serve a custom pipeline that runs with no flag."""
+    import tvm
 
-    return without_shared_reuse(options, stock())
+    stock, when_made = make_stock(), _options_in(tvm.transform.PassContext.current())
+
+    def run(mod: Any, context: Any) -> Any:
+        if (options := _options_in(context) if FLAG in context.config else when_made) is None:
+            return stock(mod)
+        from .transform import without_shared_reuse
+
+        return without_shared_reuse(mod, options, stock)
+
+    return _in_place_of(stock, run)
 
 
-def _merge(stock: Callable[[], Any]) -> Any:
-    if (options := _current_options()) is None:
-        return stock()
-    from .transform import merge_pass
+def _merge(make_stock: Callable[[], Any]) -> Any:
+    stock = make_stock()
 
-    return merge_pass(options, stock())
+    def run(mod: Any, context: Any) -> Any:
+        if (options := _options_in(context)) is None:
+            return stock(mod)
+        from .transform import merge_pass
+
+        return merge_pass(options, stock)(mod)
+
+    return _in_place_of(stock, run)
 
 
-def _split(stock: Callable[[], Any]) -> Any:
+def _split(make_stock: Callable[[], Any]) -> Any:
     """Some pipelines, TIRx's among them, have no merge to replace. No function is merged twice."""
-    if (options := _current_options()) is None:
-        return stock()
-    import tvm
+    stock = make_stock()
 
-    from .transform import merge_pass
+    def run(mod: Any, context: Any) -> Any:
+        options = _options_in(context)
+        if options is not None and _STOCK_MERGE not in context.disabled_pass:
+            from .transform import merge_pass
 
-    return tvm.transform.Sequential([merge_pass(options), stock()])
+            mod = merge_pass(options)(mod)
+        return stock(mod)
+
+    return _in_place_of(stock, run)

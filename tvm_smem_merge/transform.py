@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
@@ -19,6 +19,7 @@ from .errors import CannotPool, SharedMemoryLimitError, nearest, warn
 from .merge import Outcome, before_unrolling, merge_kernel
 from .options import Options
 from .plugin import require_supported_tvm
+from .recursion import deep_recursion
 from .report import text
 from .report.describe import describe
 from .tir import shield, tree
@@ -54,6 +55,7 @@ def merge_pass(options: Mapping[str, Any], stock: Pass | None = None) -> Pass:
     def left_to_tvm(var: Any, func: PrimFunc) -> PrimFunc:
         return stock(tvm.IRModule({var: func}))[var] if stock else func
 
+    @deep_recursion()
     def merge_module(mod: Any, _: Any) -> Any:
         functions = sorted(mod.functions.items(), key=lambda pair: pair[0].name_hint)
         merged, outcomes, unserved = mod.clone(), list[Outcome](), set()
@@ -80,20 +82,22 @@ def merge_pass(options: Mapping[str, Any], stock: Pass | None = None) -> Pass:
     return tvm.transform.module_pass(merge_module, 0, NAME)
 
 
-def without_shared_reuse(options: Mapping[str, Any], storage_rewrite: Pass) -> Pass:
-    """Return StorageRewrite, kept from laying shared buffers over each other."""
+@deep_recursion()
+def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: Pass) -> Any:
+    """Run StorageRewrite, kept from laying shared buffers over each other."""
     parsed = Options.parse(options)
 
     def before(func: PrimFunc) -> PrimFunc:
         if not (device := _device_of(func)):
             return func
         if parsed.coalesce_copies and may_be_unrolled(func.body):
-            func = _with_copies_rolled(func, device, parsed)
+            with suppress(CannotPool):  # the merge will warn
+                func = _with_copies_rolled(func, device, parsed)
         return tree.map_kernels(func, shield.shielded)
 
     shielding = _function_pass("tir.ShieldSharedMemory", before)
     unshielding = _function_pass("tir.UnshieldSharedMemory", shield.unshielded)
-    return tvm.transform.Sequential([shielding, storage_rewrite, unshielding])
+    return unshielding(storage_rewrite(shielding(mod)))
 
 
 def _with_copies_rolled(func: PrimFunc, device: Device, options: Options) -> PrimFunc:
@@ -157,7 +161,10 @@ def _deliver(outcomes: list[Outcome]) -> None:
         collected += outcomes
         return
     for outcome in outcomes:
-        if not outcome.fits:
+        if not outcome.builds:
             raise SharedMemoryLimitError(text.kernel_text(describe(outcome)))
+        if not outcome.fits:
+            name, budget = outcome.reading.kernel.name, outcome.budget
+            warn(f"kernel {name!r} may not fit {budget.limit:,} bytes ({budget.limit_source})")
         if _log.isEnabledFor(logging.INFO):
             _log.info("%s", text.summary(describe(outcome, counting=False)))

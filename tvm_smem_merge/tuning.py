@@ -14,10 +14,10 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.builder.local_builder import default_build
 
 from .lowering import as_target, lower
-from .plugin import FLAG, OPTIONS
+from .plugin import FLAG, OPTIONS, inheriting
 from .transform import collecting
 
-__all__ = ["builder", "postprocs"]
+__all__ = ["builder", "compile_relax", "postprocs"]
 
 
 def postprocs(target: Any, config: Mapping[str, Any] | None = None, **options: Any) -> list[Any]:
@@ -46,6 +46,23 @@ def builder(
         # TVM's build imports this, which alone can take as long as the timeout.
         initializer=partial(import_module, "tvm.s_tir.tensor_intrin"),
     )
+
+
+def compile_relax(
+    database: Any,
+    mod: Any,
+    target: Any,
+    params: Mapping[str, Any] | None,
+    config: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """MetaSchedule's function of this name, which by itself drops the flag.
+
+    ``config`` adds to the current context's.
+    """
+    given = {**tvm.transform.PassContext.current().config, **(config or {})}
+    with inheriting(_with_flag(given, options)):
+        return ms.relax_integration.compile_relax(database, mod, as_target(target), params)
 
 
 def _with_flag(config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,10 @@ from .reference import Reference
 def completed(program, data):
     program = copy.deepcopy(program)
     # TVM trims a buffer to what is touched directly, which views and pointers would overrun.
-    indirect = dict.fromkeys(u.buffer for u in uses(program) if u.verb in ("view", "pointer"))
-    whole = {u.buffer for u in program if isinstance(u, Use) and u.writes and u.row == "all"}
+    indirect = dict.fromkeys(
+        u.buffer for u in uses(program) if u.verb in ("view", "pointer", "atomic") or u.predicate
+    )
+    whole = {u.buffer for u in program if getattr(u, "verb", "") == "write" and u.row == "all"}
     lacking = [buffer for buffer in indirect if buffer not in whole]
     # Initial values change the paths taken, so look again after adding them.
     while lacking := lacking or Reference(program, data).unwritten:
@@ -34,6 +36,8 @@ class _State(NamedTuple):
 
 
 def _access(use):
+    if use.verb in ("fill", "atomic"):
+        return use.buffer, True, "many"
     is_spread = use.buffer.width < THREADS and not use.writes
     # The atomic behind a pointer is a write, as far as other threads can tell.
     return use.buffer, use.writes or use.verb == "pointer", "spread" if is_spread else use.order
@@ -64,7 +68,8 @@ class _Synchroniser:
         for buffer, writes, order in map(_access, wanted):
             if ages := [age for target, _, age in state.copies if target == buffer]:
                 return Act("wait", min(ages))
-            if any(b == buffer and (w or writes) and o != order for b, w, o in state.accesses):
+            others = (w for b, w, o in state.accesses if b == buffer and not o == order != "many")
+            if any(w or writes for w in others):
                 return Act("sync")
         return None
 

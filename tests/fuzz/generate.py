@@ -3,12 +3,14 @@
 import random
 from itertools import count
 
-from .program import ORDERS, THREADS, Act, Buffer, Nest, Use
+from .program import ORDERS, THREADS, WRAPPED_CONDITIONS, Act, Buffer, Nest, Use
 
 PORTABLE_TYPES = ["int8", "uint8", "int16", "int32", "int32", "int64", "float32", "float32x4"]
 CUDA_TYPES = [*PORTABLE_TYPES, "int32", "float16", "bfloat16", "float64"]
 WEB_TYPES = ["int32", "int32", "float16", "float32", "float32x4"]
 TYPES = {"sm_80": CUDA_TYPES, "webgpu": WEB_TYPES}
+PREDICATES = ["tx < n * 20", "tx % 2 == 1", "A[3, tx] > 50", "n > 2"]
+NAMES = ["max", "min", "half", "template", "new", "float4", "uchar", "threadIdx", "NULL", "A_ptr"]
 
 
 def generate(seed, target):
@@ -19,11 +21,13 @@ class _Generator:
     def __init__(self, seed, target):
         self.rng, self.numbers = random.Random(seed), count()
         self.portable, self.has_views = target != "sm_80", target != "webgpu"
+        self.target = target
         self.pick, self.can_jump = self.rng.choice, False
         scopes = self.pick([["shared"], ["shared"], ["shared", "shared.dyn"]])
+        names = self.rng.sample(NAMES, 5) if self.chance(0.3) else [f"b{i}" for i in range(5)]
         self.buffers = [
             Buffer(
-                f"b{i}",
+                names[i],
                 self.pick(TYPES.get(target, PORTABLE_TYPES)),
                 self.pick(scopes),
                 self.pick([1, 1, 2, 3]),
@@ -33,6 +37,11 @@ class _Generator:
             for i in range(self.rng.randint(2, 5))
         ]
         self.wide = [buffer for buffer in self.buffers if buffer.width == THREADS]
+        if not self.portable and self.chance(0.25):
+            self.buffers += [
+                Buffer(f"s{i}", self.pick(CUDA_TYPES), "shared.dyn", 3, THREADS, "top", rows)
+                for i, rows in enumerate(self.rng.sample(["n", "n - 1", "n - 2", "n - 5"], 2))
+            ]
 
     def chance(self, odds):
         return self.rng.random() < odds
@@ -46,7 +55,7 @@ class _Generator:
     def block(self, depth, counters, length=None):
         """Statements that the whole block runs."""
         makers = [self.phase] * 6 + [self.single] * 2 + [self.guarded, self.divergent, self.other]
-        makers += [self.loop] * 3 * (depth > 0) + [self.branch] * (depth > 0)
+        makers += [self.partly] + [self.loop] * 3 * (depth > 0) + [self.branch] * (depth > 0)
         makers += [self.jump, self.carried] * bool(counters)
         length = length or self.rng.randint(1, 4)
         return [node for _ in range(length) for node in self.pick(makers)(depth, counters)]
@@ -56,22 +65,33 @@ class _Generator:
             order = "own"
         # TVM 0.27 simplifies (63 - tx) % 61 wrongly.
         orders = [each for each in ORDERS if each != "flip" or buffer.width == THREADS]
-        return Use(verb, buffer, row, order or self.pick(orders), self.rng.randrange(50))
+        salt = self.rng.randrange(50)
+        if self.target == "webgpu":  # which has no 64-bit integers
+            salt += 1 - salt % 3
+        return Use(verb, buffer, row, order or self.pick(orders), salt)
 
     def write(self, buffer, row):
         can_copy = not self.portable and buffer.dtype == "int32" and buffer.width == THREADS
         # TVM may fold the rows of a sunk buffer onto each other, copies in flight or not.
         can_copy &= buffer.declared != "sblock"
-        return self.use("copy" if can_copy and self.chance(0.5) else "write", buffer, row)
+        use = self.use("copy" if can_copy and self.chance(0.5) else "write", buffer, row)
+        if buffer.declared == "top" and buffer in self.wide:
+            if use.verb == "copy" and self.chance(0.6):
+                use.predicate = self.pick(PREDICATES)
+            elif self.chance(0.25):
+                use.verb = "atomic" if can_copy and self.chance(0.5) else "fill"
+        return use
 
     def read(self, buffer, row):
         verbs = ["read"] * 3 + ["bind"]
-        if buffer.declared == "top" and buffer.width == THREADS:
+        if buffer.declared == "top" and buffer in self.wide:
             verbs += ["view"] * 2 * (buffer.dtype.startswith("int") and self.has_views)
             verbs += ["pointer"] * (buffer.dtype == "int32" and not self.portable)
         return self.use(self.pick(verbs), buffer, row)
 
     def row(self, buffer, counters):
+        if buffer.used_rows:
+            return "all"
         rows = ["all", "all", str(self.rng.randrange(buffer.rows))]
         # TVM would shrink a ring whose allocation it is free to sink, and fails on one in a while.
         counters = [k for k in counters if not k.startswith("while")]
@@ -111,12 +131,23 @@ class _Generator:
         arms = [[self.use("write", buffer, row, "own")] for _ in range(self.pick([1, 2]))]
         return [Nest("if", self.thread_condition(counters), False, arms), self.read(buffer, row)]
 
+    def partly(self, depth, counters):
+        """A write that looks whole unless its predicate or its wrapping is heeded, and a read."""
+        tops = [buffer for buffer in self.wide if buffer.declared == "top"]
+        if not tops:
+            return []
+        words = [buffer for buffer in tops if buffer.dtype == "int32" and not self.portable]
+        write = self.use("copy" if words else "fill", self.pick(words or tops), "all")
+        write.predicate = self.pick(PREDICATES) if words else ""
+        return [write, self.read(write.buffer, "all")]
+
     def thread_condition(self, counters):
         conditions = [
             f"tx < {self.pick([1, 32, 40])}",
             "tx % 2 == 1",
             "A[3, tx] > 50",
             "acc[0] % 2 == 0",
+            self.pick(WRAPPED_CONDITIONS[self.target == "webgpu" :]),
         ]
         conditions += [] if self.portable else ["tx < n * 20"]
         return self.pick(conditions + [f"tx < {k} * 24" for k in counters])
@@ -147,6 +178,9 @@ class _Generator:
 
     def other(self, depth, counters):
         acts = [Act("sync")] + [Act("wait", self.rng.randrange(3))] * (not self.portable)
+        if not self.portable:
+            instruction = self.pick(["commit_group(", "wait_group(0, "])
+            acts.append(Act("maybe", f"{instruction}pred={self.pick(['tx < 9', 'n > 2'])})"))
         # TVM cannot lower a reduction in an unrolled loop.
         if not self.portable and not any(k.startswith("unroll") for k in counters):
             acts += [Act("reduce", "int32"), Act("reduce", "int16")]

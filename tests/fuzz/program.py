@@ -17,11 +17,25 @@ ORDERS = {
     "far": "((tx + 40) % 64)",
     "mixed": "(tx % 8 * 8 + tx // 8)",
 }
+# Without wrapping, each would be the thread's own index. With it, only half are reached.
+WRAPPED = [
+    '(T.Cast("int32", T.Cast("int64", tx) << T.int64(27)) >> 27 & 63)',
+    'T.Cast("int32", T.Cast("uint32", tx) << T.uint32(27) >> T.uint32(27))',
+    'T.Cast("int32", T.Cast("uint64", tx) << T.uint64(59) >> T.uint64(59))',
+]
+# Without wrapping, each would hold for all threads.
+WRAPPED_CONDITIONS = [
+    'T.Cast("int32", T.Cast("int64", tx) << T.int64(26)) >> 26 == tx',
+    'T.Cast("uint32", tx) << T.uint32(27) >> T.uint32(27) == T.Cast("uint32", tx)',
+]
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """``rows`` rows of ``width`` elements. ``declared`` is "top", "inner" or "sblock"."""
+    """``rows`` rows of ``width`` elements. ``declared`` is "top", "inner" or "sblock".
+
+    If ``used_rows`` is an expression, TVM trims the buffer to that many, even below zero.
+    """
 
     name: str
     dtype: str
@@ -29,13 +43,19 @@ class Buffer:
     rows: int
     width: int
     declared: str
+    used_rows: str = ""
+
+    @property
+    def extent(self):
+        return self.used_rows or str(self.rows)
 
 
 @dataclass
 class Use:
     """Each thread uses one element of a row. ``row`` is an expression, or "all" for a loop.
 
-    The verbs that write are "write", "update" and "copy"; the rest are ways to read.
+    "fill" writes a constant at a wrapped index, "atomic" adds to pairs of elements as 64 bits,
+    and a "copy" may have a ``predicate``.
     """
 
     verb: str
@@ -43,15 +63,19 @@ class Use:
     row: str = "0"
     order: str = "own"
     salt: int = 0
+    predicate: str = ""
 
     @property
     def writes(self):
-        return self.verb in ("write", "update", "copy")
+        return self.verb in ("write", "update", "copy", "fill", "atomic")
 
 
 @dataclass
 class Act:
-    """One of "sync", "wait", "reduce", "break", "continue", "return", with its argument."""
+    """One of "sync", "wait", "reduce", "break", "continue", "return", with its argument.
+
+    A "maybe" is a commit or a wait with a predicate, on which nothing may rely.
+    """
 
     verb: str
     argument: object = None

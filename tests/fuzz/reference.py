@@ -2,10 +2,20 @@
 
 import numpy as np
 
-from .program import ORDERS, PARAMETER, THREADS, Act, Use
+from .program import ORDERS, PARAMETER, THREADS, WRAPPED, Act, Use
 
 MODULUS = 10007
 UNWRITTEN = -1
+
+
+class T:
+    """What the kernels' conditions and indices use of TVMScript."""
+
+    int64, uint32, uint64 = np.int64, np.uint32, np.uint64
+
+    @staticmethod
+    def Cast(dtype, values):
+        return values.astype(dtype)
 
 
 class Reference:
@@ -19,7 +29,7 @@ class Reference:
         self.run(program, np.ones(THREADS, bool))
 
     def value(self, text):
-        return eval(text, {}, self.names)
+        return eval(text, {"T": T}, self.names)
 
     def run(self, block, active):
         """Return the threads that come out at the end."""
@@ -27,7 +37,8 @@ class Reference:
             if not active.any():
                 break
             if isinstance(node, Use):
-                rows = range(node.buffer.rows) if node.row == "all" else [self.value(node.row)]
+                is_loop = node.row == "all"
+                rows = range(self.value(node.buffer.extent)) if is_loop else [self.value(node.row)]
                 for row in rows:
                     self.use(node, row, active)
             elif isinstance(node, Act):
@@ -63,13 +74,20 @@ class Reference:
         cells = self.memory.setdefault(buffer, np.full((buffer.rows, buffer.width), UNWRITTEN))[row]
         if node.writes:
             active = active & (tx < buffer.width)
-        places = (self.value(ORDERS[node.order]) % buffer.width)[active]
-        if node.verb not in ("write", "copy") and (cells[places] == UNWRITTEN).any():
+        if node.predicate:
+            active = active & self.value(node.predicate)
+        order = WRAPPED[node.salt % 3] if node.verb == "fill" else ORDERS[node.order]
+        places = (self.value(order) % buffer.width)[active]
+        if node.verb not in ("write", "copy", "fill") and (cells[places] == UNWRITTEN).any():
             self.unwritten[buffer] = True
         if node.verb == "write":
             cells[places] = ((self.output + data[node.salt % 8] + node.salt + row) % 100)[active]
         elif node.verb == "copy":
             cells[places] = data[node.salt % 8, places]
+        elif node.verb == "fill":
+            cells[places] = node.salt
+        elif node.verb == "atomic":
+            np.add.at(cells, places // 2 * 2, 1)
         elif node.verb == "update":
             cells[places] = (cells[places] + 1) % 100
         else:

@@ -2,7 +2,7 @@
 
 from itertools import count
 
-from .program import INPUT_ROWS, ORDERS, THREADS, Act, Use, uses
+from .program import INPUT_ROWS, ORDERS, THREADS, WRAPPED, Act, Use, uses
 from .reference import MODULUS
 
 HALF_AS_WIDE = {"int8": "uint8", "int16": "int8", "int32": "int16", "int64": "int32"}
@@ -93,7 +93,7 @@ class _Printer:
 
     def use(self, use):
         b, row = use.buffer, "r" if use.row == "all" else f"({use.row})"
-        order = ORDERS[use.order]
+        order = WRAPPED[use.salt % 3] if use.verb == "fill" else ORDERS[use.order]
         place = f"{row} * {b.width} + {order if use.writes else f'{order} % {b.width}'}"
         is_vector = b.dtype == "float32x4"
         held = f"{b.name}[{place}]"
@@ -104,7 +104,14 @@ class _Printer:
             pointer = f"T.handle_add_byte_offset({b.name}_start, ({place}) * 4)"
             loaded = f'T.call_extern("int32", "atomicAdd", {pointer}, 0)'
         loaded, lines = f'T.Cast("int32", {loaded})', []
-        if use.verb == "copy":
+        if use.verb == "atomic":
+            pair = f"T.address_of({b.name}[({place}) // 2 * 2])"
+            wide = f'T.reinterpret(T.handle("uint64", "{b.scope}").ty, {pair})'
+            lines = [f"T.cuda.atomic_add({wide}, T.uint64(1))"]
+        elif use.predicate:
+            ends = f"T.address_of({held}), T.address_of(A[{use.salt % 8}, {order}])"
+            lines = [f'T.ptx["cp.async.ca.shared.global"]({ends}, 4, pred={use.predicate})']
+        elif use.verb == "copy":
             lines = [
                 'with T.attr("default", "async_scope", 1):',
                 f"    {held} = A[{use.salt % 8}, {order}]",
@@ -112,6 +119,7 @@ class _Printer:
         elif use.writes:
             fresh = f"acc[0] + A[{use.salt % 8}, tx] + {use.salt} + {row}"
             value = f"({f'{loaded} + 1' if use.verb == 'update' else fresh}) % 100"
+            value = use.salt if use.verb == "fill" else value
             value = (
                 f'T.Broadcast(T.Cast("float32", {value}), 4)'
                 if is_vector
@@ -126,7 +134,7 @@ class _Printer:
                 lines, loaded = [f"{name} = T.bind({loaded})"], name
             lines.append(f"acc[0] = (acc[0] * 3 + {loaded}) % {MODULUS}")
         if use.row == "all":
-            lines = [f"for r in range({b.rows}):", *_indented(lines)]
+            lines = [f"for r in range({b.extent}):", *_indented(lines)]
         return lines + ["T.ptx.cp.async_.commit_group()"] * (use.verb == "copy")
 
     def act(self, act):
@@ -143,6 +151,7 @@ class _Printer:
         return {
             "sync": ['T.tvm_storage_sync("shared")'],
             "wait": [f"T.ptx.cp.async_.wait_group({act.argument})"],
+            "maybe": [f"T.ptx.cp.async_.{act.argument}"],
             "return": [OUTPUT, "T.thread_return()"],
         }.get(act.verb, [act.verb])
 

@@ -48,6 +48,7 @@ def check(args: Namespace) -> bool:
     func = mod[entry_name(mod)]
     arguments = seeded_arguments(func, args.seed, dict(args.set))
     kernels = make_report(mod, target, config).kernels
+    options = {**config.get(OPTIONS, {}), **options}
     if not kernels:
         raise ValueError(f"{args.file} has {NO_KERNELS}")
 
@@ -57,7 +58,7 @@ def check(args: Namespace) -> bool:
     own_bytes = {buffer.name: buffer.name for kernel in kernels for buffer in kernel.buffers}
     apart = run({FLAG: True, OPTIONS: {"pools": own_bytes, "limit_bytes": _NO_LIMIT}})
     try:
-        merged = run({STOCK_FLAG: True} if args.stock else {FLAG: True, OPTIONS: options})
+        merged = run({FLAG: not args.stock, STOCK_FLAG: args.stock, OPTIONS: options})
     except tvm.error.InternalError as error:
         print(f"FAILED: with the merge, the kernel does not build: {str(error).splitlines()[0]}")
         return False

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import warn
 from ..planner import model
 from ..tir import nests, tree
 from ..tir.accesses import Access, Transfer, is_global
@@ -23,6 +24,8 @@ from .study import Study
 
 # A gather's addresses are guessed, so a small gain may be chance.
 WORTHWHILE = 0.8
+# Each copy is compared with its neighbours, quickly, but in time that grows with their number.
+MOST_COPIES = 512
 
 
 class Strided(NamedTuple):
@@ -65,6 +68,9 @@ def strided(study: Study) -> list[Strided]:
 
 
 def remaps(study: Study, copies: Sequence[Strided]) -> list[Remap]:
+    if len(copies) > MOST_COPIES:
+        warn(f"a kernel has more than {MOST_COPIES} strided copies, so none is coalesced")
+        return []
     convergence = Convergence(study.facts.formulas)
     places = list(_places(study.survey.outline.body, None, convergence)) if copies else []
     return [_remap(study, copy, places) for copy in copies]
@@ -101,33 +107,20 @@ def _edit(nest: Nest, place: _Place, transfer: Transfer, facts: Facts) -> Edit |
     own, survey, item = transfer.accesses[0], facts.survey, place.item
     if own.buffer in survey.opaque or not facts.are_disjoint([(own, item.path)]):
         return "it cannot be proved to write each element only once"
-    if item.reads & item.writes or sum(1 for a in survey.of(own.buffer) if _holder(a, [item])) > 1:
+    if item.reads & item.writes or survey.within(own.buffer, item.path)[1:]:
         return "its loop uses the same buffer again"
     used = item.reads | item.writes
     if any(survey.outline.allocations[i].pinned for i in used):
         return "a pointer into its buffer escapes"
     if any(used & each.copies for each in survey.outline.body.items):
         return "asynchronous copies fill its buffer"
-    if is_global(own.buffer) and not _alone_in_writing(own, place, facts):
+    if is_global(own.buffer) and not facts.is_only_written(place.block, own.buffer):
         return "the kernel may use the same global elements elsewhere"
     if not (numbering := _best_numbering(nest, facts)):
         return "no order of its elements takes much fewer sectors"
     copy, clashes = nests.shared_out(nest, *numbering, facts), _clash_test(own, place, facts)
     before, after = ([tree.barrier()] * _is_exposed(place, step, clashes) for step in (-1, 1))
     return lambda rest: [*[rest] * bool(nests.count_stores(rest)), *before, copy, *after]
-
-
-def _alone_in_writing(own: Access, place: _Place, facts: Facts) -> bool:
-    """Unrolling leaves several stores side by side, which is fine if they do not overlap."""
-    items = [item for item in place.block.items if item.only_accesses]
-    others = [(a, _holder(a, items)) for a in facts.survey.of(own.buffer)]
-    return all(a.writes and item for a, item in others) and facts.are_disjoint(
-        [(a, item.path) for a, item in others if item]
-    )
-
-
-def _holder(access: Access, items: Sequence[Item]) -> Item | None:
-    return next((item for item in items if tree.is_within(access.path, item.path)), None)
 
 
 def _best_numbering(nest: Nest, facts: Facts) -> tuple[list[Axis], list[Digit]] | None:
@@ -180,10 +173,12 @@ def _clash_test(own: Access, place: _Place, facts: Facts) -> _ClashTest:
     def clashes(item: Item, same_trip: bool) -> bool:
         if item.writes & copy.reads or item.reads & copy.writes:
             return True
-        theirs = [(a, item.path) for a in facts.survey.of(own.buffer) if _holder(a, [item])]
         if own.buffer in facts.survey.obstacles:  # then not every write is listed
             return bool(item.writes & copy.writes)
-        is_beside = same_trip and item in place.block.items and item.is_one_access
+        is_beside = same_trip and item in place.block.positions and item.is_one_access
+        if is_beside and facts.writes_are_disjoint(place.block, own.buffer):
+            return False
+        theirs = [(a, item.path) for a in facts.survey.within(own.buffer, item.path)]
         return bool(theirs) and not (is_beside and facts.are_disjoint([(own, copy.path), *theirs]))
 
     return clashes

@@ -6,15 +6,16 @@ then looks just as the ordinary copy did, so the kernel's own barriers are enoug
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..tir.accesses import Access, is_global
 from ..tir.chunks import Chunk, chunk_of
-from ..tir.facts import Facts
+from ..tir.facts import Coverage, Facts
 from ..tir.instructions import Instruction
 from ..tir.outline import Block, Item
-from ..tir.tree import Edit, Path, Stmt, Var, is_within
+from ..tir.tree import Edit, Path, Stmt, Var
 
 
 @dataclass
@@ -67,15 +68,14 @@ class _Placer:
         self.buffers = [each.buffer for each in facts.survey.outline.allocations]
 
     def place(self, block: Block) -> None:
-        in_flight: dict[int, list[tuple[Access, Path]]] = {}
-        wait = self.instruction.wait()
-        effects, last = self.facts.survey.effects, block.path
+        in_flight: dict[int, Coverage] = {}
+        wait, survey, last = self.instruction.wait(), self.facts.survey, block.path
         for item in block.items:
             # A call may synchronise, as within a warp, although it has no item of its own.
-            if in_flight and any(last < path < item.path for path in effects):
+            if in_flight and survey.has_effects(last, item.path):
                 self.result.edits.append((last, lambda stmt: [stmt, *wait]))
                 in_flight = {}
-            last, has_effects = item.path, any(is_within(path, item.path) for path in effects)
+            last, has_effects = item.path, survey.has_effects(item.path, (*item.path, math.inf))
             is_plain = item.only_accesses and not item.jumps and not has_effects
             if in_flight and not (is_plain and self._passes(item, in_flight)):
                 self.result.edits.append((item.path, lambda stmt: [*wait, stmt]))
@@ -86,19 +86,19 @@ class _Placer:
                 continue
             for buffer in sorted(item.writes - item.reads):
                 writes = self._writes(item, buffer)
-                if self._converts(writes) or buffer in in_flight:
-                    in_flight.setdefault(buffer, []).extend(writes)
+                if self._converts(writes) and buffer not in in_flight:
+                    in_flight[buffer] = Coverage(self.facts)
+                    in_flight[buffer].add(writes)
         if in_flight:
             self.result.edits.append((last, lambda stmt: [stmt, *wait]))
 
     def _writes(self, item: Item, buffer: int) -> list[tuple[Access, Path]]:
-        accesses = self.facts.survey.of(self.buffers[buffer])
-        return [(a, item.path) for a in accesses if is_within(a.path, item.path)]
+        return [(a, item.path) for a in self.facts.survey.within(self.buffers[buffer], item.path)]
 
-    def _passes(self, item: Item, in_flight: dict[int, list[tuple[Access, Path]]]) -> bool:
+    def _passes(self, item: Item, in_flight: dict[int, Coverage]) -> bool:
         """Return whether the item can run before the copies in flight have landed."""
         return not item.reads & in_flight.keys() and all(
-            self.facts.are_disjoint([*in_flight[buffer], *self._writes(item, buffer)])
+            in_flight[buffer].add(self._writes(item, buffer))
             for buffer in item.writes & in_flight.keys()
         )
 

@@ -47,7 +47,7 @@ def describe(outcome: Outcome, counting: bool = True) -> KernelReport:
         optimal=not kernel.symbolic and plan.size == plan.lower_bound,
         limit=budget.limit,
         limit_source=budget.limit_source,
-        fits=outcome.fits,
+        fits=outcome.builds,
         blocks_per_sm=budget.blocks_per_sm(size) if isinstance(size, int) else None,
         unmerged_blocks_per_sm=budget.blocks_per_sm(unmerged)
         if isinstance(unmerged, int)

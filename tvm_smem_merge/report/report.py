@@ -9,6 +9,7 @@ from typing import Any
 
 from ..lowering import as_module, is_model, lower
 from ..plugin import FLAG
+from ..recursion import deep_recursion
 from ..transform import collecting
 from . import svg, text
 from .describe import describe
@@ -19,6 +20,7 @@ FORMAT_VERSION = 1
 NO_KERNELS = "no kernel to merge: no loop is bound to threads, or the target is not supported"
 
 
+@deep_recursion()
 def plan(mod: Any, target: Any, config: Mapping[str, Any] | None = None, **options: Any) -> Report:
     """Return what a build under the flag would do to each kernel, without generating code.
 

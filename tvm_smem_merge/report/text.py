@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
+from ..devices import OPT_IN_BYTES
 from .records import KernelReport, Separation, figure, labels, printable
 
 MOST_SEPARATIONS = 8
@@ -30,7 +31,8 @@ def summary(kernel: KernelReport) -> str:
 
 def kernel_text(kernel: KernelReport) -> str:
     if not kernel.buffers:
-        return summary(kernel)
+        over = [] if kernel.fits else [f"  DOES NOT FIT: {kernel.limit_source}"]
+        return "\n".join([summary(kernel), *over])
     names = labels(kernel)
     parts = [*_figures(kernel), "", *_table(kernel, names), ""]
     parts += [*_barriers(kernel, names), *_peak(kernel, names), *_traffic(kernel, names)]
@@ -41,11 +43,13 @@ def kernel_text(kernel: KernelReport) -> str:
 def _figures(kernel: KernelReport) -> Iterator[str]:
     limit = f"{kernel.limit:,} bytes ({kernel.limit_source})"
     if kernel.fits:
-        yield f"limit: {limit}"
+        is_over = isinstance(kernel.bytes, int) and kernel.bytes > kernel.limit
+        yield f"MAY NOT FIT: over the limit of {limit}" if is_over else f"limit: {limit}"
     elif isinstance(kernel.bytes, int):
         yield f"DOES NOT FIT: {kernel.bytes - kernel.limit:,} bytes over the limit of {limit}"
     else:
         yield f"DOES NOT FIT: its buffers of constant size alone are over the limit of {limit}"
+    yield from _launch_warnings(kernel)
     if kernel.lower_bound is not None:
         verdict = "so the plan is optimal" if kernel.optimal else "which the plan is above"
         yield f"lower bound: {kernel.lower_bound:,} bytes, {verdict}"
@@ -54,6 +58,22 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
         excess = kernel.bytes_over_next_block
         more = f"one more needs {excess:,} bytes fewer" if excess else "bytes do not limit them"
         yield f"blocks per SM, registers aside: {blocks}; {more}"
+
+
+def _launch_warnings(kernel: KernelReport) -> Iterator[str]:
+    """TVM's CUDA runtime opts in at the first launch only, and looks at the dynamic bytes alone."""
+    if not kernel.device.startswith("sm_"):
+        return
+    if isinstance(kernel.bytes, str):
+        yield (
+            f"launch: TVM's runtime will not opt in to more than {OPT_IN_BYTES:,} bytes after "
+            "the first launch, so launch the largest size first"
+        )
+    elif 0 < kernel.own_bytes < OPT_IN_BYTES < kernel.own_bytes + kernel.bytes:
+        yield (
+            f"LAUNCH WILL FAIL: it needs {kernel.own_bytes + kernel.bytes:,} bytes, but TVM's "
+            f"runtime will not opt in unless the dynamic bytes alone reach {OPT_IN_BYTES:,}"
+        )
 
 
 def _table(kernel: KernelReport, names: list[str]) -> Iterator[str]:

@@ -14,6 +14,9 @@ from .expressions import bits_of
 from .memory import Memory, Pointer
 from .values import constant, element, element_of
 
+ADDRESS = 256
+"""Each array lies as a fresh allocation on a GPU would."""
+
 
 def is_buffer(parameter: Any) -> bool:
     return isinstance(parameter.ty, tirx.BufferType)
@@ -68,7 +71,7 @@ def _checked(parameter: Any, argument: Any) -> Any:
 
 
 def _pointer(parameter: Any, array: Any) -> Pointer:
-    memory = Memory(array.nbytes)
+    memory = Memory(array.nbytes, ADDRESS)
     memory.data[: array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     memory.taint[:], memory.is_argument = 0, True
     return Pointer.to(

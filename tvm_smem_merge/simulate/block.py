@@ -16,6 +16,7 @@ from .memory import NEVER_WRITTEN, Memory, Pointer
 from .values import Array, Element, Value, element, rearranged
 
 MOST_STEPS = 2_000_000
+MOST_COPIES = 1_024
 BYTE = element("uint8")
 
 
@@ -191,6 +192,11 @@ class Block:
     def start_copy(self, target: Pointer, offsets: Array, value: Value) -> None:
         if target.memory.hazards is None:
             raise CheckError(f"an asynchronous copy must go to shared memory: {self.site.text}")
+        if len(self._copies) >= MOST_COPIES:
+            raise CheckError(
+                f"check stopped in {self.site.kernel} with {MOST_COPIES:,} asynchronous copies "
+                f"that were never waited for, at: {self.site.text}"
+            )
         places, inside = self._places(target, self.threads, offsets, 1)
         access = self._access("write", target, self.threads, places, 1, inside)
         target.memory.hazards.start_copy(access)

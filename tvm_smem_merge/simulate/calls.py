@@ -123,7 +123,6 @@ def _shuffle(source: Callable[[Array, Array, Array], Array]) -> Call:
     def call(
         block: Block, _: str, mask: Value, value: Value, by: Value, width: Value, *rest: Value
     ) -> Value:
-        block.warps.sync(block.threads)
         lane = block.everyone[:, None] % width.data
         wanted = source(lane, block.defined(by).astype(np.int64), width.data)
         picked = np.where((wanted >= 0) & (wanted < width.data), wanted - lane, 0)[:, 0]
@@ -199,6 +198,10 @@ def jump(block: Block, kind: str) -> None:
     block.activate(np.zeros(block.size, bool))
 
 
+# Every barrier is taken to order memory, so AMD's waits for LDS have nothing left to do.
+LLVM_CALLS: dict[str, Call] = dict.fromkeys(
+    ("llvm.amdgcn.s.waitcnt", "llvm.amdgcn.s.wait.dscnt"), lambda *_: None
+)
 _ATOMICS: dict[str, Call] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -213,6 +216,7 @@ _ATOMICS: dict[str, Call] = {
 FOREIGN_CALLS: dict[str, Call] = {
     **{f"atomic{name}": _atomic(update) for name, update in _ATOMICS.items()},
     "__cvta_generic_to_shared": _address,
+    "(uint64_t)": _address,
     "__dp4a": _dp4a,
 }
 _TIRX: dict[str, Call] = {

@@ -9,20 +9,28 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import tirx
 
+from .. import devices
 from ..errors import CheckError
 from ..lowering import as_module, as_target, device_functions, entry_name, lower
+from ..plugin import OPTIONS
+from ..recursion import deep_recursion
+from . import launches
 from .arguments import bind
 from .block import Block, Run
-from .findings import Result
+from .expressions import bits_of
+from .findings import Result, Site
 from .memory import Pointer
 from .statements import Statements
 from .values import Value, constant
 
 _DYNAMIC_BYTES = "tirx.use_dyn_shared_memory"
+_MOST_SHARED_BYTES = 16 << 20
 
 
+@deep_recursion()
 def check(
     mod: Any,
     target: Any,
@@ -41,10 +49,11 @@ def check(
     host, run = keeper.modules[-1][name], Run(lockstep, as_target(target).kind.name != "cuda")
     bound = bind(list(host.params), arguments)
     compiled: dict[str, _Kernel] = {}
+    options = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
 
     def launch(_: Block, kernel: str, values: list[Any]) -> None:
         if kernel not in compiled:
-            compiled[kernel] = _Kernel(kernel, kernels[kernel])
+            compiled[kernel] = _Kernel(kernel, kernels[kernel], options.get("limit_bytes"))
         compiled[kernel].launch(run, values)
 
     statements, block = Statements(name, launch), Block(run)
@@ -69,7 +78,7 @@ class _HostKeeper:
 
 
 class _Kernel:
-    def __init__(self, name: str, func: Any) -> None:
+    def __init__(self, name: str, func: Any, limit_bytes: int | None) -> None:
         # The rest of a build's passes, but for the one that turns intrinsics into foreign calls.
         finish = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
         func = tvm.transform.Sequential(finish)(tvm.IRModule({name: func}))[name]
@@ -77,7 +86,10 @@ class _Kernel:
         self.body = self.statements.compile(func.body)
         self.parameters = [self.statements.slot(parameter) for parameter in func.params]
         self.tags = [str(tag) for tag in func.attrs["tirx.kernel_launch_params"]]
-        self.warp_size = int(func.attrs["target"].attrs.get("thread_warp_size", 1))
+        target = func.attrs["target"]
+        self.warp_size = int(target.attrs.get("thread_warp_size", 1))
+        self.name, self.device = name, devices.device(target.kind.name, target.attrs)
+        self.limit_bytes, self.static_bytes = limit_bytes, _static_bytes(func.body)
 
     def launch(self, run: Run, values: list[Any]) -> None:
         numbers = (value.data.item() for value in values[len(self.parameters) :])
@@ -88,15 +100,43 @@ class _Kernel:
         grid, shape = (
             [extents.get(f"{kind}Idx.{axis}", 1) for axis in "zyx"] for kind in ("block", "thread")
         )
+        dynamic = extents.get(_DYNAMIC_BYTES, 0)
+        if not self._can_run(run, grid, shape, dynamic):
+            return
         places = dict(zip("zyx", np.indices(shape).reshape(3, -1, 1), strict=True))
         for position in product(*map(range, grid)):
-            block = Block(run, math.prod(shape), self.warp_size, extents.get(_DYNAMIC_BYTES, 0))
+            block = Block(run, math.prod(shape), self.warp_size, max(dynamic, 0))
             block.variables = dict(zip(self.parameters, values, strict=False))
             for slot, (tag, dtype) in self.statements.thread_slots.items():
                 of_block = constant(position["zyx".index(tag[-1])], dtype)
                 of_thread = Value(places[tag[-1]].astype(dtype))
                 block.variables[slot] = of_block if tag.startswith("block") else of_thread
             self.body(block)
+
+    def _can_run(self, run: Run, grid: list[int], block: list[int], dynamic: int) -> bool:
+        """Report a launch that would be refused. Too many bytes can still be run, within reason."""
+        if self.device is None:
+            return True
+        shape = [*launches.shape_objections(self.device, grid, block)]
+        memory = launches.memory_objections(
+            self.device, self.limit_bytes, self.static_bytes, dynamic
+        )
+        objections = [*shape, *memory]
+        for objection in objections:
+            run.findings.add("invalid-launch", [Site(self.name, None, objection)], threads=())
+        return not shape and not (objections and self.static_bytes + dynamic > _MOST_SHARED_BYTES)
+
+
+def _static_bytes(body: Any) -> int:
+    sizes: dict[Any, int] = {}
+
+    def note(allocation: Any) -> None:
+        buffer, shape = allocation.buffer, allocation.buffer.ty.shape
+        if buffer.ty.storage_scope == "shared" and all(isinstance(e, tirx.IntImm) for e in shape):
+            sizes[buffer] = math.prod(map(int, shape)) * bits_of(buffer) // 8
+
+    tvm_ffi.structural_walk(body, (tirx.AllocBuffer, note))
+    return sum(sizes.values())
 
 
 def _no_launch(*_: Any) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 
 import numpy as np
 from tvm import ir, tirx
+from tvm.target.codegen import llvm_get_intrinsic_name
 
 from ..errors import CheckError
 from . import elements
 from .block import Block
-from .calls import CALLS, FOREIGN_CALLS
+from .calls import CALLS, FOREIGN_CALLS, LLVM_CALLS, Call
 from .matrices import MATRIX_CALLS
 from .memory import Pointer
 from .values import Array, Value, chosen, constant, element, element_of, joint_taint
@@ -223,9 +224,11 @@ class Expressions:
             return lambda _: bits
         if name == "tirx.reinterpret" and isinstance(call.ty, ir.PointerType):
             return self._retyped(call)
-        if name.startswith("tirx.ptx.cp_async"):  # keep the pointer behind a shared address
-            args = [_without_cvta(arg) for arg in args]
         table = {**CALLS, **MATRIX_CALLS}
+        if name.startswith("tirx.ptx.") and name in table:
+            return self._ptx(name, table[name], args)
+        if name == "tirx.call_llvm_intrin":
+            name, table = llvm_get_intrinsic_name(args[0].value), LLVM_CALLS
         if name in ("tirx.call_extern", "tirx.call_pure_extern"):
             name, args, table = str(args[0].value), args[1:], FOREIGN_CALLS
         if name not in table:
@@ -233,6 +236,24 @@ class Expressions:
         function, codes = table[name], [*map(self.compile, args)]
         result = str(getattr(call.ty, "dtype", ""))
         return lambda block: function(block, result, *[code(block) for code in codes])
+
+    def _ptx(self, name: str, function: Call, args: list[Any]) -> Code:
+        """Its operands come first, then any predicate, its modifiers, and one string of flags."""
+        flags = set(args[-1].value.split(",")) - {""}
+        if unknown := flags - {"pred"}:
+            raise CheckError(
+                f"check does not model {name.removeprefix('tirx.')} with {min(unknown)}"
+            )
+        operands = [_without_cvta(arg) for arg in args if not isinstance(arg, ir.StringImm)]
+        predicate = self.compile(operands.pop() if flags else tirx.const(True))
+        codes = [*map(self.compile, operands)]
+
+        def run(block: Block) -> None:
+            with block.only(block.defined(predicate(block)) != 0) as anyone:
+                if anyone:
+                    function(block, "", *[code(block) for code in codes])
+
+        return run
 
     def _retyped(self, call: Any) -> Code:
         if not isinstance(call.args[0].ty, ir.PointerType):
@@ -254,5 +275,6 @@ def _is_one(expr: Any) -> bool:
 
 
 def _without_cvta(arg: Any) -> Any:
+    """Keep the pointer behind a shared address."""
     is_cvta = isinstance(arg, ir.Call) and arg.op.name == "tirx.cuda.cvta_generic_to_shared"
     return arg.args[0] if is_cvta else arg

@@ -18,6 +18,7 @@ _HEADLINES = {
     "out-of-bounds": "an access lies outside its buffer",
     "misaligned": "an access is not aligned",
     "divergent-barrier": "only some of the threads that must arrive here do",
+    "invalid-launch": "the device would refuse this launch",
 }
 
 
@@ -38,12 +39,13 @@ class Finding:
     count: int = 1
 
     def __str__(self) -> str:
-        facts = [f"threads {', '.join(map(str, self.threads))}"]
+        facts = [f"threads {', '.join(map(str, self.threads))}"] * bool(self.threads)
         if self.buffers:
             facts.insert(0, f"buffers {', '.join(map(repr, self.buffers))}")
             facts.append(f"bytes {self.bytes.start} to {self.bytes.stop - 1}")
         head = f"{self.kind} in {self.kernel}: {_HEADLINES[self.kind]}"
-        return "\n  ".join([head, "; ".join(facts), *(f"| {text}" for text in self.statements)])
+        quoted = (f"| {text}" for text in self.statements)
+        return "\n  ".join(filter(None, [head, "; ".join(facts), *quoted]))
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,15 @@ class Result:
 
 
 class Site:
-    """A statement, or the expression in the header of one."""
+    """A statement, the expression in the header of one, or with no node just the keyword."""
 
     def __init__(self, kernel: str, node: Any, keyword: str = "") -> None:
         self.kernel, self._node, self._keyword = kernel, node, keyword
 
     @cached_property
     def text(self) -> str:
+        if self._node is None:
+            return self._keyword
         # A node printed alone comes after declarations of its variables.
         lines = [line for line in self._node.script().splitlines() if not line.startswith("#")]
         return f"{self._keyword} {lines[-1].strip()}".strip()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,8 +20,7 @@ _RACES = {
     },
     "atomic": {"read": "write-after-read", "write": "write-after-write"},
 }
-# A statement that has been seen to race this often is not searched again.
-_MOST_SEARCHES = 4
+_MOST_BACKLOG_BYTES = 1 << 19
 
 
 class Warps:
@@ -57,38 +56,76 @@ class Access:
     time: int
 
 
-class _Trail:
-    """The accesses of one kind since the last barrier, with a summary for each byte."""
+class _Shadow:
+    """Two of each byte's accesses of one kind since the last barrier, as in FastTrack.
 
-    def __init__(self, size: int) -> None:
-        self.log: list[Access] = []
-        self._summarised = 0
-        self._first, self._last, self._time = np.full((3, size), -1, np.int32)
+    One is the latest. The other is by another warp if there is one, and else the latest by another
+    thread. Whatever races with any earlier access races with one of these two.
+    """
 
-    def suspects(self, access: Access, warps: Warps) -> Array:
-        """Return where in ``access`` there may be a race. Reads are summarised only when needed."""
-        for old in self.log[self._summarised :]:
-            self._first[old.bytes[self._last[old.bytes] < 0]] = np.iinfo(np.int32).max
-            np.minimum.at(self._first, old.bytes, old.threads)
-            np.maximum.at(self._last, old.bytes, old.threads)
-            self._time[old.bytes] = old.time
-        self._summarised = len(self.log)
-        first, last, time = (each[access.bytes] for each in (self._first, self._last, self._time))
-        threads = access.threads
-        return (last >= 0) & (
-            warps.unordered(first, time, threads) | warps.unordered(last, time, threads)
-        )
+    def __init__(self, size: int, warps: Warps) -> None:
+        self.warps, self.is_empty = warps, True
+        self.sources: dict[tuple[Site, str], int] = {}
+        # Each has rows of threads, times and sources.
+        self._latest, self._other = np.full((2, 3, size), -1, np.int32)
+        self._is_blank = True
+        # Most accesses meet a barrier before anything is compared with them.
+        self._backlog: list[Access] = []
+        self._backlog_bytes = 0
+
+    def add(self, access: Access) -> None:
+        self.is_empty = False
+        self._backlog.append(access)
+        self._backlog_bytes += len(access.bytes) + 64
+        if self._backlog_bytes > _MOST_BACKLOG_BYTES:
+            self._catch_up()
+
+    def races(self, access: Access, matters: Array) -> Iterator[tuple[Site, str, int, int]]:
+        """Yield each earlier statement that races, its buffer and thread, and where in ours."""
+        self._catch_up()
+        seen = set()
+        for slot in (self._latest, self._other):
+            threads, times, sources = slot[:, access.bytes]
+            is_race = (
+                (threads >= 0) & matters & self.warps.unordered(threads, times, access.threads)
+            )
+            places = np.flatnonzero(is_race)
+            for source, first in zip(*np.unique(sources[places], return_index=True), strict=True):
+                if source not in seen:
+                    seen.add(source)
+                    yield *list(self.sources)[source], threads[places[first]], places[first]
 
     def clear(self) -> None:
-        if self._summarised:
-            self._last.fill(-1)
-        self.log, self._summarised = [], 0
+        if not self._is_blank:
+            self._latest[0] = self._other[0] = -1
+        self._backlog, self._backlog_bytes, self.is_empty, self._is_blank = [], 0, True, True
+
+    def _catch_up(self) -> None:
+        for access in self._backlog:
+            source = self.sources.setdefault((access.site, access.buffer), len(self.sources))
+            # Threads come in rising order. Of those on one byte, the first and the last will do.
+            owners = np.empty(self._latest.shape[1], np.int32)
+            owners[access.bytes[::-1]] = access.threads[::-1]
+            first = owners[access.bytes]
+            self._record(access.bytes, first, access.time, source)
+            if (is_later := first != access.threads).any():
+                self._record(access.bytes[is_later], access.threads[is_later], access.time, source)
+            self._is_blank = False
+        self._backlog, self._backlog_bytes = [], 0
+
+    def _record(self, places: Array, threads: Array, time: int, source: int) -> None:
+        latest, other, size = self._latest[0, places], self._other[0, places], self.warps.size
+        if (differs := (latest >= 0) & (latest != threads)).any():
+            is_needed = (other >= 0) & (other // size != threads // size)
+            moved = places[differs & ~is_needed]
+            self._other[:, moved] = self._latest[:, moved]
+        self._latest[0, places], self._latest[1:, places] = threads, [[time], [source]]
 
 
 class Hazards:
     def __init__(self, size: int, warps: Warps, findings: Findings) -> None:
         self.size, self.warps, self.findings = size, warps, findings
-        self.trails = {kind: _Trail(size) for kind in _RACES}
+        self.shadows = {kind: _Shadow(size, warps) for kind in _RACES}
         self.pending: list[Access] = []
         self.is_pending = np.zeros(size, bool)
         # For each byte, its last writer: which (site, buffer), and which thread.
@@ -98,11 +135,10 @@ class Hazards:
         self.written: dict[str, Array] = {}
         self.names: dict[str, int] = {}
         self.owner = np.full(size, -1, np.int32)
-        self.searches: Counter[Site] = Counter()
 
     def barrier(self) -> None:
-        for trail in self.trails.values():
-            trail.clear()
+        for shadow in self.shadows.values():
+            shadow.clear()
 
     def read(self, access: Access) -> Array:
         """Return which bytes another buffer wrote last. To this one they are undefined."""
@@ -153,25 +189,13 @@ class Hazards:
                 thread = copy.threads[copy.bytes == access.bytes[i]][0]
                 self._report("pending-copy", copy.site, copy.buffer, thread, access, i)
         for kind, race in _RACES[access.kind].items():
-            trail = self.trails[kind]
-            if trail.log and self.searches[access.site] < _MOST_SEARCHES:
-                suspects = trail.suspects(access, self.warps)
-                if kind == access.kind:
-                    suspects &= matters
-                self._search(race, trail, access, np.flatnonzero(suspects))
+            if not (shadow := self.shadows[kind]).is_empty:
+                for site, buffer, thread, i in shadow.races(
+                    access, matters | (kind != access.kind)
+                ):
+                    self._report(race, site, buffer, thread, access, i)
         if log:
-            self.trails[access.kind].log.append(access)
-
-    def _search(self, race: str, trail: _Trail, access: Access, suspects: Array) -> None:
-        """The summary can cry wolf within a warp, so find the other access itself."""
-        for i in suspects[:: max(1, len(suspects) // 8)]:
-            for old in reversed(trail.log):
-                others = old.threads[old.bytes == access.bytes[i]]
-                others = others[self.warps.unordered(others, old.time, access.threads[i])]
-                if len(others):
-                    self.searches[access.site] += 1
-                    self._report(race, old.site, old.buffer, others[0], access, i)
-                    return
+            self.shadows[access.kind].add(access)
 
     def _report(
         self, kind: str, site: Site, buffer: str, thread: int, later: Access, i: int

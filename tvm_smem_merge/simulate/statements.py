@@ -136,7 +136,8 @@ class Statements:
                 return pointer
             if not pointer.buffer.startswith(POOLS):
                 return replace(pointer, bits=bits)
-            pointer = replace(pointer, bits=bits, buffer=name)
+            # Our pass names a buffer's pointer as TVM's code generator would.
+            pointer = replace(pointer, bits=bits, buffer=name.removesuffix("_ptr" * is_part))
             if size:
                 low = block.uniform(Value(pointer.offset), "a buffer's offset")
                 pointer = replace(pointer, low=low, high=low + size(block))

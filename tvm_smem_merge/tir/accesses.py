@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import tvm_ffi
@@ -86,7 +89,23 @@ class Survey:
         return self.roots.get(buffer, buffer)
 
     def of(self, buffer: Var) -> list[Access]:
-        return [access for access in self.accesses if access.buffer.same_as(buffer)]
+        return self._by_buffer.get(buffer, [])
+
+    def within(self, buffer: Var, path: Path) -> list[Access]:
+        """Return a buffer's accesses in one statement. Program order is the order of paths."""
+        accesses, past = self.of(buffer), (*path, math.inf)
+        first, last = (bisect_left(accesses, p, key=lambda a: a.path) for p in (path, past))
+        return accesses[first:last]
+
+    def has_effects(self, first: Path, past: tuple[float, ...]) -> bool:
+        return bisect_left(self.effects, first) < bisect_left(self.effects, past)
+
+    @cached_property
+    def _by_buffer(self) -> dict[Var, list[Access]]:
+        found: dict[Var, list[Access]] = {}
+        for access in self.accesses:
+            found.setdefault(access.buffer, []).append(access)
+        return found
 
 
 def is_global(buffer: Var) -> bool:
@@ -216,6 +235,8 @@ class _Walker:
         self.survey.has_async_copies |= "cp_async" in name
         if not intrinsics.is_function(call):
             self.survey.effects.append(self.path)
+        for element in intrinsics.assigned_operands(name, args):
+            self._obstruct(element.source, f"an element is handed to {name or 'a function'}")
         if name == "tirx.address_of" and isinstance(args[0], ir.TensorLoad):
             self._obstruct(args[0].source, "a pointer into it is kept")
         elif name == "prim.if_then_else":

@@ -28,6 +28,8 @@ class Chunk(NamedTuple):
     parts: int
     wanted: Expr | None = None
     otherwise: Stmt | None = None
+    is_wider: bool = False
+    """Whether a step needs more alignment than the loads that it replaces."""
 
 
 def chunk_of(transfer: Transfer, facts: Facts, sizes: Collection[int]) -> Chunk | str:
@@ -53,7 +55,7 @@ def chunk_of(transfer: Transfer, facts: Facts, sizes: Collection[int]) -> Chunk 
         wanted = wanted if wanted is None else facts.inlined(wanted)
         fallback = fallback and tree.with_children(loop[1], [facts.inlined(fallback)])
     alignments = facts.alignment(indices[0]) * own.unit, facts.alignment(indices[1]) * unit
-    fits = min(root.ty.data_alignment, width & -width, *alignments)
+    fits = min(width & -width, *alignments)
     if not (size := max((each for each in sizes if each <= fits), default=0)):
         return f"aligned chunks of {' or '.join(map(str, sizes))} bytes cannot be proved"
     target, source = (
@@ -61,7 +63,11 @@ def chunk_of(transfer: Transfer, facts: Facts, sizes: Collection[int]) -> Chunk 
     )
     # A zero fill works out its source's address even where that is not wanted.
     fills = filler is not None and _is_zero(filler) and not tree.found(indices[1], ir.TensorLoad)
-    return Chunk(path, target, source, width, width // size, wanted, None if fills else fallback)
+    # TVM loads a vector whole only if its index is a multiple of its lanes.
+    is_whole = facts.alignment(index) % (own.width // unit) == 0
+    is_wider = size > (own.width if is_whole else unit)
+    fallback = None if fills else fallback
+    return Chunk(path, target, source, width, width // size, wanted, fallback, is_wider)
 
 
 def _arms(value: Expr) -> tuple[Expr | None, Expr, Expr | None]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,13 +12,16 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
+from ..errors import warn
 from . import intrinsics, tree
 from .accesses import Access, Survey, is_global
 from .formulas import Formulas
-from .outline import LaunchVariable, LoopVariable
+from .outline import Block, LaunchVariable, LoopVariable
 from .tree import Expr, Path, Var, key
 
 MOST_POINTS = 1 << 16
+# A chain of bindings can double in size with each link.
+MOST_INLINED_NODES = 500
 _ANY_ALIGNMENT = 1 << 12
 
 
@@ -34,6 +38,9 @@ class Facts:
         self.formulas, self.analyzer = Formulas(self.definitions), tvm.sym.Analyzer()
         self._inlined: dict[int, Expr] = {}
         self._ranged: set[int] = set()
+        self.writes_are_disjoint = cache(self._writes_are_disjoint)
+        self.is_only_written = cache(self._is_only_written)
+        self.footprint = cache(self._find_footprint)
 
     def inlined(self, expr: Expr) -> Expr:
         """Expand each binding whose value would be the same at any other time."""
@@ -43,8 +50,14 @@ class Facts:
         if (name := key(var)) not in self._inlined:
             value = self.definitions.get(name)
             is_number = isinstance(value, ir.Expr) and isinstance(value.ty, ir.PrimType)
-            is_timeless = is_number and self.is_timeless(value)
-            self._inlined[name] = self.inlined(value) if is_timeless else var
+            value = self.inlined(value) if is_number and self.is_timeless(value) else var
+            if len(tree.found(value, ir.Expr)) > MOST_INLINED_NODES:
+                warn(
+                    f"an index expands to more than {MOST_INLINED_NODES} operations, "
+                    "so the accesses that use it may not be optimised"
+                )
+                value = var
+            self._inlined[name] = value
         return self._inlined[name]
 
     def is_timeless(self, expr: Expr, but_for_shared: bool = False) -> bool:
@@ -107,24 +120,26 @@ class Facts:
         shape = [axis.extent for axis in axes]
         known = dict(zip(variables, np.ix_(*map(np.arange, shape)), strict=True))
         with np.errstate(all="ignore"):
-            return np.broadcast_to(formula.evaluate(known), shape)
+            return np.broadcast_to(formula.evaluate(known), shape).astype(np.int64)
 
     def are_disjoint(self, accesses: Sequence[tuple[Access, Path]]) -> bool:
         """Return whether no byte is touched twice as the block runs each statement at its path."""
-        starts, ends, first = [], [], None
-        for access, within in accesses:
-            if (found := self._footprint(access, within)) is None:
-                return False
-            origin, offsets = found
-            first = origin if first is None else first
-            if (shift := self.constant(origin - first)) is None:
-                return False
-            starts.append(offsets + shift)
-            ends.append(starts[-1] + access.width)
-        low, high = np.sort(np.concatenate(starts)), np.sort(np.concatenate(ends))
-        return bool((high[:-1] <= low[1:]).all())
+        return Coverage(self).add(accesses)
 
-    def _footprint(self, access: Access, within: Path) -> tuple[Expr, Any] | None:
+    def _writes_are_disjoint(self, block: Block, buffer: Var) -> bool:
+        """Unrolling leaves many stores side by side, so this is proved once for them all."""
+        return self.are_disjoint([pair for pair in self._beside(block, buffer) if pair[0].writes])
+
+    def _is_only_written(self, block: Block, buffer: Var) -> bool:
+        """Return whether all that the kernel does to a buffer is such stores in ``block``."""
+        writes = sum(access.writes for access, _ in self._beside(block, buffer))
+        return writes == len(self.survey.of(buffer)) and self.writes_are_disjoint(block, buffer)
+
+    def _beside(self, block: Block, buffer: Var) -> list[tuple[Access, Path]]:
+        paths = (item.path for item in block.items if item.only_accesses)
+        return [(access, path) for path in paths for access in self.survey.within(buffer, path)]
+
+    def _find_footprint(self, access: Access, within: Path) -> tuple[Expr, Any] | None:
         """Return a byte offset that the whole block agrees on, and all the starts from there."""
         pitch = self.constant(access.pitch) if access.rows > 1 else 0
         if (groups := self.axes(access, within)) is None or pitch is None:
@@ -141,3 +156,32 @@ class Facts:
         happens = np.logical_and.reduce([offsets == offsets, *(g for g in guards if g is not None)])
         rows = offsets[happens][:, None] + pitch * np.arange(access.rows)
         return origin * access.unit, rows.ravel().astype(np.int64) * access.unit
+
+
+class Coverage:
+    """The bytes of one buffer that some accesses touch, to which more can be added."""
+
+    def __init__(self, facts: Facts) -> None:
+        self.facts, self.origin = facts, None
+        self.touched: set[int] = set()
+        self.is_disjoint = True
+
+    def add(self, accesses: Sequence[tuple[Access, Path]]) -> bool:
+        """Return whether it is proved that no byte has yet been touched twice."""
+        for access, within in accesses:
+            self.is_disjoint = self.is_disjoint and self._adds_only_new_bytes(access, within)
+        return self.is_disjoint
+
+    def _adds_only_new_bytes(self, access: Access, within: Path) -> bool:
+        if (found := self.facts.footprint(access, within)) is None:
+            return False
+        origin, offsets = found
+        self.origin = origin if self.origin is None else self.origin
+        if (shift := self.facts.constant(origin - self.origin)) is None:
+            return False
+        new, before = (
+            (offsets[:, None] + shift + np.arange(access.width)).ravel(),
+            len(self.touched),
+        )
+        self.touched.update(new.tolist())
+        return len(self.touched) == before + len(new)

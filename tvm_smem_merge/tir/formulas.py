@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -37,12 +38,25 @@ BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.And: np.logical_and,
     tirx.Or: np.logical_or,
 }
-# Other types wrap or round in ways that evaluation does not copy.
-_EXACT_TYPES = ("int32", "int64", "bool")
+_INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+# C widens narrower operands and LLVM does not, so their arithmetic has no one meaning.
+_ARITHMETIC = {"bool", "int32", "uint32", "int64", "uint64"}
 
 
-def _widen(value: Any) -> Any:
-    return np.asarray(value, np.int64)
+@cache
+def in_types(function: Callable[..., Any], *dtypes: str) -> Callable[..., Any]:
+    """Return ``function`` with its arguments cast to ``dtypes``, so that it wraps as on a GPU."""
+
+    def typed(*args: Any) -> Any:
+        pairs = zip(args, dtypes, strict=True)
+        return function(*(np.asarray(arg).astype(dtype, copy=False) for arg, dtype in pairs))
+
+    return typed
+
+
+@cache
+def _scalar(dtype: Any) -> str:
+    return str(dtype.with_lanes(1))
 
 
 class Formula:
@@ -83,7 +97,7 @@ class Formulas:
     """Translates one kernel's expressions. If ``trusting``, it believes tvm_thread_invariant."""
 
     def __init__(self, definitions: Mapping[int, Definition], trusting: bool = True) -> None:
-        self._definitions, self._trusting = definitions, trusting
+        self._definitions, self.trusting = definitions, trusting
         self._made: dict[Hashable, Formula] = {}
         self._variables: dict[int, Formula] = {}
 
@@ -98,56 +112,67 @@ class Formulas:
     def offset(self, terms: Offset) -> Formula:
         total = self.make(0)
         for count, unit in terms:
-            scaled = self.make(operator.mul, self.of(count), self.make(unit))
-            total = self.make(operator.add, total, scaled)
+            scaled = self._apply(operator.mul, "int64", self.of(count), self.make(unit))
+            total = self._apply(operator.add, "int64", total, scaled)
         return total
+
+    def _apply(self, function: Callable[..., Any], dtype: str, *args: Formula) -> Formula:
+        return self._typed(function, [dtype] * len(args), args, dtype in _ARITHMETIC)
+
+    def _select(self, expr: Expr, *parts: Expr) -> Formula:
+        dtype = _scalar(expr.ty.dtype) if isinstance(expr.ty, ir.PrimType) else "handle"
+        args = [*map(self.of, parts)]
+        return self._typed(np.where, ["bool", dtype, dtype], args, dtype in _INTEGERS)
+
+    def _typed(
+        self, function: Any, dtypes: Sequence[str], args: Sequence[Formula], is_exact: bool
+    ) -> Formula:
+        op = in_types(function, *dtypes) if is_exact else self._inexact(function, dtypes)
+        return self.make(op, *args)
+
+    def _inexact(self, function: Any, dtypes: Sequence[str]) -> Any:
+        return function, *dtypes
 
     def of(self, expr: Expr) -> Formula:
         if binary := BINARY.get(type(expr)):
-            return self.make(binary, self.of(expr.a), self.of(expr.b))
+            left = expr.a
+            return self._apply(binary, _scalar(left.ty.dtype), self.of(left), self.of(expr.b))
         match expr:
             case ir.Var():
                 if (var := key(expr)) not in self._variables:
-                    self._variables[var] = self._typed(expr, self._defined(var))
+                    self._variables[var] = self._defined(var)
                 return self._variables[var]
             case tirx.IntImm():
-                return self._typed(expr, self.make(expr.value))
+                return self.make(int(expr.value))
             case tirx.FloatImm():
                 return self.make((str(expr.ty.dtype), expr.value))
             case tirx.Cast():
-                value, dtype = self.of(expr.value), str(expr.ty.dtype).split("x")[0]
-                if dtype == "bool":
-                    return self.make(np.not_equal, value, self.make(0))
-                return self._typed(expr, self.make(_widen, value))
+                dtype = _scalar(expr.ty.dtype)
+                return self._typed(np.asarray, [dtype], [self.of(expr.value)], dtype in _INTEGERS)
             case tirx.Not():
                 return self.make(np.logical_not, self.of(expr.a))
             case tirx.Broadcast():
                 return self.of(expr.value)
             case tirx.Ramp() if isinstance(expr.lanes, tirx.IntImm):
-                step = self.make(
-                    operator.mul, self.lane("lane", expr.lanes.value), self.of(expr.stride)
-                )
-                return self.make(operator.add, self.of(expr.base), step)
+                dtype, lane = _scalar(expr.ty.dtype), self.lane("lane", expr.lanes.value)
+                step = self._apply(operator.mul, dtype, lane, self.of(expr.stride))
+                return self._apply(operator.add, dtype, self.of(expr.base), step)
             case tirx.Select():
-                parts = expr.condition, expr.true_value, expr.false_value
-                return self.make(np.where, *map(self.of, parts))
+                return self._select(expr, expr.condition, expr.true_value, expr.false_value)
             case ir.Call():
-                return self._call(intrinsics.name_of(expr), expr.args)
+                return self._call(expr)
         return self.unknown()
 
-    def _call(self, name: str, args: Any) -> Formula:
+    def _call(self, call: Expr) -> Formula:
+        name, args = intrinsics.name_of(call), call.args
         if name == "prim.likely":
             return self.of(args[0])
         if name == "prim.if_then_else":
-            return self.make(np.where, *map(self.of, args))
+            return self._select(call, *args)
         if name == "tirx.tvm_thread_invariant":
             inner = self.of(args[0])
-            return inner if inner.uniform else self.unknown(uniform=self._trusting)
+            return inner if inner.uniform else self.unknown(uniform=self.trusting)
         return self.unknown()
-
-    def _typed(self, expr: Expr, value: Formula) -> Formula:
-        dtype = str(getattr(expr.ty, "dtype", "handle"))
-        return value if dtype.startswith(_EXACT_TYPES) else self.make(dtype, value)
 
     def _defined(self, var: int) -> Formula:
         if var not in self._definitions:  # a parameter, or a value of the host's
@@ -160,7 +185,7 @@ class Formulas:
                     return self._variable(tag, uniform=True)
                 count = extent.value if isinstance(extent, tirx.IntImm) else None
                 values = range(count) if count and tag.startswith("threadIdx") else None
-                return self._variable(tag, values=values, uniform=count == 1)
+                return self._variable(tag, values=values, uniform=count == 1 and self.trusting)
             case LoopVariable(loop, depth):
                 step = self.make(1) if loop.step is None else self.of(loop.step)
                 return self._loop(depth, self.of(loop.min), self.of(loop.extent), step)

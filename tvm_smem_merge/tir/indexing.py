@@ -134,7 +134,7 @@ class _Indexer:
         if isinstance(place.index, int | tirx.IntImm):
             self.places[name] = place
             return tirx.Evaluate(0)
-        start = ir.Var(f"{name.name}_start", place.index.ty)
+        start = ir.Var(tree.identifier(f"start_{name.name}", "_index"), place.index.ty)
         self.places[name] = replace(place, index=start)
         return tirx.Bind(start, place.index)
 
@@ -173,7 +173,6 @@ def _as(dtype: Any, value: Expr) -> Expr:
     if value.ty.dtype == dtype:
         return value
     if tree.is_constant(value, 0):  # TVM's LLVM code takes this reinterpreted for a null pointer
-        zero = tirx.const(0, str(dtype.with_lanes(1)))
-        return tirx.Broadcast(zero, dtype.lanes) if dtype.lanes > 1 else zero
+        return tree.zero(dtype)
     is_bool = any(str(each).startswith("bool") for each in (dtype, value.ty.dtype))
     return tirx.Cast(dtype, value) if is_bool else tirx.reinterpret(str(dtype), value)

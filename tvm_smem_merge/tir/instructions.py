@@ -5,13 +5,16 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import tvm_ffi
 from tvm import ir, tirx
 
 from ..devices import Device
 from . import tree
 from .chunks import Chunk
 from .touches import whole_bytes
-from .tree import Expr, Stmt
+from .tree import Expr, Stmt, zero
+
+_IF_ALIGNED = "tvm_smem_merge.if_aligned"
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,39 @@ def _cp_async(chunk: Chunk) -> Stmt:
         args = [target, 0, source, 0, size, *predicate]
         steps.append(tirx.call_intrin(chunk.target.ty.dtype, "tirx.s_tir.cp_async_raw", *args))
     copy = tree.sequence([*map(tirx.Evaluate, steps)])
+    if chunk.is_wider:
+        copy = tirx.AttrStmt(0, _IF_ALIGNED, size, copy)
     return copy if chunk.otherwise is None else tirx.IfThenElse(chunk.wanted, copy, chunk.otherwise)
+
+
+def with_alignment_tests(kernel: Stmt) -> Stmt:
+    """TVM accepts a tensor at any address, so a widened copy falls back to single elements.
+
+    This comes after all analysis, as the fall-back touches just what the copy does.
+    """
+
+    def tested(attr: Stmt) -> Stmt:
+        if attr.attr_key != _IF_ALIGNED:
+            return attr
+        steps = [step.value for step in tree.found(attr.body, tirx.Evaluate)]
+        # Before sm_89, FP8StorageLegalize crashes on a pointer that is reinterpreted as a number.
+        address = tirx.call_pure_extern(
+            "uint64", "(uint64_t)", steps[0].args[2].args[0].source.data
+        )
+        is_aligned = address % tirx.const(attr.value.value, "uint64") == tirx.const(0, "uint64")
+        return tirx.IfThenElse(is_aligned, attr.body, tree.sequence([*map(_by_elements, steps)]))
+
+    return tvm_ffi.structural_map(kernel, (tirx.AttrStmt, tested))
+
+
+def _by_elements(copy: Expr) -> Stmt:
+    target, _, source, _, size, *wanted = tree.listed(copy.args)
+    target, source, i = target.args[0], source.args[0], ir.Var("i", ir.PrimType("int32"))
+    value = tirx.BufferLoad(source.source, [source.indices[0] + i])
+    if wanted:
+        value = tirx.if_then_else(wanted[0], value, zero(value.ty.dtype))
+    store = tirx.BufferStore(target.source, value, [target.indices[0] + i])
+    return tirx.For(i, 0, size.value // whole_bytes(value.ty.dtype), tirx.ForKind.SERIAL, store)
 
 
 def _address(element: Expr, offset: int) -> Expr:

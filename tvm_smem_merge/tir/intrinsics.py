@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tvm import ir, tirx
+from tvm.backend.cuda.ptx.table import TABLE as PTX_TABLE
 
 from ..planner import model
 from .outline import Item, Kind
+from .sizes import natural_alignment
 from .tree import Expr, Path, found
 
 # What a buffer had before it was pooled, which foreign code may rely on.
@@ -23,7 +25,7 @@ class Use:
     """What a call does through one pointer. ``skip`` and ``stride`` count elements, and are
     given as positions among the call's arguments.
 
-    A call with a ``width`` is sure to touch that many bytes on each of ``rows`` rows.
+    A call with a ``width`` touches that many bytes on each of ``rows`` rows, where ``guard`` holds.
     ``pins`` says why it may go on using the pointer after it returns.
     """
 
@@ -34,6 +36,7 @@ class Use:
     rows: int = 1
     stride: int | None = None
     pins: str = ""
+    guard: Expr | None = None
 
 
 _UPDATES: tuple[Kind, ...] = ("read", "write")
@@ -63,11 +66,17 @@ def _raw_copy(args: Sequence[Expr], element: int) -> Use:
 
 
 def _ptx_copy(args: Sequence[Expr], element: int) -> Use:
-    return Use(("copy",), args[2].value, args[2].value)
+    return Use(("copy",), args[2].value, args[2].value, guard=_predicate(args))
 
 
 def _plain(kinds: tuple[Kind, ...], alignment: int = 1) -> _Rule:
-    return lambda args, element: Use(kinds, alignment)
+    """An atomic or a masked access is as wide as its values, whatever its pointer's type."""
+
+    def rule(args: Sequence[Expr], element: int) -> Use:
+        values = (arg.ty.dtype for arg in args if isinstance(arg.ty, ir.PrimType))
+        return Use(kinds, max([alignment, *map(natural_alignment, values)]))
+
+    return rule
 
 
 _RULES: dict[str, _Rule] = {
@@ -98,8 +107,19 @@ _RULES: dict[str, _Rule] = {
     "tirx.cuda.atomic_add": _plain(_UPDATES),
     "tirx.cuda.atomic_cas": _plain(_UPDATES),
 }
-_FOREIGN = {"tirx.call_extern", "tirx.call_pure_extern", "tirx.cuda.func_call", ""}
-_OUTLIVES_THE_CALL = re.compile("async|mbarrier|wgmma|tcgen05|cvta|tma", re.IGNORECASE)
+_MOST_OPERANDS = {"tirx.s_tir.cp_async_raw": 6, "tirx.ptx_legacy.ldmatrix": 7}
+_PURE_FOREIGN = "tirx.call_pure_extern"
+_FOREIGN = {"tirx.call_extern", _PURE_FOREIGN, "tirx.cuda.func_call", ""}
+_BUILT_IN_ATOMICS = re.compile(
+    r"atomic(Add|Sub|Exch|Min|Max|Inc|Dec|CAS|And|Or|Xor)(_block|_system)?"  # CUDA
+    r"|atom(ic)?_(add|sub|xchg|min|max|inc|dec|cmpxchg|and|or|xor)"  # OpenCL
+)
+# The modifiers and flags of T.ptx that change nothing about which bytes are used, or when.
+_PLAIN_MODIFIER = re.compile(
+    r"|async|commit_group|wait_group|wait_all|sync|aligned|m8n8|x[124]|trans|weak|volatile|nc"
+    r"|global|local|shared(::cta)?|c[agsv]|lu|w[bt]|L[12]::\w+|v[24]|[busf]\d+"
+)
+_PLAIN_FLAG = re.compile(r"|pred|keep|[ps]\d+")
 _NEEDS_SWIZZLE_ALIGNMENT = re.compile("bulk|wgmma|tcgen05")
 _SYNCS_PART_OF_A_BLOCK = re.compile(
     r"mbarrier|\bbar(rier)?[._](sync|arrive|red|cluster)|warpgroup_sync|cluster_sync|wait_until"
@@ -130,27 +150,73 @@ def is_function(call: Expr) -> bool:
 
 
 def use_of(name: str, args: Sequence[Expr], element: int, result_is_used: bool) -> Use:
-    if name in _RULES:
-        return _RULES[name](args, element)
-    if name not in _FOREIGN:
+    """What we do not know may keep the pointer, and use it at any time."""
+    if _is_built_in_atomic(name, args):
+        return _plain(_UPDATES)(args, element)
+    if name in _FOREIGN:
+        callee = next(iter(_texts(args)), "a function")
+        return Use(_UPDATES, STOCK_ALIGNMENT, pins=f"its pointer escapes through {callee}")
+    if name not in _RULES or not _is_understood(name, args):
         alignment = 1024 if _NEEDS_SWIZZLE_ALIGNMENT.search(name) else STOCK_ALIGNMENT
         return Use(_UPDATES, alignment, pins=f"its pointer is handed to {name}")
-    texts = _texts(args) or ["a function"]
-    if texts[0].startswith("atomic"):
-        return Use(_UPDATES)
-    # The result may be the pointer in another form.
-    if result_is_used or _OUTLIVES_THE_CALL.search(" ".join(texts)):
-        return Use(_UPDATES, STOCK_ALIGNMENT, pins=f"its pointer escapes through {texts[0]}")
-    return Use(_UPDATES, STOCK_ALIGNMENT)
+    use = _RULES[name](args, element)
+    # Within an expression, the call may stand in an arm that is not evaluated.
+    return replace(use, width=0) if result_is_used else use
 
 
-def syncs_part_of_a_block(name: str, args: Sequence[Expr]) -> bool:
-    words = " ".join(_texts(args)) if name in _FOREIGN else name
-    return bool(_SYNCS_PART_OF_A_BLOCK.search(words))
+def assigned_operands(name: str, args: Sequence[Expr]) -> list[Expr]:
+    """Return the elements that the call may write, as C++ hands them over by reference."""
+    if name.startswith("tirx.ptx."):
+        entry = PTX_TABLE.get(name.removeprefix("tirx.ptx."))
+        writes = entry is None or any(operand.rw != "r" for operand in entry.operands)
+    else:
+        writes = name in _FOREIGN and name != _PURE_FOREIGN and not _is_built_in_atomic(name, args)
+    return [arg for arg in args if type(arg) is ir.TensorLoad] if writes else []
+
+
+def syncs_part_of_a_block(name: str, args: Sequence[Expr], result_is_used: bool) -> bool:
+    """A foreign function is judged by its source. With none, all but plain arithmetic may."""
+    if name not in _FOREIGN:
+        is_known = name not in _RULES or _is_understood(name, args)
+        return not is_known or bool(_SYNCS_PART_OF_A_BLOCK.search(name))
+    if name == "tirx.cuda.func_call":
+        source = args[-1].value.replace(f"{args[0].value}(", "(")
+        return bool(_SYNCS_PART_OF_A_BLOCK.search(source))
+    if name == _PURE_FOREIGN or _is_built_in_atomic(name, args):
+        return False
+    return not result_is_used or any(isinstance(arg.ty, ir.PointerType) for arg in args)
+
+
+def _is_built_in_atomic(name: str, args: Sequence[Expr]) -> bool:
+    is_extern = name in ("tirx.call_extern", _PURE_FOREIGN)
+    return is_extern and bool(_BUILT_IN_ATOMICS.fullmatch(args[0].value))
+
+
+def _is_understood(name: str, args: Sequence[Expr]) -> bool:
+    """T.ptx lays a call out as operands, maybe a predicate, modifiers, and one string of flags."""
+    if not name.startswith("tirx.ptx."):
+        return len(args) <= _MOST_OPERANDS.get(name, len(args))
+    *modifiers, flags = _texts(args)
+    return all(map(_PLAIN_MODIFIER.fullmatch, modifiers)) and all(
+        map(_PLAIN_FLAG.fullmatch, flags.split(","))
+    )
+
+
+def _predicate(args: Sequence[Expr]) -> Expr | None:
+    """Return the ``pred=`` of a call of T.ptx."""
+    texts = _texts(args)
+    return args[-len(texts) - 1] if "pred" in texts[-1].split(",") else None
 
 
 def control_items(name: str, args: Sequence[Expr], path: Path) -> list[Item]:
-    """Return what a call that stands alone means for control and synchronisation, if anything."""
+    """Return what a call that stands alone means for control and synchronisation, if anything.
+
+    A commit or a wait that may not happen is not counted, which keeps copies in flight for longer.
+    """
+    if name.startswith("tirx.ptx.cp_async") and (
+        not _is_understood(name, args) or _predicate(args) is not None
+    ):
+        return []
     match name:
         case "tirx.tvm_storage_sync" if args[0].value.startswith("shared"):
             return [Item(path, event=model.Barrier())]

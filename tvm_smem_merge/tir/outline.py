@@ -19,12 +19,16 @@ Kind = Literal["read", "write", "copy"]
 
 
 class Region(NamedTuple):
-    """``width`` bytes at ``start``, and again on each of ``rows`` rows, ``pitch`` apart."""
+    """``width`` bytes at ``start``, and again on each of ``rows`` rows, ``pitch`` apart.
+
+    With a ``guard``, only the threads for which it holds touch them.
+    """
 
     start: Offset
     width: int
     rows: int = 1
     pitch: Offset = ()
+    guard: Expr | None = None
 
 
 class Touch(NamedTuple):
@@ -107,6 +111,10 @@ class Block:
             else:
                 found = found.union(*(block.companions(buffer) for block in item.blocks))
         return found
+
+    @cached_property
+    def positions(self) -> dict[Item, int]:
+        return {item: position for position, item in enumerate(self.items)}
 
     @cached_property
     def has_jumps(self) -> bool:

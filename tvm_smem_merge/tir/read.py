@@ -89,6 +89,8 @@ class _Reader:
         self.convergence, self.prover = convergence, prover
         self.specialised = any(item.partial_sync for item in outline.body.items)
         self.pins: dict[int, str] = {}
+        # Threads that skip the rest of a trip meet again at the next, but WGSL does not see that.
+        self.harmless = {"continue"} if convergence.formulas.trusting else set()
 
     def body(self, block: Block, place: _Place) -> model.Body:
         together = self.convergence.positions(block, place.together, place.all_alive)
@@ -135,7 +137,7 @@ class _Reader:
     def _loop(self, loop: Repeat, place: _Place) -> model.Loop:
         convergence, (block,) = self.convergence, loop.blocks
         strays = convergence.strays(block)
-        together = place.together and strays <= {"continue"} and convergence.is_uniform(loop)
+        together = place.together and strays <= self.harmless and convergence.is_uniform(loop)
         all_alive = place.all_alive and "return" not in convergence.strays(loop)
         body = self.body(block, _Place(together, all_alive, place.quiet, place.depth + 1))
         if loop.variable is not None:

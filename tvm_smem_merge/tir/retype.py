@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
 
 from .sizes import size_in_bytes
-from .tree import Stmt, Var, declared, found, substituted
+from .tree import Stmt, declared, found, is_shared, substituted
 
 
 def all_static(kernel: Stmt) -> Stmt:
@@ -34,9 +33,10 @@ def all_static(kernel: Stmt) -> Stmt:
     )
 
 
-def nibbles_as_bytes(kernel: Stmt, buffers: Iterable[Var]) -> Stmt:
+def nibbles_as_bytes(kernel: Stmt) -> Stmt:
     """A buffer of a type narrower than a byte needs no such type if only its views are accessed."""
-    narrow = {buffer for buffer in buffers if buffer.ty.dtype.dtype.bits < 8}
+    buffers = (view.buffer for view in found(kernel, tirx.DeclBuffer))
+    narrow = {each for each in buffers if is_shared(each) and each.ty.dtype.dtype.bits < 8}
     if not narrow:
         return kernel
     narrow -= {load.source for load in found(kernel, ir.TensorLoad)}

@@ -9,6 +9,7 @@ from tvm import ir, tirx
 
 from ..planner.model import Plan
 from . import tree
+from .intrinsics import name_of
 from .outline import Allocation
 from .pool import NAME, Pool
 from .read import Reading, Site
@@ -46,7 +47,14 @@ def _declaring(allocation: Allocation, pool: Var, offset: int | Expr) -> Edit:
     if not allocation.addressed and (allocation.volatile or not allocation.used):
         return lambda _: []
     address = tirx.address_of(tirx.BufferLoad(pool, [offset]))
-    return lambda _: [tirx.DeclBuffer(allocation.buffer, data=address)]
+    # The source knows the buffer by its pointer's name, which ends as TVM's own names do.
+    buffer = allocation.buffer
+    name, kind = tree.identifier(buffer.name, "_ptr"), buffer.ty
+    pointer = declared(name, kind.shape, kind.dtype, kind.storage_scope, kind.data_alignment)
+    return lambda _: [
+        tirx.DeclBuffer(pointer, data=address),
+        tirx.DeclBuffer(buffer, data=pointer.data),
+    ]
 
 
 def _bits(buffer: Var) -> int:
@@ -85,3 +93,16 @@ def barrier_edits(reading: Reading, plan: Plan) -> Iterator[tuple[Path, Edit]]:
             yield added.site.path, lambda stmt: [stmt, barrier]
         else:
             yield added.site.path, lambda stmt: [barrier, stmt]
+
+
+def with_fences(kernel: Stmt, fence: tuple[str, int, str]) -> Stmt:
+    """Put an LLVM intrinsic, given with its operand, before each barrier."""
+    name, operand, dtype = fence
+    wait = tirx.Evaluate(tirx.call_llvm_intrin("void", name, tirx.const(operand, dtype)))
+
+    def fenced(stmt: Stmt) -> Stmt:
+        call = stmt.value
+        is_sync = isinstance(call, ir.Call) and name_of(call) == "tirx.tvm_storage_sync"
+        return tirx.SeqStmt([wait, stmt]) if is_sync and call.args[0].value == "shared" else stmt
+
+    return tvm_ffi.structural_map(kernel, (tirx.Evaluate, fenced))

@@ -16,7 +16,7 @@ from tvm import ir, tirx
 
 from .accesses import Access, Scope, Survey
 from .facts import Axis
-from .formulas import Formula, Formulas
+from .formulas import Formula, Formulas, in_types
 from .outline import Definition
 from .tree import Expr, key
 
@@ -26,7 +26,7 @@ POINTS, FEWEST_RUNS = 2048, 8
 
 
 def _scattered(index: Any, _: Any) -> Any:
-    return (np.asarray(index, np.int64) * 2654435761 >> 7) % 1021
+    return (np.asarray(index).astype(np.int64) * 2654435761 >> 7) % 1021
 
 
 class _Guesses(Formulas):
@@ -37,8 +37,12 @@ class _Guesses(Formulas):
             return self.make(_scattered, self.of(expr.indices[0]), self.unknown())
         return self.unknown() if isinstance(expr, tirx.FloatImm) else super().of(expr)
 
-    def _typed(self, expr: Expr, value: Formula) -> Formula:
-        return value
+    def _inexact(self, function: Any, dtypes: Sequence[str]) -> Any:
+        return in_types(function, *["int64"] * len(dtypes))
+
+
+def _is_small_constant(expr: Expr) -> bool:
+    return type(expr) is tirx.IntImm and abs(expr.value) < 1 << 31
 
 
 def _stand_in(variable: Formula) -> int:
@@ -85,7 +89,7 @@ class Sampler:
         alike: dict[Any, tuple[Access, list[int]]] = {}
         for access in accesses:
             base, shift = access.index, 0
-            while type(base) is tirx.Add and type(term := base.b) is tirx.IntImm:
+            while type(base) is tirx.Add and _is_small_constant(term := base.b):
                 base, shift = base.a, shift + term.value
             shape = access.unit, access.width, access.rows, access.form, access.lanes
             pitch = self._guesses.of(access.pitch) if access.rows > 1 else None
@@ -119,7 +123,7 @@ class Sampler:
             else:
                 self._known[variable] = _stand_in(variable)
         with np.errstate(all="ignore"):
-            return np.asarray(formula.evaluate(self._known), np.int64)
+            return np.asarray(formula.evaluate(self._known)).astype(np.int64)
 
     def _picks(self, values: Sequence[int], seed: int) -> Any:
         """Return a value for each run, all about equally often."""

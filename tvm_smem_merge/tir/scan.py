@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from ..errors import CannotPool
 from ..planner import model
 from . import intrinsics, tree
 from .outline import (
@@ -24,6 +25,8 @@ from .outline import (
 from .sizes import natural_alignment, thread_tag, thread_variable
 from .touches import Pointer, Toucher, whole_bytes
 from .tree import Path, Stmt, Var, key
+
+MOST_DEPTH = 2_000
 
 
 def scan(kernel: Stmt) -> Outline:
@@ -53,6 +56,8 @@ class _Scanner:
     def statement(self, stmt: Stmt, path: Path, items: list[Item]) -> None:
         """Add to ``items`` whatever matters in ``stmt``."""
         self.outline.statements += 1
+        if len(path) > MOST_DEPTH:
+            raise CannotPool(f"its statements nest more than {MOST_DEPTH:,} deep")
         _READERS.get(type(stmt), _Scanner._other)(self, stmt, path, items)
 
     def _own(self, path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 Each is moved to the top of its kernel, and mentioned there and at the end. To StorageRewrite all
 are then live throughout. The move also keeps UnrollLoop from cloning one that carries a value.
+A cross-thread reduction's result counts as shared, as it is about to be.
 """
 
 from __future__ import annotations
@@ -23,9 +24,10 @@ def shielded(kernel: Stmt) -> Stmt:
     allocations: dict[Var, Stmt] = {}
     addressed: set[Var] = set()
     reductions: list[Expr] = []
+    results: set[Var] = set()
 
     def lift(allocation: Stmt) -> Stmt:
-        if not tree.is_shared(allocation.buffer):
+        if not tree.is_shared(allocation.buffer) and allocation.buffer not in results:
             return allocation
         allocations[allocation.buffer] = allocation
         return tirx.Evaluate(0)
@@ -38,10 +40,11 @@ def shielded(kernel: Stmt) -> Stmt:
         return call
 
     body = tvm_ffi.structural_map(kernel.body, [(tirx.AllocBuffer, lift), (ir.Call, note)])
+    if reductions:
+        results = _results(reductions, kernel)
+        body = tvm_ffi.structural_map(body, [(tirx.AllocBuffer, lift), (tirx.For, _kept_whole)])
     if not allocations:
         return kernel
-    if reductions:
-        body = tvm_ffi.structural_map(body, (tirx.For, _kept_whole))
     # A bare mention lets StorageRewrite give a buffer a vector type, as it would have anyway.
     # An element's address stops that where it would spoil offsets, or bloat viewed int4 eightfold.
     mentions = [_first_element(buffer) if buffer in addressed else buffer for buffer in allocations]
@@ -60,6 +63,19 @@ def unshielded(func: Any) -> Any:
         return tirx.Evaluate(0) if is_extern and call.args[0].value == _MARK else stmt
 
     return tvm_ffi.structural_map(func, (tirx.Evaluate, drop_mark))
+
+
+def _results(reductions: list[Expr], kernel: Stmt) -> set[Var]:
+    """Return the locals that receive the reductions, which LowerThreadAllreduce may make shared."""
+    results = set()
+    for call in reductions:
+        count = call.args[0].value
+        loads = tree.found(call.args[2 + count : 2 + 2 * count], ir.TensorLoad)
+        results |= {load.source for load in loads}
+    for view in reversed(tree.found(kernel, tirx.DeclBuffer)):
+        if view.buffer in results:
+            results.update(tree.found(view.data, ir.Var))
+    return results
 
 
 def _kept_whole(loop: Stmt) -> Stmt:

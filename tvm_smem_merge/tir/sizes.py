@@ -64,13 +64,19 @@ def element_count(buffer: Var, kernel: Stmt) -> int | Expr:
     """Return the most elements that the buffer has, free of the kernel's own variables."""
     shape = list(buffer.ty.shape)
     if not is_symbolic(buffer):
-        return reduce(mul, (extent.value for extent in shape), 1)
+        return max(0, reduce(mul, (extent.value for extent in shape), 1))
     count = _upper_bound(reduce(mul, shape), kernel)
     if count is None:
         raise ValueError(
             f"the size of shared buffer {buffer.name!r} is not known when its kernel is launched"
         )
+    count = _at_least_zero(count)
     return count.value if isinstance(count, tirx.IntImm) else count
+
+
+def _at_least_zero(count: Expr) -> Expr:
+    """TVM trims a buffer to the extent of its loop, which is negative if the loop does not run."""
+    return tvm.sym.Analyzer().simplify(tirx.max(count, 0))
 
 
 def _upper_bound(expr: Expr, kernel: Stmt) -> Expr | None:

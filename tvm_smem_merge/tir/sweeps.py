@@ -92,7 +92,8 @@ class Sweeper:
             row = formulas.lane("row", region.rows)
             down = formulas.make(operator.mul, row, formulas.offset(region.pitch))
             start = formulas.make(operator.add, start, down)
-        return Sweep(start, region.width)
+        guards = () if region.guard is None else [formulas.of(region.guard)]
+        return Sweep(start, region.width, frozenset(guards))
 
     def surely(self, sweep: Sweep, size: int, trips: Trips) -> Mask | None:
         """Return exactly the bytes of the sweep, if they can be worked out."""

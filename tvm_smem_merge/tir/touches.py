@@ -36,7 +36,7 @@ def _region(pointer: Pointer, use: intrinsics.Use, args: list[Expr]) -> Region |
     if not use.width or start.offset is None:
         return None
     pitch = () if use.stride is None else ((args[use.stride], pointer.element),)
-    return Region(start.offset, use.width, use.rows, pitch)
+    return Region(start.offset, use.width, use.rows, pitch, use.guard)
 
 
 class Toucher:
@@ -82,6 +82,7 @@ class Toucher:
         if pointer is None:
             self.visit(value)
             return None
+        self.allocations[pointer.buffer].addressed = True
         if dtype is not None:
             pointer = pointer._replace(element=whole_bytes(dtype))
             self._align(pointer.buffer, natural_alignment(dtype))
@@ -90,7 +91,10 @@ class Toucher:
         return pointer
 
     def call(self, name: str, args: list[Expr], result_is_used: bool) -> None:
-        self._partial_sync |= intrinsics.syncs_part_of_a_block(name, args)
+        self._partial_sync |= intrinsics.syncs_part_of_a_block(name, args, result_is_used)
+        for element in intrinsics.assigned_operands(name, args):
+            if pointer := self.pointers.get(key(element.source)):
+                self._touch(Touch(pointer.buffer, "write"), 1)
         for arg in args:
             if (pointer := self._pointer(arg)) is None:
                 self.visit(arg)
@@ -124,6 +128,13 @@ class Toucher:
 
     def _pointer(self, expr: Expr) -> Pointer | None:
         """Return the shared address that ``expr`` is. If it is one, its parts are visited."""
+        pointer = self._resolved(expr)
+        pointee = pointer and getattr(expr.ty, "element_type", None)
+        if pointer and isinstance(pointee, ir.PrimType) and pointee.dtype.bits:
+            self._align(pointer.buffer, natural_alignment(pointee.dtype))
+        return pointer
+
+    def _resolved(self, expr: Expr) -> Pointer | None:
         if type(expr) is ir.Var:
             pointer = self.pointers.get(key(expr))
             if pointer:

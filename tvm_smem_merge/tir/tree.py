@@ -5,6 +5,7 @@ Positions stand in for identity, as TVM may use one statement object in several 
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any
@@ -44,6 +45,16 @@ def declared(name: str, count: Any, dtype: Any, scope: str, alignment: int = -1)
 
 def is_constant(expr: Expr, value: int) -> bool:
     return isinstance(expr, tirx.IntImm) and expr.value == value
+
+
+def zero(dtype: Any) -> Expr:
+    scalar = tirx.const(0, str(dtype.with_lanes(1)))
+    return tirx.Broadcast(scalar, dtype.lanes) if dtype.lanes > 1 else scalar
+
+
+def identifier(name: str, suffix: str) -> str:
+    """Return a name that is valid in the source. A bare one may be a keyword or a function."""
+    return re.sub(r"^(?=\d)", "v", re.sub(r"\W", "_", name, flags=re.ASCII)) + suffix
 
 
 def substituted(node: Any, values: Mapping[Var, Expr]) -> Any:

@@ -1,0 +1,24 @@
+"""Room on Python's stack for walking kernels that nest as deeply as TVM allows."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+FRAMES = 50_000
+
+_lock = threading.Lock()
+_usual_limits: list[int] = []
+
+
+@contextmanager
+def deep_recursion() -> Iterator[None]:
+    """The limit belongs to the process, so the last thread to leave restores it."""
+    with _lock:
+        _usual_limits.append(sys.getrecursionlimit())
+        sys.setrecursionlimit(max(FRAMES, _usual_limits[-1]))
+    try:
+        yield
+    finally:
+        with _lock:
+            sys.setrecursionlimit(_usual_limits.pop())
