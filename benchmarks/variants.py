@@ -9,11 +9,11 @@ from typing import Any
 import tvm
 
 from tvm_smem_merge import check, devices, plan
-from tvm_smem_merge.lowering import as_target, device_functions, lower
+from tvm_smem_merge.analysis.walk import scan
+from tvm_smem_merge.ir.sizes import declared_bytes
 from tvm_smem_merge.options import SWITCHES
+from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower
 from tvm_smem_merge.plugin import FLAG, OPTIONS, STOCK_FLAG
-from tvm_smem_merge.tir.scan import scan
-from tvm_smem_merge.tir.sizes import declared_bytes
 
 from . import gemm
 from .tilings import Tiling

@@ -9,8 +9,8 @@ import textwrap
 import pytest
 import tvm
 
-from tvm_smem_merge.lowering import as_target, device_functions, lower
-from tvm_smem_merge.tir.sizes import declared_bytes
+from tvm_smem_merge.ir.sizes import declared_bytes
+from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower
 
 FLAG = "tir.merge_static_smem"
 OPTIONS = "tir.MergeSharedMemory"

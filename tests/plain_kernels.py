@@ -5,32 +5,32 @@ from itertools import count
 from hypothesis import strategies as st
 
 from tvm_smem_merge.planner import model
-from tvm_smem_merge.planner.model import Access, Branch, Buffer, Exit, Gap, Kernel, Loop
+from tvm_smem_merge.planner.model import BarrierSite, Branch, Buffer, Exit, Kernel, Loop, Use
 
 
 def read(*buffers):
-    return Access(reads=frozenset(buffers))
+    return Use(reads=frozenset(buffers))
 
 
 def write(*buffers):
-    return Access(writes=frozenset(buffers))
+    return Use(writes=frozenset(buffers))
 
 
 def copy(*buffers):
-    return Access(copies=frozenset(buffers))
+    return Use(copies=frozenset(buffers))
 
 
-def with_gaps(body, sites=None):
-    """Put a gap before each node and at each end, except in divergent branches."""
+def with_sites(body, sites=None):
+    """Put a site before each node and at each end, except in divergent branches."""
     sites, nodes = sites or count(), []
     for node in body:
-        nodes.append(Gap(next(sites)))
+        nodes.append(BarrierSite(next(sites)))
         if isinstance(node, Loop):
-            node = Loop(with_gaps(node.body, sites), node.test, node.may_skip, node.unguarded)
+            node = Loop(with_sites(node.body, sites), node.test, node.may_skip, node.unguarded)
         elif isinstance(node, Branch) and node.uniform:
-            node = Branch(with_gaps(node.then, sites), with_gaps(node.otherwise, sites))
+            node = Branch(with_sites(node.then, sites), with_sites(node.otherwise, sites))
         nodes.append(node)
-    return (*nodes, Gap(next(sites)))
+    return (*nodes, BarrierSite(next(sites)))
 
 
 def plain(sizes, *body):
@@ -38,7 +38,7 @@ def plain(sizes, *body):
         size if isinstance(size, Buffer) else Buffer("abcdefghij"[i], size)
         for i, size in enumerate(sizes)
     )
-    return Kernel("k", tuple(buffers), with_gaps(body))
+    return Kernel("k", tuple(buffers), with_sites(body))
 
 
 @st.composite
@@ -66,14 +66,14 @@ def kernels(draw):
                 nodes.append(Exit(draw(st.sampled_from(["break", "continue", "return"]))))
             else:
                 nodes += {
-                    "phase": [model.Discard(b)] * together + [write(b), read(b)],
+                    "phase": [model.Kill(b)] * together + [write(b), read(b)],
                     "read": [read(b)],
                     "write": [write(b)],
                     "copy": [copy(b)],
                     "commit": [model.Commit()],
                     "wait": [model.Wait(b % 3)],
                     "barrier": [model.Barrier()],
-                    "discard": [model.Discard(b)],
+                    "discard": [model.Kill(b)],
                 }[kind]
         return tuple(nodes)
 

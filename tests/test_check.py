@@ -257,6 +257,6 @@ def test_the_pass_and_the_executor_share_nothing():
     loaded = (
         "print(sorted({m.split('.')[1] for m in sys.modules if m.startswith('tvm_smem_merge.')}))"
     )
-    assert "simulate" not in python(f"import sys, tvm_smem_merge.transform; {loaded}")
+    assert "simulate" not in python(f"import sys, tvm_smem_merge.pipeline.passes; {loaded}")
     executor = python(f"import sys, tvm_smem_merge.simulate.check; {loaded}")
-    assert executor == "['devices', 'errors', 'lowering', 'plugin', 'recursion', 'simulate']"
+    assert executor == "['devices', 'errors', 'pipeline', 'plugin', 'recursion', 'simulate']"

@@ -124,9 +124,9 @@ def test_check_passes_our_merge_and_fails_tvms(run):
 
 
 def test_check_takes_scalars(run):
-    strays = IMPORTS + script("a: float32[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip + n]")
-    assert run("check", strays, "--set", "n=0")[0] == 0
-    status, out, _ = run("check", strays, "--set", "n=1")
+    divergent_exits = IMPORTS + script("a: float32[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip + n]")
+    assert run("check", divergent_exits, "--set", "n=0")[0] == 0
+    status, out, _ = run("check", divergent_exits, "--set", "n=1")
     assert status == 1 and "out-of-bounds" in out and "with a buffer each too" in out
 
 

@@ -6,17 +6,13 @@ from functools import cache, partial
 
 import pytest
 
+from tvm_smem_merge.analysis import accesses as touches
+from tvm_smem_merge.analysis import indices as formulas
+from tvm_smem_merge.analysis import kills, uniformity
+from tvm_smem_merge.analysis import planner_input as read
+from tvm_smem_merge.analysis import walk as scan
+from tvm_smem_merge.ir import effects, sizes
 from tvm_smem_merge.planner import barriers, liveness, verify
-from tvm_smem_merge.tir import (
-    convergence,
-    discards,
-    formulas,
-    intrinsics,
-    read,
-    scan,
-    sizes,
-    touches,
-)
 
 from .fuzz.program import walk
 from .fuzz.trial import REFUSED, Trial
@@ -37,11 +33,11 @@ def no_barriers(patch):
 
 
 def _no_back_edges(patch):
-    patch.setattr(liveness, "analyse", partial(liveness.analyse, across_trips=False))
+    patch.setattr(liveness, "analyse", partial(liveness.analyse, across_iterations=False))
 
 
 def _every_write_is_whole(patch):
-    patch.setattr(discards._Proof, "holds", lambda *_: True)
+    patch.setattr(kills._Proof, "holds", lambda *_: True)
 
 
 def _aliases_are_no_uses(patch):
@@ -60,7 +56,7 @@ def _copies_are_instant(patch):
 
 
 def _all_is_uniform(patch):
-    patch.setattr(convergence.Convergence, "is_uniform", lambda *_: True)
+    patch.setattr(uniformity.Uniformity, "is_uniform", lambda *_: True)
 
 
 def _nothing_is_aligned(patch):
@@ -81,7 +77,7 @@ def _while_loops_are_guarded(patch):
 
 
 def _predicates_are_dropped(patch):
-    patch.setattr(intrinsics, "_predicate", lambda _: None)
+    patch.setattr(effects, "_predicate", lambda _: None)
 
 
 def _nothing_wraps(patch):

@@ -8,9 +8,9 @@ import pytest
 from benchmarks import gemm, library, movers
 from benchmarks.tilings import PLAIN_TILINGS, Tiling
 from tvm_smem_merge import check, plan
+from tvm_smem_merge.analysis.proofs import IndexProver
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.layout import banks, coalescing, direct
-from tvm_smem_merge.tir.facts import Facts
+from tvm_smem_merge.optimize import banks, coalescing, direct
 
 from .fuzz.tiles import TileTrial
 from .fuzz.trial import REFUSED, Trial
@@ -344,7 +344,7 @@ def test_generated_kernels_keep_their_meaning(make, first):
         (coalescing, "_is_exposed", lambda *_: False),
         (direct._Placer, "_passes", lambda *_: True),
         (banks.Padding, "suits", lambda *_: True),
-        (Facts, "alignment", lambda *_: 64),
+        (IndexProver, "alignment", lambda *_: 64),
     ],
 )
 def test_generated_kernels_catch_a_broken_proof(owner, name, broken, monkeypatch):

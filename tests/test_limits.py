@@ -6,8 +6,9 @@ import subprocess
 import numpy as np
 import pytest
 
-from tvm_smem_merge import SharedMemoryLimitError, check, devices, merge, plan
+from tvm_smem_merge import SharedMemoryLimitError, check, devices, plan
 from tvm_smem_merge.errors import MergeWarning
+from tvm_smem_merge.pipeline import merge
 
 from .kit import ON, TWO_PHASES, config, kernel, needs, nvcc, pool_bytes, source
 from .test_tirx import kernel as tirx_kernel

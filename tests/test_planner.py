@@ -8,16 +8,16 @@ from hypothesis import strategies as st
 
 from tvm_smem_merge.planner import policy
 from tvm_smem_merge.planner.model import (
-    Access,
     AddedBarrier,
     Barrier,
+    BarrierSite,
     Branch,
     Buffer,
     Commit,
-    Discard,
     Exit,
-    Gap,
+    Kill,
     Loop,
+    Use,
     Wait,
 )
 from tvm_smem_merge.planner.verify import objections
@@ -27,7 +27,7 @@ from .plain_kernels import copy, kernels, plain, read, write
 
 A, B, C = range(3)
 USE_A, USE_B, USE_C = ((write(b), Barrier(), read(b)) for b in (A, B, C))
-FRESH_A, FRESH_B = (Discard(A), *USE_A), (Discard(B), *USE_B)
+FRESH_A, FRESH_B = (Kill(A), *USE_A), (Kill(B), *USE_B)
 
 
 def smallest(kernel):
@@ -40,7 +40,7 @@ PAIRS = {
     "a barrier is there": ((*USE_A, Barrier(), *USE_B), 100, 0),
     "write after write": ((*USE_A, Barrier(), write(A), *USE_B), 100, 1),
     "live together": ((write(A), *USE_B, read(A)), 200, 0),
-    "one statement": ((write(A), Access(frozenset({A}), frozenset({B})), read(B)), 200, 0),
+    "one statement": ((write(A), Use(frozenset({A}), frozenset({B})), read(B)), 200, 0),
     "barrier in a loop that may not run": ((*USE_A, Loop((Barrier(),)), *USE_B), 100, 1),
     "barrier in a loop that runs": ((*USE_A, Loop((Barrier(),), may_skip=False), *USE_B), 100, 0),
     "carried round a loop": ((Loop((*USE_A, *USE_B)),), 200, 0),
@@ -75,7 +75,9 @@ def test_two_buffers(name):
 @pytest.mark.parametrize("name", [name for name, (_, size, _) in PAIRS.items() if size == 200])
 def test_verifier_rejects_an_overlap_whatever_the_barriers(name):
     kernel = plain([100, 100], *PAIRS[name][0])
-    everywhere = tuple(AddedBarrier(n.site, A, B) for n in kernel.body if isinstance(n, Gap))
+    everywhere = tuple(
+        AddedBarrier(n.site, A, B) for n in kernel.body if isinstance(n, BarrierSite)
+    )
     assert objections(kernel, replace(smallest(kernel), offsets=(0, 99), barriers=everywhere))
 
 
@@ -141,11 +143,13 @@ class _Run:
 
     def run(self, body):
         for node in body:
-            if isinstance(node, Barrier) or (isinstance(node, Gap) and node.site in self.sites):
+            if isinstance(node, Barrier) or (
+                isinstance(node, BarrierSite) and node.site in self.sites
+            ):
                 self.unsynced = set()
-            elif isinstance(node, Access):
+            elif isinstance(node, Use):
                 self.access(node)
-            elif isinstance(node, Discard):
+            elif isinstance(node, Kill):
                 self.filled.discard(node.buffer)
                 self.spoilt.discard(node.buffer)
             elif isinstance(node, Commit):

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tvm_smem_merge import devices, plan
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.planner import policy
-from tvm_smem_merge.planner.model import AddedBarrier, Barrier, Discard, Gap, Loop, Plan, walk
+from tvm_smem_merge.planner.model import AddedBarrier, Barrier, BarrierSite, Kill, Loop, Plan, walk
 from tvm_smem_merge.planner.verify import objections
 
 from .kit import TWO_PHASES, config, kernel, needs, offsets, pool_bytes, python
@@ -50,10 +50,10 @@ def test_one_barrier_serves_many_pairs():
 
 
 def test_a_barrier_stays_out_of_a_loop():
-    loop = Loop((Discard(1), write(1), Barrier(), read(1)))
+    loop = Loop((Kill(1), write(1), Barrier(), read(1)))
     plain_kernel = plain([100, 100], write(0), read(0), loop)
     (barrier,) = smallest(plain_kernel).barriers
-    assert Gap(barrier.site) in plain_kernel.body
+    assert BarrierSite(barrier.site) in plain_kernel.body
 
 
 @settings(max_examples=40)
@@ -65,7 +65,7 @@ def test_no_layout_as_small_needs_fewer_barriers(order):
     ]
     plain_kernel = plain([100] * 4, *body)
     found = smallest(plain_kernel)
-    sites = [node.site for node in walk(plain_kernel.body) if isinstance(node, Gap)]
+    sites = [node.site for node in walk(plain_kernel.body) if isinstance(node, BarrierSite)]
     slots = found.size // 100
     layouts = [tuple(n // slots**i % slots * 100 for i in range(4)) for n in range(slots**4)]
     for fewer in combinations(sites, len(found.barriers) - 1) if found.barriers else ():

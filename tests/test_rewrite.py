@@ -4,7 +4,7 @@ import pytest
 import tvm
 
 from tvm_smem_merge import MergeSharedMemory
-from tvm_smem_merge.tir.sizes import declared_bytes
+from tvm_smem_merge.ir.sizes import declared_bytes
 
 from .kit import kernel
 

@@ -9,9 +9,9 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_smem_merge import check, plan
+from tvm_smem_merge.analysis import walk as scan
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.simulate import arguments
-from tvm_smem_merge.tir import scan
 
 from .kit import ON, TWO_PHASES, config, kernel, needs, nvcc, pool_bytes, source
 

@@ -7,7 +7,7 @@ import pytest
 import tvm
 
 from tvm_smem_merge import check, plan
-from tvm_smem_merge.lowering import as_target
+from tvm_smem_merge.pipeline.lowering import as_target
 
 from .kit import ON, OPTIONS, needs, nvcc
 

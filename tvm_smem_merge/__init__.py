@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .errors import CheckError, SharedMemoryLimitError
+    from .pipeline.passes import MergeSharedMemory
     from .report.report import Report, plan
     from .simulate.check import check
-    from .transform import MergeSharedMemory
 
 _HOMES = {
     "CheckError": ".errors",
     "check": ".simulate.check",
     "plan": ".report.report",
     "Report": ".report.report",
-    "MergeSharedMemory": ".transform",
+    "MergeSharedMemory": ".pipeline.passes",
     "SharedMemoryLimitError": ".errors",
 }
 __all__ = ["CheckError", "MergeSharedMemory", "Report", "SharedMemoryLimitError", "check", "plan"]

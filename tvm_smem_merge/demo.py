@@ -6,13 +6,13 @@ from typing import Any
 
 import tvm
 
-from .lowering import as_target, device_functions, lower
+from .ir.sizes import declared_bytes
+from .pipeline.lowering import as_target, device_functions, lower
 from .plugin import FLAG
-from .tir.sizes import declared_bytes
 
 ARCH = "sm_80"
 
-# Written out, as importing TVM's tensor intrinsics for a schedule takes half a minute.
+# Written out, as importing TVM's tensor effects for a schedule takes half a minute.
 # Four warps each own a 64x64 quarter of a 128x128 tile, and stage it out 16 rows at a time.
 SCRIPT = """
 @T.prim_func(s_tir=True)

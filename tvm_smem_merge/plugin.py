@@ -179,7 +179,7 @@ def _storage_rewrite(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         if (options := _options_in(context) if FLAG in context.config else when_made) is None:
             return stock(mod)
-        from .transform import without_shared_reuse
+        from .pipeline.passes import without_shared_reuse
 
         return without_shared_reuse(mod, options, stock)
 
@@ -192,7 +192,7 @@ def _merge(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         if (options := _options_in(context)) is None:
             return stock(mod)
-        from .transform import merge_pass
+        from .pipeline.passes import merge_pass
 
         return merge_pass(options, stock)(mod)
 
@@ -206,7 +206,7 @@ def _split(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         options = _options_in(context)
         if options is not None and _STOCK_MERGE not in context.disabled_pass:
-            from .transform import merge_pass
+            from .pipeline.passes import merge_pass
 
             mod = merge_pass(options)(mod)
         return stock(mod)

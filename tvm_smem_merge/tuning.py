@@ -13,9 +13,9 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.builder.local_builder import default_build
 
-from .lowering import as_target, lower
+from .pipeline.lowering import as_target, lower
+from .pipeline.passes import collecting
 from .plugin import FLAG, OPTIONS, inheriting
-from .transform import collecting
 
 __all__ = ["builder", "compile_relax", "postprocs"]
 

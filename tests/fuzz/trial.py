@@ -8,7 +8,7 @@ import tvm
 
 from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.lowering import lower
+from tvm_smem_merge.pipeline.lowering import lower
 
 from ..kit import config
 from .complete import completed

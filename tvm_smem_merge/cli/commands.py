@@ -11,8 +11,8 @@ import tvm
 
 from .. import demo as example
 from ..errors import nearest
-from ..lowering import as_module, as_target, entry_name
 from ..options import Options
+from ..pipeline.lowering import as_module, as_target, entry_name
 from ..plugin import FLAG, OPTIONS, STOCK_FLAG
 from ..report.report import NO_KERNELS
 from ..report.report import plan as make_report

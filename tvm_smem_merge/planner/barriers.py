@@ -8,23 +8,23 @@ from operator import or_
 from .bits import Relation, members, relate
 from .graph import BackEdge, Graph
 from .liveness import Liveness
-from .model import Barrier, Gap
+from .model import Barrier, BarrierSite
 
-ASSUMED_TRIPS = 8
+ASSUMED_ITERATIONS = 8
 
 Placement = dict[int, tuple[int, int]]
-"""For each gap that gets a barrier, an earlier and a later buffer that need it."""
+"""For each site that gets a barrier, an earlier and a later buffer that need it."""
 
 
-def gaps(graph: Graph) -> list[int]:
-    return [index for index, point in enumerate(graph.points) if isinstance(point, Gap)]
+def sites(graph: Graph) -> list[int]:
+    return [index for index, point in enumerate(graph.points) if isinstance(point, BarrierSite)]
 
 
 def cost(graph: Graph, added: Iterable[int]) -> int:
-    return sum(ASSUMED_TRIPS ** graph.depths[gap] for gap in added)
+    return sum(ASSUMED_ITERATIONS ** graph.depths[site] for site in added)
 
 
-def unparted(graph: Graph, liveness: Liveness, added: Collection[int]) -> Relation:
+def unsynchronised(graph: Graph, liveness: Liveness, added: Collection[int]) -> Relation:
     """Return the pairs that some path joins with no barrier, given barriers at ``added``."""
     stops, touched = _stops(graph, added), list(map(or_, graph.accessed, liveness.landed))
     unsynced = graph.solve(lambda point, state: 0 if point in stops else state | touched[point])
@@ -40,8 +40,8 @@ def place(
     that barriers leave loops, and the earliest first, so that a late one serves many pairs.
     """
     flow = _Hazards(graph, liveness, overlaps, _stops(graph, candidates))
-    order = sorted(candidates, key=lambda gap: (-graph.depths[gap], gap))
-    return dict(sorted((gap, pair) for gap in order if (pair := flow.try_without(gap))))
+    order = sorted(candidates, key=lambda site: (-graph.depths[site], site))
+    return dict(sorted((site, pair) for site in order if (pair := flow.try_without(site))))
 
 
 def _stops(graph: Graph, added: Collection[int]) -> set[int]:
@@ -69,18 +69,18 @@ class _Hazards:
             self.feared.append(beneath | writes << 3 * n | (reads | writes) << 4 * n)
         self.arriving = graph.solve(self._transfer)
 
-    def try_without(self, gap: int) -> tuple[int, int] | None:
-        """Drop the barrier at ``gap``, or keep it and return a pair that needs it."""
-        self.stops.remove(gap)
+    def try_without(self, site: int) -> tuple[int, int] | None:
+        """Drop the barrier at ``site``, or keep it and return a pair that needs it."""
+        self.stops.remove(site)
         grown: dict[int, int] = {}
-        work = [gap]
+        work = [site]
         while work:
             point = work.pop()
             leaving = self._transfer(point, grown.get(point, self.arriving[point]))
             for following in self.graph.successors[point]:
                 known = grown.get(following, self.arriving[following])
                 if hazards := leaving & ~known & self.feared[following]:
-                    self.stops.add(gap)
+                    self.stops.add(site)
                     return self._pair(hazards, following)
                 if leaving & ~known:
                     grown[following] = known | leaving

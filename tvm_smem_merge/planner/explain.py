@@ -9,7 +9,7 @@ from operator import or_
 from . import barriers, liveness
 from .bits import members
 from .graph import BackEdge, Graph
-from .model import Barrier, Buffer, Gap, Kernel, Plan
+from .model import Barrier, BarrierSite, Buffer, Kernel, Plan
 
 Span = tuple[int, int]
 """A first and a last step. A step is a barrier, or a run of like accesses."""
@@ -32,7 +32,11 @@ def explain(kernel: Kernel, plan: Plan) -> Explanation:
     life, points = liveness.analyse(graph), graph.points
     sites = {barrier.site for barrier in plan.barriers}
     own = [i for i, point in enumerate(points) if isinstance(point, Barrier)]
-    added = [i for i, point in enumerate(points) if isinstance(point, Gap) and point.site in sites]
+    added = [
+        i
+        for i, point in enumerate(points)
+        if isinstance(point, BarrierSite) and point.site in sites
+    ]
     shown = sorted({*own, *added, *(i for i, accessed in enumerate(graph.accessed) if accessed)})
     is_shown = set(shown)
     steps_before = [0, *accumulate(i in is_shown for i in range(len(points)))]
@@ -67,9 +71,11 @@ def _reasons(
         if culprit != other and buffers[culprit].size and buffers[other].size:
             found.setdefault((min(culprit, other), max(culprit, other)), (reason, culprit))
 
-    within_a_trip = list(map(or_, graph.accessed, liveness.analyse(graph, across_trips=False).held))
+    within_an_iteration = list(
+        map(or_, graph.accessed, liveness.analyse(graph, across_iterations=False).held)
+    )
     for reason, occupants in (
-        ("live-together", within_a_trip),
+        ("live-together", within_an_iteration),
         ("copy-in-flight", life.in_flight),
         ("carried", life.held),
     ):
@@ -77,12 +83,12 @@ def _reasons(
             for other in members(accessed):
                 for culprit in members(occupying):
                     note(reason, culprit, other)
-    unparted = barriers.unparted(graph, life, barriers.gaps(graph))
+    unsynchronised = barriers.unsynchronised(graph, life, barriers.sites(graph))
     for a, b in combinations(range(len(buffers)), 2):
         if buffers[a].pinned or buffers[b].pinned:
             note("pinned", *((a, b) if buffers[a].pinned else (b, a)))
         elif buffers[a].group != buffers[b].group:
             note("other-pool", a, b)
-        elif unparted[a] >> b & 1:
+        elif unsynchronised[a] >> b & 1:
             note("no-place-for-barrier", a, b)
     return dict(sorted(found.items()))

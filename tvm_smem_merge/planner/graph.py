@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .bits import mask_of
-from .model import Access, Body, Branch, Exit, Kernel, Loop, Node
+from .model import Body, Branch, Exit, Kernel, Loop, Node, Use
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Graph:
         self.successors: list[list[int]] = []
         self.predecessors: list[list[int]] = []
         self._add_body(kernel.body, [], [])
-        accesses = [p if isinstance(p, Access) else None for p in self.points]
+        accesses = [p if isinstance(p, Use) else None for p in self.points]
         self.reads = [mask_of(a.reads) if a else 0 for a in accesses]
         self.copies = [mask_of(a.copies) if a else 0 for a in accesses]
         self.writes = [mask_of(a.writes | a.copies) if a else 0 for a in accesses]
@@ -102,5 +102,5 @@ class Graph:
         ends = self._add_body(loop.body, [head], [*loops, jumps]) + jumps.continues
         back = self._add(BackEdge(head, loop.unguarded), ends, depth)
         self._link(back, head)
-        leaves_by_test = loop.may_skip or loop.test != Access()
+        leaves_by_test = loop.may_skip or loop.test != Use()
         return ([head] if leaves_by_test else ends) + jumps.breaks

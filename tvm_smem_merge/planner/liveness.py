@@ -7,7 +7,7 @@ from operator import or_
 
 from .bits import Relation, mask_of, relate
 from .graph import BackEdge, Graph
-from .model import Buffer, Commit, Discard, Wait
+from .model import Buffer, Commit, Kill, Wait
 
 
 @dataclass(frozen=True)
@@ -23,11 +23,11 @@ class Liveness:
     held: list[int]
 
 
-def analyse(graph: Graph, across_trips: bool = True) -> Liveness:
-    """Work out liveness. ``across_trips=False`` is unsound, and serves only to explain."""
+def analyse(graph: Graph, across_iterations: bool = True) -> Liveness:
+    """Work out liveness. ``across_iterations=False`` is unsound, and serves only to explain."""
     kept = [
-        ~(1 << point.buffer) if isinstance(point, Discard)
-        else 0 if isinstance(point, BackEdge) and not across_trips
+        ~(1 << point.buffer) if isinstance(point, Kill)
+        else 0 if isinstance(point, BackEdge) and not across_iterations
         else -1
         for point in graph.points
     ]  # fmt: skip
@@ -36,7 +36,7 @@ def analyse(graph: Graph, across_trips: bool = True) -> Liveness:
     return Liveness(*_copies(graph), [w & r for w, r in zip(written, read, strict=True)])
 
 
-def conflicts(buffers: tuple[Buffer, ...], graph: Graph, liveness: Liveness) -> Relation:
+def interference(buffers: tuple[Buffer, ...], graph: Graph, liveness: Liveness) -> Relation:
     """Return the pairs that may not share, however many barriers are added."""
     everything = (1 << len(buffers)) - 1
     occupied = map(or_, graph.accessed, map(or_, liveness.in_flight, liveness.held))

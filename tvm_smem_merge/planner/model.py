@@ -24,7 +24,7 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Access:
+class Use:
     """One statement. ``copies`` are writes that go on until a ``Wait`` covers them."""
 
     reads: frozenset[int] = frozenset()
@@ -33,7 +33,7 @@ class Access:
 
 
 @dataclass(frozen=True)
-class Discard:
+class Kill:
     """No value that the buffer holds here is read later. A write alone ends nothing."""
 
     buffer: int
@@ -45,7 +45,7 @@ class Barrier:
 
 
 @dataclass(frozen=True)
-class Gap:
+class BarrierSite:
     """A place that the whole block reaches, so a barrier may be added. ``site`` is unique."""
 
     site: Hashable
@@ -80,7 +80,7 @@ class Loop:
     """
 
     body: Body
-    test: Access = Access()
+    test: Use = Use()
     may_skip: bool = True
     unguarded: bool = False
 
@@ -94,7 +94,7 @@ class Branch:
     uniform: bool = True
 
 
-Node = Access | Discard | Barrier | Gap | Commit | Wait | Exit | Loop | Branch
+Node = Use | Kill | Barrier | BarrierSite | Commit | Wait | Exit | Loop | Branch
 Body = tuple[Node, ...]
 
 
@@ -113,7 +113,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class AddedBarrier:
-    """A barrier at the gap ``site``, with one pair of buffers that needs it."""
+    """A barrier at the site ``site``, with one pair of buffers that needs it."""
 
     site: Hashable
     earlier: int

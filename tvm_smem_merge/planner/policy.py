@@ -9,7 +9,7 @@ from itertools import combinations, islice
 from . import barriers, liveness, packing
 from .bits import members, union
 from .graph import Graph
-from .model import AddedBarrier, Gap, Kernel, Plan
+from .model import AddedBarrier, BarrierSite, Kernel, Plan
 from .packing import Packing
 
 SEARCH_STEPS = 60_000
@@ -31,7 +31,7 @@ def plan(kernel: Kernel, tolerated: Callable[[int], int]) -> Plan:
 def plan_without_reuse(kernel: Kernel) -> Plan:
     """Return the fall-back. It too guards the back edges of ``while`` loops."""
     planner = _Planner(kernel)
-    alone = planner.guard(packing.side_by_side(kernel.buffers), planner.gaps)
+    alone = planner.guard(packing.side_by_side(kernel.buffers), planner.sites)
     return planner.finish(alone, reuse=False)
 
 
@@ -46,52 +46,52 @@ class _Planner:
     def __init__(self, kernel: Kernel) -> None:
         self.kernel, self.buffers = kernel, kernel.buffers
         self.graph = Graph(kernel)
-        self.gaps = barriers.gaps(self.graph)
+        self.sites = barriers.sites(self.graph)
         self.liveness = liveness.analyse(self.graph)
-        self.conflicts = liveness.conflicts(self.buffers, self.graph, self.liveness)
+        self.interference = liveness.interference(self.buffers, self.graph, self.liveness)
 
     def apart(self, added: Collection[int]) -> list[int]:
-        return union(self.conflicts, barriers.unparted(self.graph, self.liveness, added))
+        return union(self.interference, barriers.unsynchronised(self.graph, self.liveness, added))
 
-    def guard(self, layout: Packing, gaps: Collection[int]) -> _Candidate:
+    def guard(self, layout: Packing, sites: Collection[int]) -> _Candidate:
         overlaps = packing.overlaps(self.buffers, layout.offsets)
-        placed = barriers.place(self.graph, self.liveness, overlaps, gaps)
+        placed = barriers.place(self.graph, self.liveness, overlaps, sites)
         return _Candidate(layout, placed, barriers.cost(self.graph, placed))
 
     def smallest(self) -> _Candidate:
         # With more buffers a step is slower, and the search less likely to pay.
         steps = SEARCH_STEPS * 20**2 // max(len(self.buffers), 20) ** 2
-        return self.guard(packing.pack(self.buffers, self.apart(self.gaps), steps), self.gaps)
+        return self.guard(packing.pack(self.buffers, self.apart(self.sites), steps), self.sites)
 
     def spare_barriers(self, best: _Candidate, at_most: int) -> _Candidate:
         """Pack again with other sets of barriers, and keep the cheapest that stays in size."""
         if not best.barriers:
             return best
         graph, count = self.graph, len(self.buffers)
-        needed_anyway = barriers.place(graph, self.liveness, [0] * count, self.gaps).keys()
+        needed_anyway = barriers.place(graph, self.liveness, [0] * count, self.sites).keys()
         trials = min(MOST_TRIALS, 2 + TRIAL_WORK // (len(graph.points) + count * count))
         tried: set[frozenset[int]] = set()
 
-        def attempt(gaps: Collection[int]) -> None:
+        def attempt(sites: Collection[int]) -> None:
             nonlocal best
-            allowed = frozenset({*gaps, *needed_anyway})
+            allowed = frozenset({*sites, *needed_anyway})
             if allowed in tried or len(tried) >= trials:
                 return
             tried.add(allowed)
             layout = packing.pack(self.buffers, self.apart(allowed), TRIAL_STEPS, at_most)
             if layout.size <= at_most:
-                found = best, self.guard(layout, allowed), self.guard(layout, self.gaps)
+                found = best, self.guard(layout, allowed), self.guard(layout, self.sites)
                 best = min(found, key=lambda candidate: (candidate.cost, candidate.packing.size))
 
         attempt(())
-        for gap in sorted(best.barriers, key=lambda gap: -graph.depths[gap]):
-            attempt(best.barriers.keys() - {gap})
+        for site in sorted(best.barriers, key=lambda site: -graph.depths[site]):
+            attempt(best.barriers.keys() - {site})
         if best.cost > 1:
             # Another layout may need other barriers: try small sets of all that could be of use.
-            may_share = [~mask & (1 << count) - 1 for mask in self.apart(self.gaps)]
+            may_share = [~mask & (1 << count) - 1 for mask in self.apart(self.sites)]
             may_share = [mask & ~(1 << i) for i, mask in enumerate(may_share)]
             useful = sorted(
-                {*barriers.place(graph, self.liveness, may_share, self.gaps), *best.barriers}
+                {*barriers.place(graph, self.liveness, may_share, self.sites), *best.barriers}
             )
             subsets = (s for size in range(1, 5) for s in combinations(useful, size))
             for subset in sorted(islice(subsets, 500), key=lambda s: barriers.cost(graph, s)):
@@ -103,9 +103,9 @@ class _Planner:
         layout, count = candidate.packing, len(self.buffers)
         added = []
         for index, pair in candidate.barriers.items():
-            gap = self.graph.points[index]
-            assert isinstance(gap, Gap)
-            added.append(AddedBarrier(gap.site, *pair))
+            site = self.graph.points[index]
+            assert isinstance(site, BarrierSite)
+            added.append(AddedBarrier(site.site, *pair))
         above = None
         if self.kernel.symbolic:
             apart = self.apart(candidate.barriers) if reuse else [(1 << count) - 1] * count

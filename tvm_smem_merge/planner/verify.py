@@ -1,6 +1,6 @@
 """Checks a plan by running the kernel's tree on sets of facts.
 
-It shares the model with the planner and nothing else: no graph, no liveness, no conflicts.
+It shares the model with the planner and nothing else: no graph, no liveness, no interference.
 """
 
 from __future__ import annotations
@@ -8,17 +8,17 @@ from __future__ import annotations
 from itertools import combinations
 
 from .model import (
-    Access,
     Barrier,
+    BarrierSite,
     Body,
     Branch,
     Commit,
-    Discard,
     Exit,
-    Gap,
     Kernel,
+    Kill,
     Loop,
     Plan,
+    Use,
     Wait,
     walk,
 )
@@ -60,7 +60,7 @@ class _Verifier:
         self.found: set[str] = set()
         self.sites = {barrier.site for barrier in plan.barriers}
         nodes = list(walk(kernel.body))
-        if not self.sites <= {node.site for node in nodes if isinstance(node, Gap)}:
+        if not self.sites <= {node.site for node in nodes if isinstance(node, BarrierSite)}:
             self.found.add("a barrier stands where the whole block may not arrive")
         self.most_commits = 1 + max((n.in_flight for n in nodes if isinstance(n, Wait)), default=0)
         self.sharers: list[set[int]] = [set() for _ in self.buffers]
@@ -100,13 +100,13 @@ class _Verifier:
                 break
             facts, copies = state
             match node:
-                case Access():
+                case Use():
                     state = self._access(node, facts, copies)
-                case Gap() if node.site not in self.sites:
+                case BarrierSite() if node.site not in self.sites:
                     pass
-                case Barrier() | Gap():
+                case Barrier() | BarrierSite():
                     state = frozenset(f for f in facts if f[0] in _SURVIVES_BARRIER), copies
-                case Discard(buffer):
+                case Kill(buffer):
                     state = facts - {("filled", buffer), ("spoilt", buffer)}, copies
                 case Commit():
                     state = facts, frozenset((b, min(n + 1, self.most_commits)) for b, n in copies)
@@ -133,7 +133,7 @@ class _Verifier:
             jumps: dict[str, State] = {}
             tested = self._access(loop.test, *head)
             end = _join(self.run(loop.body, tested, jumps, at), jumps.get("continue"))
-            ends_at_test = loop.may_skip or loop.test != Access()
+            ends_at_test = loop.may_skip or loop.test != Use()
             after = _join(tested if ends_at_test else end, jumps.get("break"))
             if end and loop.unguarded:
                 crossed = {(_AFTER_BACK_EDGE[f], b) for f, b in end[0] if f in _AFTER_BACK_EDGE}
@@ -142,7 +142,7 @@ class _Verifier:
         self.loops[at] = settled, after
         return after
 
-    def _access(self, access: Access, facts: Facts, copies: Copies) -> State:
+    def _access(self, access: Use, facts: Facts, copies: Copies) -> State:
         writes = access.writes | access.copies
         touched = access.reads | writes
         new = {("read", b) for b in access.reads}

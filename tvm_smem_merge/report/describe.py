@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import asdict
 from typing import Any
 
-from ..layout.study import Study
-from ..merge import Outcome
+from ..optimize.analyzed import AnalyzedKernel
+from ..pipeline.merge import Outcome
 from ..planner.explain import explain
 from .records import BarrierReport, BufferReport, Bytes, Change, KernelReport, Separation, Traffic
 
@@ -67,7 +67,7 @@ def describe(outcome: Outcome, counting: bool = True) -> KernelReport:
 
 
 def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:
-    after = Study(outcome.tuned, outcome.reading.outline, outcome.aliases())
+    after = AnalyzedKernel(outcome.tuned, outcome.reading.outline, outcome.aliases())
     before = after.of(outcome.given)
     # A new layout makes a new buffer, so shared ones go by their position.
     pairs = [*zip(before.positions, after.positions, strict=True)]

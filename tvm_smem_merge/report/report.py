@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ..lowering import as_module, is_model, lower
+from ..pipeline.lowering import as_module, is_model, lower
+from ..pipeline.passes import collecting
 from ..plugin import FLAG
 from ..recursion import deep_recursion
-from ..transform import collecting
 from . import svg, text
 from .describe import describe
 from .records import BarrierReport, BufferReport, Change, KernelReport, Separation, Traffic

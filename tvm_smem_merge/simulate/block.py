@@ -11,7 +11,7 @@ import numpy as np
 
 from ..errors import CheckError
 from .findings import Findings, Site
-from .hazards import Access, Hazards, Warps
+from .hazards import ByteAccess, Hazards, Warps
 from .memory import NEVER_WRITTEN, Memory, Pointer
 from .values import Array, Element, Value, element, rearranged
 
@@ -58,7 +58,7 @@ class _Copy:
     groups: Array
     offsets: Array
     value: Value
-    access: Access
+    access: ByteAccess
 
 
 class Block:
@@ -240,12 +240,12 @@ class Block:
 
     def _access(
         self, kind: str, pointer: Pointer, threads: Array, places: Array, size: int, inside: Array
-    ) -> Access:
+    ) -> ByteAccess:
         if pointer.volatile:  # TVM's reductions rely on this within a warp
             self.warps.sync(threads)
         owners = threads[:, None].repeat(places.shape[1], 1)[inside].repeat(size)
         each_byte = (places[inside][:, None] * size + np.arange(size)).ravel()
-        return Access(kind, self.site, pointer.buffer, owners, each_byte, size, self.warps.now)
+        return ByteAccess(kind, self.site, pointer.buffer, owners, each_byte, size, self.warps.now)
 
     def _report(
         self, kind: str, pointer: Pointer, threads: Array, offsets: Array, wrong: Array, size: int

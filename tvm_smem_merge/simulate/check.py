@@ -14,7 +14,7 @@ from tvm import tirx
 
 from .. import devices
 from ..errors import CheckError
-from ..lowering import as_module, as_target, device_functions, entry_name, lower
+from ..pipeline.lowering import as_module, as_target, device_functions, entry_name, lower
 from ..plugin import OPTIONS
 from ..recursion import deep_recursion
 from . import launches

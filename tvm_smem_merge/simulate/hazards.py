@@ -44,7 +44,7 @@ class Warps:
 
 
 @dataclass(eq=False)
-class Access:
+class ByteAccess:
     """``threads[i]`` touches byte ``bytes[i]``, as part of an element of ``size`` bytes."""
 
     kind: str
@@ -70,17 +70,17 @@ class _Shadow:
         self._latest, self._other = np.full((2, 3, size), -1, np.int32)
         self._is_blank = True
         # Most accesses meet a barrier before anything is compared with them.
-        self._backlog: list[Access] = []
+        self._backlog: list[ByteAccess] = []
         self._backlog_bytes = 0
 
-    def add(self, access: Access) -> None:
+    def add(self, access: ByteAccess) -> None:
         self.is_empty = False
         self._backlog.append(access)
         self._backlog_bytes += len(access.bytes) + 64
         if self._backlog_bytes > _MOST_BACKLOG_BYTES:
             self._catch_up()
 
-    def races(self, access: Access, matters: Array) -> Iterator[tuple[Site, str, int, int]]:
+    def races(self, access: ByteAccess, matters: Array) -> Iterator[tuple[Site, str, int, int]]:
         """Yield each earlier statement that races, its buffer and thread, and where in ours."""
         self._catch_up()
         seen = set()
@@ -126,7 +126,7 @@ class Hazards:
     def __init__(self, size: int, warps: Warps, findings: Findings) -> None:
         self.size, self.warps, self.findings = size, warps, findings
         self.shadows = {kind: _Shadow(size, warps) for kind in _RACES}
-        self.pending: list[Access] = []
+        self.pending: list[ByteAccess] = []
         self.is_pending = np.zeros(size, bool)
         # For each byte, its last writer: which (site, buffer), and which thread.
         self.writers: dict[tuple[Site, str], int] = {}
@@ -140,7 +140,7 @@ class Hazards:
         for shadow in self.shadows.values():
             shadow.clear()
 
-    def read(self, access: Access) -> Array:
+    def read(self, access: ByteAccess) -> Array:
         """Return which bytes another buffer wrote last. To this one they are undefined."""
         self._check(access)
         owner = self.owner[access.bytes]
@@ -154,7 +154,7 @@ class Hazards:
                 return np.zeros_like(foreign)
         return foreign
 
-    def write(self, access: Access, old: Array, new: Array, kept: Array) -> None:
+    def write(self, access: ByteAccess, old: Array, new: Array, kept: Array) -> None:
         """The bytes held ``old``, were given ``new``, and of those ``kept`` the last thread's."""
         name = self.names.setdefault(access.buffer, len(self.names))
         # Threads that write the same value to one buffer cannot harm each other.
@@ -169,12 +169,12 @@ class Hazards:
         for i in np.flatnonzero((new != kept) & (winners != access.threads))[:1]:
             self._report("write-after-write", access.site, access.buffer, winners[i], access, i)
 
-    def start_copy(self, access: Access) -> None:
+    def start_copy(self, access: ByteAccess) -> None:
         self._check(access, log=False)
         self.pending.append(access)
         self.is_pending[access.bytes] = True
 
-    def finish_copy(self, access: Access, threads: Array) -> None:
+    def finish_copy(self, access: ByteAccess, threads: Array) -> None:
         """Forget the part of a pending copy that ``threads`` have waited for."""
         done = np.isin(access.threads, threads)
         self.is_pending[access.bytes[done]] = False
@@ -182,7 +182,7 @@ class Hazards:
         if done.all():
             self.pending.remove(access)
 
-    def _check(self, access: Access, matters: Array = True, log: bool = True) -> None:
+    def _check(self, access: ByteAccess, matters: Array = True, log: bool = True) -> None:
         if self.pending:
             for i in np.flatnonzero(self.is_pending[access.bytes])[:1]:
                 copy = next(c for c in self.pending if access.bytes[i] in c.bytes)
@@ -198,7 +198,7 @@ class Hazards:
             self.shadows[access.kind].add(access)
 
     def _report(
-        self, kind: str, site: Site, buffer: str, thread: int, later: Access, i: int
+        self, kind: str, site: Site, buffer: str, thread: int, later: ByteAccess, i: int
     ) -> None:
         threads, start = (thread, later.threads[i]), later.bytes[i - i % later.size]
         self.findings.add(

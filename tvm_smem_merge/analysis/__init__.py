@@ -1,0 +1,1 @@
+"""Reads a kernel: its accesses, their indices and footprints, uniformity and kills."""

@@ -1,0 +1,219 @@
+"""Index expressions with their bindings expanded, so that they can be compared and evaluated."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from tvm import ir, tirx
+
+from ..ir import effects
+from ..ir.tree import Expr, key
+from .outline import Definition, LaunchVariable, LoopVariable, Offset
+
+BINARY: dict[type, Callable[[Any, Any], Any]] = {
+    tirx.Add: operator.add,
+    tirx.Sub: operator.sub,
+    tirx.Mul: operator.mul,
+    tirx.FloorDiv: np.floor_divide,
+    tirx.FloorMod: np.mod,
+    tirx.Div: lambda a, b: np.floor_divide(a - np.fmod(a, b), b),
+    tirx.Mod: np.fmod,
+    tirx.Min: np.minimum,
+    tirx.Max: np.maximum,
+    tirx.LShift: np.left_shift,
+    tirx.RShift: np.right_shift,
+    tirx.BitwiseAnd: operator.and_,
+    tirx.BitwiseOr: operator.or_,
+    tirx.BitwiseXor: operator.xor,
+    tirx.EQ: np.equal,
+    tirx.NE: np.not_equal,
+    tirx.LT: np.less,
+    tirx.LE: np.less_equal,
+    tirx.GT: np.greater,
+    tirx.GE: np.greater_equal,
+    tirx.And: np.logical_and,
+    tirx.Or: np.logical_or,
+}
+_INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
+# C widens narrower operands and LLVM does not, so their arithmetic has no one meaning.
+_ARITHMETIC = {"bool", "int32", "uint32", "int64", "uint64"}
+
+
+@cache
+def in_types(function: Callable[..., Any], *dtypes: str) -> Callable[..., Any]:
+    """Return ``function`` with its arguments cast to ``dtypes``, so that it wraps as on a GPU."""
+
+    def typed(*args: Any) -> Any:
+        pairs = zip(args, dtypes, strict=True)
+        return function(*(np.asarray(arg).astype(dtype, copy=False) for arg, dtype in pairs))
+
+    return typed
+
+
+@cache
+def _scalar(dtype: Any) -> str:
+    return str(dtype.with_lanes(1))
+
+
+class IndexExpr:
+    """An operation on formulas, a constant, or a variable. Equal formulas are one object.
+
+    ``uniform``: all threads that evaluate it together agree. ``variables``: those that it uses,
+    and that their ranges use. A variable with ``values`` takes each of them.
+    ``exact``: it can be evaluated, given its variables.
+    """
+
+    __slots__ = ("args", "depth", "exact", "op", "uniform", "values", "variables")
+
+    def __init__(self, op: Any, args: tuple[IndexExpr, ...] = ()) -> None:
+        self.op, self.args = op, args
+        self.uniform, self.exact = True, not isinstance(op, (str, tuple))
+        self.variables: frozenset[IndexExpr] = frozenset()
+        for arg in args:
+            self.uniform &= arg.uniform
+            self.exact &= arg.exact
+            self.variables |= arg.variables
+        self.values: range | None = None
+        self.depth: int | None = None
+        """For a loop's variable, the number of loops around that loop; -1 for an unknown value."""
+
+    @property
+    def constant(self) -> int | None:
+        return self.op if isinstance(self.op, int) else None
+
+    def evaluate(self, known: dict[IndexExpr, Any]) -> Any:
+        """Return the value, given arrays for the variables. ``known`` gains all the parts."""
+        if self not in known:
+            arguments = (arg.evaluate(known) for arg in self.args)
+            known[self] = self.op if isinstance(self.op, int) else self.op(*arguments)
+        return known[self]
+
+
+class IndexExprs:
+    """Translates one kernel's expressions. If ``trusting``, it believes tvm_thread_invariant."""
+
+    def __init__(self, definitions: Mapping[int, Definition], trusting: bool = True) -> None:
+        self._definitions, self.trusting = definitions, trusting
+        self._made: dict[Hashable, IndexExpr] = {}
+        self._variables: dict[int, IndexExpr] = {}
+
+    def make(self, op: Any, *args: IndexExpr) -> IndexExpr:
+        """``op`` is an integer, a function, or a name for something that cannot be evaluated."""
+        return self._made.get((op, args)) or self._made.setdefault((op, args), IndexExpr(op, args))
+
+    def lane(self, axis: str, count: int) -> IndexExpr:
+        """Return a variable for the parts of one access: a vector's lanes or a tile's rows."""
+        return self._variable((axis, count), values=range(count), uniform=True)
+
+    def offset(self, terms: Offset) -> IndexExpr:
+        total = self.make(0)
+        for count, unit in terms:
+            scaled = self._apply(operator.mul, "int64", self.of(count), self.make(unit))
+            total = self._apply(operator.add, "int64", total, scaled)
+        return total
+
+    def _apply(self, function: Callable[..., Any], dtype: str, *args: IndexExpr) -> IndexExpr:
+        return self._typed(function, [dtype] * len(args), args, dtype in _ARITHMETIC)
+
+    def _select(self, expr: Expr, *parts: Expr) -> IndexExpr:
+        dtype = _scalar(expr.ty.dtype) if isinstance(expr.ty, ir.PrimType) else "handle"
+        args = [*map(self.of, parts)]
+        return self._typed(np.where, ["bool", dtype, dtype], args, dtype in _INTEGERS)
+
+    def _typed(
+        self, function: Any, dtypes: Sequence[str], args: Sequence[IndexExpr], is_exact: bool
+    ) -> IndexExpr:
+        op = in_types(function, *dtypes) if is_exact else self._inexact(function, dtypes)
+        return self.make(op, *args)
+
+    def _inexact(self, function: Any, dtypes: Sequence[str]) -> Any:
+        return function, *dtypes
+
+    def of(self, expr: Expr) -> IndexExpr:
+        if binary := BINARY.get(type(expr)):
+            left = expr.a
+            return self._apply(binary, _scalar(left.ty.dtype), self.of(left), self.of(expr.b))
+        match expr:
+            case ir.Var():
+                if (var := key(expr)) not in self._variables:
+                    self._variables[var] = self._defined(var)
+                return self._variables[var]
+            case tirx.IntImm():
+                return self.make(int(expr.value))
+            case tirx.FloatImm():
+                return self.make((str(expr.ty.dtype), expr.value))
+            case tirx.Cast():
+                dtype = _scalar(expr.ty.dtype)
+                return self._typed(np.asarray, [dtype], [self.of(expr.value)], dtype in _INTEGERS)
+            case tirx.Not():
+                return self.make(np.logical_not, self.of(expr.a))
+            case tirx.Broadcast():
+                return self.of(expr.value)
+            case tirx.Ramp() if isinstance(expr.lanes, tirx.IntImm):
+                dtype, lane = _scalar(expr.ty.dtype), self.lane("lane", expr.lanes.value)
+                step = self._apply(operator.mul, dtype, lane, self.of(expr.stride))
+                return self._apply(operator.add, dtype, self.of(expr.base), step)
+            case tirx.Select():
+                return self._select(expr, expr.condition, expr.true_value, expr.false_value)
+            case ir.Call():
+                return self._call(expr)
+        return self.unknown()
+
+    def _call(self, call: Expr) -> IndexExpr:
+        name, args = effects.name_of(call), call.args
+        if name == "prim.likely":
+            return self.of(args[0])
+        if name == "prim.if_then_else":
+            return self._select(call, *args)
+        if name == "tirx.tvm_thread_invariant":
+            inner = self.of(args[0])
+            return inner if inner.uniform else self.unknown(uniform=self.trusting)
+        return self.unknown()
+
+    def _defined(self, var: int) -> IndexExpr:
+        if var not in self._definitions:  # a parameter, or a value of the host's
+            return self._variable(("parameter", len(self._made)), uniform=True)
+        match self._definitions[var]:
+            case None:
+                return self.unknown()
+            case LaunchVariable(tag, extent):
+                if tag.startswith("blockIdx"):
+                    return self._variable(tag, uniform=True)
+                count = extent.value if isinstance(extent, tirx.IntImm) else None
+                values = range(count) if count and tag.startswith("threadIdx") else None
+                return self._variable(tag, values=values, uniform=count == 1 and self.trusting)
+            case LoopVariable(loop, depth):
+                step = self.make(1) if loop.step is None else self.of(loop.step)
+                return self._loop(depth, self.of(loop.min), self.of(loop.extent), step)
+            case value:
+                return self.of(value)
+
+    def _loop(self, depth: int, first: IndexExpr, extent: IndexExpr, step: IndexExpr) -> IndexExpr:
+        """Loops of one range at one depth share a variable, so that their sweeps compare equal."""
+        low, count, stride = first.constant, extent.constant, step.constant
+        values = None
+        if low is not None and count is not None and stride:
+            values = range(low, low + count, stride)
+        uniform = first.uniform and step.uniform
+        return self._variable(("loop", depth), (first, extent, step), values, uniform, depth)
+
+    def unknown(self, uniform: bool = False) -> IndexExpr:
+        return self._variable(("unknown", len(self._made)), uniform=uniform, depth=-1)
+
+    def _variable(
+        self,
+        name: Hashable,
+        args: tuple[IndexExpr, ...] = (),
+        values: range | None = None,
+        uniform: bool = False,
+        depth: int | None = None,
+    ) -> IndexExpr:
+        variable = self.make(name, *args)
+        variable.values, variable.exact = values, values is not None
+        variable.uniform, variable.depth = uniform, depth
+        variable.variables |= {variable}
+        return variable

@@ -1,0 +1,132 @@
+"""Proves where a buffer's old contents are dead, although the buffer is read later.
+
+That holds where every byte that was ever written is written again before it is read. It is shown
+by finding the same sweep again, which works for any size, or else by counting bytes. Where an
+allocation stands is never taken as a hint.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from .footprints import Footprint, FootprintAnalysis, Mask, Trips
+from .outline import Block, LoopStatement, Statement
+
+# Enough to follow a software pipeline until it has filled every stage.
+MOST_TRIPS = 8
+# Proofs stop, and buffers stay live, after this much work for each statement.
+WORK_PER_STATEMENT = 50
+
+
+class KillAnalysis:
+    def __init__(
+        self, body: Block, sizes: Sequence[int | None], sweeper: FootprintAnalysis, statements: int
+    ) -> None:
+        """``sizes`` has None for a symbolic one."""
+        self.body, self.sizes, self.sweeper = body, sizes, sweeper
+        self.most_work = WORK_PER_STATEMENT * max(statements, 100)
+        self.worthwhile = {buffer for buffer in body.users if _may_gain(body, buffer)}
+        self._all_writes: dict[int, set[Footprint]] = {}
+
+    def kills(self, block: Block, depth: int) -> dict[Statement, list[int]]:
+        """Return the buffers that are dead before each item of a block inside ``depth`` loops."""
+        found: dict[Statement, list[int]] = {}
+        items, is_top = block.items, block is self.body
+        for buffer, users in sorted(block.users.items()):
+            if buffer not in self.worthwhile:
+                continue
+            last_read = max((i for i in users if buffer in items[i].reads), default=-1)
+            # A proof is worth trying at the first of a run of writes, if there can be old contents.
+            maybe_old = not is_top
+            for position in (i for i in users if i <= last_read):
+                rest = (items[i] for i in range(position, last_read + 1))
+                is_start = maybe_old and buffer in items[position].writes
+                if is_start and _Proof(self, buffer, depth).holds(rest, is_top):
+                    found.setdefault(items[position], []).append(buffer)
+                maybe_old = buffer in items[position].reads
+        return found
+
+    def all_writes(self, buffer: int) -> set[Footprint]:
+        if buffer not in self._all_writes:
+            self._all_writes[buffer] = self.sweeper.of_all(self.body, buffer, writing=True)
+        return self._all_writes[buffer]
+
+
+def _may_gain(body: Block, buffer: int) -> bool:
+    """Return whether anything that is used during the buffer's life might share with it."""
+    users = body.users[buffer]
+    meanwhile = (item.reads | item.writes for item in body.items[users[0] : users[-1] + 1])
+    return not set().union(*meanwhile) <= body.companions(buffer) | {buffer}
+
+
+class _Proof:
+    """Runs forward from one point, with the writes whose old bytes may still be there."""
+
+    def __init__(self, prover: KillAnalysis, buffer: int, depth: int) -> None:
+        self.prover, self.sweeper, self.buffer, self.depth = prover, prover.sweeper, buffer, depth
+        self.size = prover.sizes[buffer]
+        self.owed = prover.all_writes(buffer)
+        self.fresh: list[tuple[Footprint, Trips]] = []
+
+    def holds(self, items: Iterable[Statement], nothing_is_read_after: bool) -> bool:
+        verdict = self._run(items, ())
+        return (nothing_is_read_after or self._is_clean()) if verdict is None else verdict
+
+    def _run(self, items: Iterable[Statement], trips: Trips) -> bool | None:
+        """Return the verdict, or None if the items leave it open."""
+        for item in items:
+            self.sweeper.work += 1
+            if self.sweeper.work > self.prover.most_work:
+                return False
+            if item.jumps:
+                return self._is_clean()
+            if self.buffer in item.reads:
+                if self._is_clean():
+                    return True
+                if self._reads_old_bytes(item, trips):
+                    return self._run_first_trips(item, trips)
+            self._write(item, trips)
+            if not self.owed:
+                return True
+        return None
+
+    def _run_first_trips(self, item: Statement, trips: Trips) -> bool:
+        if not isinstance(item, LoopStatement) or item.variable is None or item.touches:
+            return False
+        counter = self.sweeper.formulas.of(item.variable)
+        for value in (counter.values or ())[:MOST_TRIPS]:
+            verdict = self._run(item.blocks[0].items, (*trips, (counter, value)))
+            if verdict is not None:
+                return verdict
+        return self._is_clean()
+
+    def _write(self, item: Statement, trips: Trips) -> None:
+        for sweep in self.sweeper.sweeps(item, self.buffer, writing=True):
+            outer = (v for v in sweep.variables() if v.depth is not None and v.depth < self.depth)
+            if sweep.start is None or any(outer):
+                continue
+            self.fresh.append((sweep, trips))
+            if not trips:
+                self.owed = {old for old in self.owed if not sweep.includes(old)}
+
+    def _is_clean(self) -> bool:
+        return self._old_bytes() == 0
+
+    def _reads_old_bytes(self, item: Statement, trips: Trips) -> bool:
+        if not self.size or (old := self._old_bytes()) is None:
+            return True
+        reads = self.sweeper.sweeps(item, self.buffer, writing=False)
+        masks = (self.sweeper.possibly(sweep, self.size, trips) for sweep in reads)
+        return any(mask is None or mask & old for mask in masks)
+
+    def _old_bytes(self) -> Mask | None:
+        """Return the bytes that may still be old, or None if any may."""
+        if not self.size or not self.fresh:
+            return None
+        unwritten, ever = (1 << self.size) - 1, 0
+        for sweep, trips in self.fresh:
+            unwritten &= ~(self.sweeper.surely(sweep, self.size, trips) or 0)
+        for sweep in self.owed if unwritten else ():
+            written = self.sweeper.possibly(sweep, self.size)
+            ever |= -1 if written is None else written
+        return unwritten & ever

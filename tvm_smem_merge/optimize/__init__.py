@@ -1,0 +1,1 @@
+"""Changes that make a kernel faster, and the model that weighs them."""

@@ -1,0 +1,90 @@
+"""The instructions that copy from global to shared memory without registers, by device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..analysis.accesses import whole_bytes
+from ..devices import Device
+from ..ir import tree
+from ..ir.tree import Expr, Stmt, zero
+from .chunks import Chunk
+
+_IF_ALIGNED = "tvm_smem_merge.if_aligned"
+
+
+@dataclass(frozen=True)
+class Instruction:
+    """``copy`` starts a chunk, in steps of one of ``sizes``. ``wait`` ends a thread's copies."""
+
+    name: str
+    sizes: tuple[int, ...]
+    copy: Callable[[Chunk], Stmt]
+    wait: Callable[[], list[Stmt]]
+
+
+def instruction_for(device: Device) -> Instruction | None:
+    return _CP_ASYNC if (device.generation or 0) >= 80 else None
+
+
+def _cp_async(chunk: Chunk) -> Stmt:
+    size, steps = chunk.size // chunk.parts, []
+    predicate = [chunk.wanted] if chunk.wanted is not None and chunk.otherwise is None else []
+    for offset in range(0, chunk.size, size):
+        target, source = (_address(element, offset) for element in (chunk.target, chunk.source))
+        args = [target, 0, source, 0, size, *predicate]
+        steps.append(tirx.call_intrin(chunk.target.ty.dtype, "tirx.s_tir.cp_async_raw", *args))
+    copy = tree.sequence([*map(tirx.Evaluate, steps)])
+    if chunk.is_wider:
+        copy = tirx.AttrStmt(0, _IF_ALIGNED, size, copy)
+    return copy if chunk.otherwise is None else tirx.IfThenElse(chunk.wanted, copy, chunk.otherwise)
+
+
+def with_alignment_tests(kernel: Stmt) -> Stmt:
+    """TVM accepts a tensor at any address, so a widened copy falls back to single elements.
+
+    This comes after all analysis, as the fall-back touches just what the copy does.
+    """
+
+    def tested(attr: Stmt) -> Stmt:
+        if attr.attr_key != _IF_ALIGNED:
+            return attr
+        steps = [step.value for step in tree.found(attr.body, tirx.Evaluate)]
+        # Before sm_89, FP8StorageLegalize crashes on a pointer that is reinterpreted as a number.
+        address = tirx.call_pure_extern(
+            "uint64", "(uint64_t)", steps[0].args[2].args[0].source.data
+        )
+        is_aligned = address % tirx.const(attr.value.value, "uint64") == tirx.const(0, "uint64")
+        return tirx.IfThenElse(is_aligned, attr.body, tree.sequence([*map(_by_elements, steps)]))
+
+    return tvm_ffi.structural_map(kernel, (tirx.AttrStmt, tested))
+
+
+def _by_elements(copy: Expr) -> Stmt:
+    target, _, source, _, size, *wanted = tree.listed(copy.args)
+    target, source, i = target.args[0], source.args[0], ir.Var("i", ir.PrimType("int32"))
+    value = tirx.BufferLoad(source.source, [source.indices[0] + i])
+    if wanted:
+        value = tirx.if_then_else(wanted[0], value, zero(value.ty.dtype))
+    store = tirx.BufferStore(target.source, value, [target.indices[0] + i])
+    return tirx.For(i, 0, size.value // whole_bytes(value.ty.dtype), tirx.ForKind.SERIAL, store)
+
+
+def _address(element: Expr, offset: int) -> Expr:
+    elements, spare = divmod(offset, whole_bytes(element.ty.dtype))
+    address = tirx.address_of(tirx.BufferLoad(element.source, [element.indices[0] + elements]))
+    return tirx.handle_add_byte_offset(address, spare) if spare else address
+
+
+def _commit_and_wait() -> list[Stmt]:
+    from tvm.script import tirx as T
+
+    calls: list[ir.Call] = [T.ptx.cp.async_.commit_group(), T.ptx.cp.async_.wait_group(0)]
+    return [*map(tirx.Evaluate, calls)]
+
+
+_CP_ASYNC = Instruction("cp.async", (4, 8, 16), _cp_async, _commit_and_wait)

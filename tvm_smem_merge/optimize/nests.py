@@ -1,0 +1,165 @@
+"""A cooperative copy as loops, guards and one store, and the same copy shared out differently."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..analysis.proofs import Axis, IndexProver
+from ..analysis.survey import Access, Transfer
+from ..ir import tree
+from ..ir.effects import is_pure
+from ..ir.tree import Expr, Path, Stmt, Var
+from ..ir.vectors import lane
+
+
+@dataclass(frozen=True)
+class Nest:
+    """The block runs ``store`` once at each point of ``loops`` and ``threads`` where guards hold.
+
+    It uses nothing that is a thread's own, so any thread can do the work of any point.
+    ``address`` is the byte in global memory that the point reads or writes first.
+    """
+
+    loops: list[Axis]
+    threads: list[Axis]
+    guards: list[Expr]
+    store: Stmt
+    address: Expr
+    width: int
+    views: tuple[Stmt, ...] = ()
+
+
+class Digit(NamedTuple):
+    """A part of a point's number, which is worth ``weight`` and runs to below ``radix``."""
+
+    weight: int
+    radix: int
+
+
+def holds_only(stmt: Stmt, stores: Sequence[Stmt]) -> bool:
+    """``stores`` are within ``stmt``. Each may be an ``if`` with a store in both arms."""
+    parts = tree.found(stmt, tirx.Stmt)
+    plain = tirx.For, tirx.SeqStmt, tirx.Bind, tirx.IfThenElse, tirx.AttrStmt, tirx.BufferStore
+    attributes = (part.attr_key for part in parts if isinstance(part, tirx.AttrStmt))
+    return (
+        all(isinstance(part, plain) for part in parts)
+        and all("unroll" in name for name in attributes)
+        and count_stores(stmt) == sum(map(count_stores, stores))
+        and is_pure(stmt)
+    )
+
+
+def count_stores(stmt: Stmt) -> int:
+    return len(tree.found(stmt, tirx.BufferStore))
+
+
+def may_be_unrolled(kernel: Stmt) -> bool:
+    return any(
+        part.kind == tirx.ForKind.UNROLLED if type(part) is tirx.For else "unroll" in part.attr_key
+        for part in tree.found(kernel, (tirx.For, tirx.AttrStmt))
+    )
+
+
+def kept_rolled(stmt: Stmt) -> list[Stmt]:
+    """Keep UnrollLoop from taking a nest apart."""
+
+    def serial(loop: Stmt) -> Stmt:
+        header = loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL
+        return tirx.For(*header, loop.body, step=loop.step)
+
+    rolled = tvm_ffi.structural_map(stmt, [(tirx.For, serial), (tirx.AttrStmt, lambda a: a.body)])
+    return [tirx.AttrStmt(0, "pragma_auto_unroll_max_step", 0, rolled)]
+
+
+def nest_of(
+    stmt: Stmt, path: Path, transfer: Transfer, far: Access, facts: IndexProver
+) -> Nest | str:
+    """Return the nest at ``path``, or why it is none. ``far`` is its access to global memory."""
+    own = transfer.accesses[0]
+    if (axes := facts.axes(own, path)) is None:
+        return "its loops or its threads are not of constant number"
+    ancestors = (
+        tree.at(stmt, own.path[len(path) : end]) for end in range(len(path), len(own.path))
+    )
+    depth = sum(isinstance(each, tirx.IfThenElse) for each in ancestors)
+    guards = [*map(facts.inlined, own.scope.guards[len(own.scope.guards) - depth :])]
+    store = facts.inlined(transfer.store)
+    free = {axis.variable for axis in (*axes[0], *axes[1])}
+    inside = {bind.var for bind in tree.found(stmt, tirx.Bind)}
+    for part in (*guards, store.value, store.indices[0]):
+        scalars = {v for v in tree.found(part, ir.Var) if not isinstance(v.ty, tirx.BufferType)}
+        agreed = all(v not in inside and facts.formulas.of(v).uniform for v in scalars - free)
+        if not agreed or not facts.is_invariant(part, but_for_shared=True):
+            return "it uses a thread's own values, or global memory that the kernel writes"
+    nest = Nest(*axes, guards, store, facts.inlined(far.index) * far.unit, far.width)
+    if far.rows > 1:
+        return _by_lanes(nest, facts.inlined(far.pitch) * far.unit)
+    return nest
+
+
+def _by_lanes(nest: Nest, pitch: Expr) -> Nest | str:
+    """A vector that strides through global memory gains nothing, so its lanes become a loop."""
+    which = Axis(ir.Var("lane", nest.address.ty), nest.store.value.ty.dtype.lanes)
+    buffer, index, views = nest.store.buffer, nest.store.indices[0], []
+    if (dtype := buffer.ty.dtype.dtype).lanes > 1:
+        count, scope = buffer.ty.shape[0] * dtype.lanes, buffer.ty.storage_scope
+        scalars = tree.declared(buffer.name, count, dtype.with_lanes(1), scope)
+        views.append(tirx.DeclBuffer(scalars, data=buffer.data))
+        buffer, index = scalars, tirx.Ramp(index * dtype.lanes, 1, dtype.lanes)
+    index, value = lane(index, which.variable), lane(nest.store.value, which.variable)
+    if index is None or value is None:
+        return "its vectors cannot be taken apart"
+    return replace(
+        nest,
+        loops=[*nest.loops, which],
+        store=tirx.BufferStore(buffer, value, [index]),
+        address=nest.address + pitch * which.variable,
+        views=tuple(views),
+    )
+
+
+def renumbered(number: Expr, digits: Sequence[Digit]) -> Expr:
+    """Return the point that takes the ``number``-th turn, if ``digits`` count fastest first.
+
+    Any order of a number's digits gives each point one turn. It also works on arrays.
+    """
+    point, weight = 0, 1
+    for digit in digits:
+        point, weight = point + number // weight % digit.radix * digit.weight, weight * digit.radix
+    return point
+
+
+def shared_out(
+    nest: Nest, order: Sequence[Axis], digits: Sequence[Digit], facts: IndexProver
+) -> Stmt:
+    """Points are numbered along ``order``, last axis fastest. Neighbouring threads take turns.
+
+    The points past those that ``digits`` number must be ones where the guards fail.
+    """
+    trip = Axis(ir.Var("trip", ir.PrimType("int32")), math.prod(a.extent for a in nest.loops))
+    facts.bound(trip)
+    turn = tirx.const(0, "int32")
+    for axis in (trip, *nest.threads):
+        turn = turn * axis.extent + tirx.Cast("int32", axis.variable)
+    point, values = renumbered(turn, digits), dict[Var, Expr]()
+    for axis in reversed(order):
+        values[axis.variable] = tirx.Cast(axis.variable.ty.dtype, point % axis.extent)
+        point //= axis.extent
+
+    def moved(expr: Expr) -> Expr:
+        return facts.simplified(tree.substituted(expr, values))
+
+    store = nest.store
+    body = tirx.BufferStore(store.buffer, moved(store.value), [moved(store.indices[0])])
+    for guard in reversed(nest.guards):
+        body = tirx.IfThenElse(moved(guard), body, None)
+    if (points := math.prod(d.radix for d in digits)) < math.prod(a.extent for a in order):
+        body = tirx.IfThenElse(facts.simplified(turn < points), body, None)
+    loop = tirx.For(trip.variable, 0, trip.extent, tirx.ForKind.SERIAL, body)
+    return tree.sequence([*nest.views, loop])

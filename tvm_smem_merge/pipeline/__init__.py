@@ -1,0 +1,1 @@
+"""One kernel's way through the merge, the passes, and lowering."""

@@ -1,0 +1,97 @@
+"""Lowers a module exactly as a build would, and stops before code generation."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import tvm
+import tvm_ffi
+from tvm import tirx
+
+from .. import plugin
+
+plugin.install()
+
+
+def as_target(target: Any) -> Any:
+    """Take whatever TVM takes, and also a bare architecture, such as "sm_80" or "gfx90a"."""
+    if isinstance(target, str) and re.fullmatch(r"sm_([5-9]|1[0-2])\d[af]?", target):
+        target = {"kind": "cuda", "arch": target}
+    elif isinstance(target, str) and re.fullmatch(r"gfx[0-9a-f]{3,4}", target):
+        target = {"kind": "rocm", "mcpu": target}
+    return tvm.target.Target(target)
+
+
+def as_module(mod: Any) -> Any:
+    if isinstance(mod, tvm.s_tir.Schedule):
+        return mod.mod
+    if isinstance(mod, tirx.PrimFunc):
+        return tvm.IRModule.from_expr(mod)
+    if not isinstance(mod, tvm.IRModule):
+        raise TypeError(f"expected a PrimFunc, an IRModule or a Schedule, not {type(mod).__name__}")
+    return mod
+
+
+def entry_name(mod: Any) -> str:
+    """Return the name of the function that a caller of the module means."""
+    if is_model(mod):
+        raise ValueError("check runs one PrimFunc, not a Relax model: give it a scheduled function")
+    names = [var.name_hint for var, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)]
+    if "main" not in names and len(names) != 1:
+        raise ValueError(f"expected one PrimFunc, or one named main, but found {sorted(names)}")
+    return "main" if "main" in names else names[0]
+
+
+def is_model(mod: Any) -> bool:
+    return any(not isinstance(func, tirx.PrimFunc) for func in mod.functions.values())
+
+
+def lower(
+    mod: Any,
+    target: Any,
+    config: Mapping[str, Any] | None = None,
+    options: Mapping[str, Any] | None = None,
+    instruments: Sequence[Any] = (),
+) -> Any:
+    """Return the host functions and their kernels.
+
+    ``config`` adds to the current context's, and ``options`` to the merge's options there.
+    """
+    mod, target, outer = as_module(mod), as_target(target), tvm.transform.PassContext.current()
+    host = target.host or tvm.target.Target("llvm" if tvm.runtime.enabled("llvm") else "c")
+    config = {**outer.config, **(config or {})}
+    if options:
+        config[plugin.OPTIONS] = {**config.get(plugin.OPTIONS, {}), **options}
+    # Entering a context sets up its instruments again, so the outer ones are left out.
+    passes = outer.required_pass, outer.disabled_pass
+    with tvm.transform.PassContext(outer.opt_level, *passes, instruments, config):
+        if is_model(mod):
+            mod = _prim_funcs_of_model(mod, target)
+        pipeline, _, _ = tirx.get_tir_pipeline(_pipeline_for(mod))
+        return pipeline(tirx.transform.BindTarget(target.with_host(host))(mod))
+
+
+def _prim_funcs_of_model(mod: Any, target: Any) -> Any:
+    from tvm import relax
+
+    with target:
+        mod = relax.get_default_pipeline(target)(mod)
+    functions = {var: f for var, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)}
+    return tvm.IRModule(functions, attrs=mod.attrs)
+
+
+def _pipeline_for(mod: Any) -> str:
+    """A build is told its pipeline. Only "tirx" can lower TIRx's own statements."""
+    keys: set[str] = set()
+    for func in mod.functions.values():
+        tvm_ffi.structural_walk(func.body, (tirx.AttrStmt, lambda attr: keys.add(attr.attr_key)))
+    return "tirx" if "tirx.device_entry" in keys else "default"
+
+
+def device_functions(lowered: Any) -> dict[str, Any]:
+    """Return the kernels of a lowered module by name."""
+    launch = tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH
+    functions = sorted(lowered.functions.items(), key=lambda pair: pair[0].name_hint)
+    return {var.name_hint: f for var, f in functions if f.attrs.get("calling_conv") == launch}

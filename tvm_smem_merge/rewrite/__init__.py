@@ -1,0 +1,1 @@
+"""Emits the pool and its barriers."""

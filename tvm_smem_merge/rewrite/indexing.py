@@ -1,0 +1,178 @@
+"""Makes each shared access index the pool itself, for back ends with no typed pointers into it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import tvm_ffi
+from tvm import ir, tirx
+
+from ..analysis.accesses import whole_bytes
+from ..analysis.planner_input import PlannerInput
+from ..errors import CannotPool
+from ..ir import tree
+from ..ir.effects import name_of
+from ..ir.sizes import element_bits
+from ..ir.tree import Expr, Stmt, Var
+from ..planner.model import Plan
+from .pointers import barrier_edits
+from .pool import Pool
+
+
+def with_indices(kernel: Stmt, reading: PlannerInput, plan: Plan, pool: Pool) -> Stmt:
+    allocations = reading.outline.allocations
+    arrays = [pool.declare(array) for array in pool.arrays]
+    places = {
+        each.buffer: _Place(arrays[home], (offset - pool.arrays[home].start) // _size(arrays[home]))
+        for each, home, offset in zip(allocations, pool.homes, pool.offsets, strict=True)
+    }
+    # These back ends have no volatile accesses, only volatile arrays.
+    notes = {"tirx.volatile": True} if any(each.volatile for each in allocations) else {}
+    head = [tirx.AllocBuffer(array, annotations=notes) for array in arrays]
+    dropped = ((path, lambda _: ()) for each in allocations for path in each.paths)
+    kernel = tree.edited(kernel, [*dropped, *barrier_edits(reading, plan)])
+    body = _Indexer(places).rewritten(kernel.body)
+    return tree.with_children(kernel, [tree.sequence([*head, body])])
+
+
+def _size(buffer: Var) -> int:
+    """Return the bytes in an element, or 0 if it does not fill whole bytes."""
+    dtype = buffer.ty.dtype.dtype
+    bits = dtype.bits * dtype.lanes
+    return bits // 8 if bits == element_bits(dtype) and bits % 8 == 0 else 0
+
+
+@dataclass(frozen=True)
+class _Place:
+    """An element of one of the pool's arrays."""
+
+    array: Var
+    index: int | Expr
+
+    def span(self, size: int, name: str) -> int:
+        """Return how many of the array's elements hold ``size`` bytes."""
+        if not size or size % _size(self.array):
+            raise CannotPool(f"an access to {name!r} is not to whole elements of the pool")
+        return size // _size(self.array)
+
+    def moved(self, count: Expr, size: int, name: str) -> _Place:
+        return replace(self, index=self.index + count * self.span(size, name))
+
+    def load(self, size: int) -> Expr:
+        count = size // _size(self.array)
+        return tirx.BufferLoad(
+            self.array, [tirx.Ramp(self.index, 1, count) if count > 1 else self.index]
+        )
+
+    def address(self) -> Expr:
+        return tirx.address_of(tirx.BufferLoad(self.array, [self.index]))
+
+
+class _Indexer:
+    """``places`` has where each buffer starts. It gains their views and bound pointers."""
+
+    def __init__(self, places: dict[Var, _Place]) -> None:
+        self.places = places
+
+    def rewritten(self, stmt: Stmt) -> Stmt:
+        return tvm_ffi.structural_mutate(
+            stmt,
+            [
+                (ir.TensorLoad, self._load),
+                (tirx.BufferStore, self._store),
+                ((tirx.DeclBuffer, tirx.Bind), self._name),
+                ((ir.Call, ir.Var), self._pointer),
+            ],
+        )
+
+    def _parts(self, buffer: Var, index: Expr) -> list[tuple[_Place, int]]:
+        """Return where each contiguous part of an access starts, and its bytes."""
+        size, lanes = _size(buffer), index.ty.dtype.lanes
+        if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1):
+            starts, width = [index.base], size * lanes
+        elif isinstance(index, tirx.Ramp):
+            starts, width = [index.base + index.stride * i for i in range(lanes)], size
+        else:
+            starts, width = [_lanes(index, i, 1) for i in range(lanes)], size
+        return [(self.places[buffer].moved(start, size, buffer.name), width) for start in starts]
+
+    def _load(self, load: Expr, mutator: Any) -> Expr:
+        if load.source not in self.places:
+            return mutator.default_mutate(load)
+        parts = self._parts(load.source, mutator.mutate(load.indices[0]))
+        dtype = load.ty.dtype
+        part_type = dtype.with_lanes(dtype.lanes // len(parts))
+        values = [_as(part_type, place.load(size)) for place, size in parts]
+        return tirx.Shuffle(values, [*range(dtype.lanes)]) if values[1:] else values[0]
+
+    def _store(self, store: Stmt, mutator: Any) -> Stmt:
+        if store.buffer not in self.places:
+            return mutator.default_mutate(store)
+        index, value = mutator.mutate(store.indices[0]), mutator.mutate(store.value)
+        # TVM narrows a vector of int64 constants to int32, whatever it is stored to.
+        if value.ty.dtype.bits != (dtype := store.buffer.ty.dtype.dtype).bits:
+            value = tirx.Cast(dtype.with_lanes(value.ty.dtype.lanes), value)
+        parts, statements = self._parts(store.buffer, index), []
+        if parts[1:]:
+            # Both are worked out before any lane is stored, as they may read those lanes.
+            statements = [tirx.Bind(ir.Var(n, e.ty), e) for n, e in (("at", index), ("v", value))]
+            index, value = (bind.var for bind in statements)
+            parts = self._parts(store.buffer, index)
+        lanes = value.ty.dtype.lanes // len(parts)
+        for i, (place, size) in enumerate(parts):
+            slot = place.load(size)
+            bits = _as(slot.ty.dtype, _lanes(value, i * lanes, lanes))
+            statements.append(tirx.BufferStore(place.array, bits, slot.indices))
+        return tree.sequence(statements)
+
+    def _name(self, stmt: Stmt, mutator: Any) -> Stmt:
+        is_view = isinstance(stmt, tirx.DeclBuffer)
+        name, value = (stmt.buffer, stmt.data) if is_view else (stmt.var, stmt.value)
+        if (place := self._place(value, mutator)) is None:
+            return mutator.default_mutate(stmt)
+        if isinstance(place.index, int | tirx.IntImm):
+            self.places[name] = place
+            return tirx.Evaluate(0)
+        start = ir.Var(tree.identifier(f"start_{name.name}", "_index"), place.index.ty)
+        self.places[name] = replace(place, index=start)
+        return tirx.Bind(start, place.index)
+
+    def _pointer(self, expr: Expr, mutator: Any) -> Expr:
+        place = self._place(expr, mutator)
+        return mutator.default_mutate(expr) if place is None else place.address()
+
+    def _place(self, expr: Expr, mutator: Any) -> _Place | None:
+        """Return the place that ``expr`` points at, if it points into the pool."""
+        if not isinstance(expr, ir.Call):
+            return self.places.get(expr) if isinstance(expr, ir.Var) else None
+        args = tree.listed(expr.args)
+        match name_of(expr):
+            case "tirx.buffer_data" | "tirx.reinterpret" if isinstance(expr.ty, ir.PointerType):
+                return self._place(args[0], mutator)
+            case "tirx.address_of" if isinstance(args[0], ir.TensorLoad):
+                if args[0].source in self.places:
+                    return self._parts(args[0].source, mutator.mutate(args[0].indices[0]))[0][0]
+            case "tirx.tvm_access_ptr":
+                if place := self._place(args[1], mutator):
+                    size = whole_bytes(args[0].ty.dtype)
+                    return place.moved(mutator.mutate(args[2]), size, "a pointer")
+            case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset":
+                if place := self._place(args[0], mutator):
+                    return place.moved(mutator.mutate(args[1]), 1, "a pointer")
+        return None
+
+
+def _lanes(value: Expr, first: int, count: int) -> Expr:
+    is_whole = value.ty.dtype.lanes == count
+    return value if is_whole else tirx.Shuffle([value], [*range(first, first + count)])
+
+
+def _as(dtype: Any, value: Expr) -> Expr:
+    """Return the same bits as another type. A bool is a byte in memory, but a bit in a register."""
+    if value.ty.dtype == dtype:
+        return value
+    if tree.is_constant(value, 0):  # TVM's LLVM code takes this reinterpreted for a null pointer
+        return tree.zero(dtype)
+    is_bool = any(str(each).startswith("bool") for each in (dtype, value.ty.dtype))
+    return tirx.Cast(dtype, value) if is_bool else tirx.reinterpret(str(dtype), value)

@@ -1,0 +1,137 @@
+"""A plan's offsets as the generated code has them: in whole words, and maybe as expressions."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import tvm
+from tvm import tirx
+
+from ..analysis.outline import Allocation
+from ..analysis.planner_input import PlannerInput
+from ..devices import Backend
+from ..errors import CannotPool
+from ..ir.sizes import element_bits
+from ..ir.tree import Expr, Var, declared
+from ..planner.model import Plan
+from ..planner.search import align
+
+NAME = "buf_shmem"
+
+
+@dataclass(frozen=True)
+class Array:
+    """A declaration that holds ``size`` bytes of the pool, from ``start`` on."""
+
+    name: str
+    dtype: str
+    start: int
+    size: int | Expr
+
+    @property
+    def unit(self) -> int:
+        return element_bits(tvm.DataType(self.dtype)) // 8
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Buffer ``i`` lies in ``arrays[homes[i]]``, at byte ``offsets[i]`` of the whole pool."""
+
+    arrays: Sequence[Array]
+    homes: Sequence[int]
+    offsets: Sequence[int | Expr]
+    alignment: int
+    dynamic: bool
+
+    @property
+    def size(self) -> int | Expr:
+        return self.arrays[-1].start + self.arrays[-1].size if self.arrays else 0
+
+    def declare(self, array: Array) -> Var:
+        count = array.size // array.unit
+        return declared(array.name, count, array.dtype, self.scope, self.alignment)
+
+    @property
+    def scope(self) -> str:
+        return "shared.dyn" if self.dynamic else "shared"
+
+
+def lay_out(reading: PlannerInput, plan: Plan, dynamic: bool, backend: Backend) -> Pool:
+    alignment = max(16, *(buffer.alignment for buffer in reading.kernel.buffers))
+    word = min(alignment, backend.widest_word)
+    if backend.access == "words":
+        word = min(word, *map(_narrowest_access, reading.outline.allocations))
+    granule = word if reading.outline.own_bytes is None else max(alignment, _granule(reading))
+    # TVM cannot allocate nothing, and a pointer to an unused buffer may still be taken.
+    constant = plan.offsets, align(max(plan.size, 1), granule)
+    offsets, size = constant if plan.above is None else _stacked(reading, plan.above)
+    array = Array(NAME, f"uint32x{word // 4}" if word > 4 else f"uint{word * 8}", 0, size)
+    return Pool([array], [0] * len(offsets), offsets, alignment, dynamic)
+
+
+def _granule(reading: PlannerInput) -> int:
+    """The author's own pool starts where ours ends, and must be no less aligned than it was."""
+    unmerged = sum(buffer.size for buffer in reading.kernel.buffers)
+    return min(unmerged & -unmerged, 1024)
+
+
+def _narrowest_access(allocation: Allocation) -> int:
+    return 1 if allocation.addressed else max(1, allocation.buffer.ty.dtype.dtype.bits // 8)
+
+
+def array_kind(allocation: Allocation) -> str:
+    """Return the type of an array that can hold the buffer, with at most a cast of its bits."""
+    dtypes = (buffer.ty.dtype.dtype for buffer in (allocation.buffer, *allocation.views))
+    dtype = max(dtypes, key=lambda each: min(each.bits, 16))  # raw bytes stand for their view
+    if element_bits(dtype.with_lanes(1)) < 8:
+        raise CannotPool(f"{allocation.buffer.name!r} has elements of less than a byte")
+    if dtype.bits == 32:
+        return "uint32"  # a float need not keep an integer's bits, and may not be a constant NaN
+    return str(dtype if dtype.bits == 8 else dtype.with_lanes(1))  # WGSL has int8x4, but no int8
+
+
+def lay_out_by_kind(reading: PlannerInput, plan: Plan, kinds: Sequence[str]) -> Pool:
+    """Each kind gets an array. Kinds share no bytes, so closing up the gaps changes no overlap."""
+    buffers, distinct = reading.kernel.buffers, list(dict.fromkeys(kinds))
+    arrays: list[Array] = []
+    offsets, start = list(plan.offsets), 0
+    for kind in distinct:
+        members = sorted((i for i, k in enumerate(kinds) if k == kind), key=offsets.__getitem__)
+        step, shift, end = max(buffers[i].alignment for i in members), 0, 0
+        for i in members:
+            shift += max(0, offsets[i] - shift - end) // step * step
+            end = max(end, offsets[i] - shift + buffers[i].size)
+            offsets[i] += start - shift
+        name = f"{NAME}_{kind}" if distinct[1:] else NAME
+        # WebGPU rounds each array up to 16 bytes.
+        arrays.append(Array(name, kind, start, align(max(end, 1), 16)))
+        start += arrays[-1].size
+    return Pool(arrays, [*map(distinct.index, kinds)], offsets, 16, dynamic=False)
+
+
+def _stacked(
+    reading: PlannerInput, above: Sequence[Sequence[int]]
+) -> tuple[list[int | Expr], Expr]:
+    """Return the offsets and the size, each the top of a stack of buffers."""
+    buffers, analyzer = reading.kernel.buffers, tvm.sym.Analyzer()
+    offsets: dict[int, int | Expr] = {}
+
+    def top(indices: Sequence[int]) -> int | Expr:
+        # One that another of them lies above cannot be the highest.
+        highest = set(indices).difference(*(above[i] for i in indices))
+        ends = [offset(i) + reading.sizes[i] for i in sorted(highest)]
+        if all(isinstance(end, int) for end in ends):
+            return max(ends, default=0)
+        return analyzer.simplify(reduce(tirx.max, ends))
+
+    def offset(index: int) -> int | Expr:
+        if index not in offsets:
+            alignment = buffers[index].alignment
+            start = (top(above[index]) + alignment - 1) // alignment * alignment
+            offsets[index] = start if isinstance(start, int) else analyzer.simplify(start)
+        return offsets[index]
+
+    everything = range(len(buffers))
+    return [offset(index) for index in everything], top(everything)
