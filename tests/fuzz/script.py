@@ -105,7 +105,8 @@ class _Printer:
             loaded = f'T.call_extern("int32", "atomicAdd", {pointer}, 0)'
         loaded, lines = f'T.Cast("int32", {loaded})', []
         if use.verb == "atomic":
-            pair = f"T.address_of({b.name}[({place}) // 2 * 2])"
+            # Not // 2 * 2, which TVM simplifies wrongly for an index that falls with tx.
+            pair = f"T.address_of({b.name}[({place}) & -2])"
             wide = f'T.reinterpret(T.handle("uint64", "{b.scope}").ty, {pair})'
             lines = [f"T.cuda.atomic_add({wide}, T.uint64(1))"]
         elif use.predicate:
