@@ -11,8 +11,8 @@ from typing import Any
 import tvm
 
 from tvm_smem_merge import MergeSharedMemory, demo
+from tvm_smem_merge.config import FLAG, OPTIONS, STOCK_FLAG
 from tvm_smem_merge.options import SWITCHES
-from tvm_smem_merge.plugin import FLAG, OPTIONS, STOCK_FLAG
 
 from . import gemm, library
 from .tilings import Tiling

@@ -4,7 +4,7 @@ import math
 import time
 
 from tvm_smem_merge import check
-from tvm_smem_merge.plugin import FLAG
+from tvm_smem_merge.config import FLAG
 
 from . import gemm
 from .tilings import Tiling

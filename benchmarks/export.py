@@ -14,7 +14,7 @@ from typing import Any
 
 import tvm
 
-from tvm_smem_merge.plugin import FLAG
+from tvm_smem_merge.config import FLAG
 
 from . import movers
 from .tilings import PLAIN_TILINGS, TILINGS, Tiling

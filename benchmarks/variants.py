@@ -9,11 +9,11 @@ from typing import Any
 import tvm
 
 from tvm_smem_merge import check, devices, plan
-from tvm_smem_merge.analysis.walk import scan
+from tvm_smem_merge.analysis.walk import outline_of
+from tvm_smem_merge.config import FLAG, OPTIONS, STOCK_FLAG
 from tvm_smem_merge.ir.sizes import declared_bytes
 from tvm_smem_merge.options import SWITCHES
 from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower
-from tvm_smem_merge.plugin import FLAG, OPTIONS, STOCK_FLAG
 
 from . import gemm
 from .tilings import Tiling
@@ -101,14 +101,14 @@ def _device(arch: str) -> devices.Device:
 def launches(mod: Any, arch: str, config: dict[str, Any]) -> dict[str, Launch]:
     found = {}
     for name, func in device_functions(lower(mod, arch, config)).items():
-        outline = scan(func.body)
+        outline = outline_of(func.body)
         grid, block = (
             [int(outline.extents.get(f"{kind}.{axis}", 1)) for axis in "xyz"]
             for kind in ("blockIdx", "threadIdx")
         )
         dynamic = any(a.buffer.ty.storage_scope == "shared.dyn" for a in outline.allocations)
         parameters = [parameter.name.removesuffix("_ptr") for parameter in func.params]
-        size, barriers = declared_bytes(func.body), func.script().count("tvm_storage_sync")
+        size, barriers = int(declared_bytes(func.body)), func.script().count("tvm_storage_sync")
         found[name] = Launch(name, parameters, grid, block, size, dynamic, barriers)
     return found
 

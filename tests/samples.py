@@ -1,4 +1,4 @@
-"""Small kernels, each right with a buffer each, and the bytes that their pool must have.
+"""Small kernels, each right unmerged, and the bytes that their pool must have.
 
 Every buffer here takes 256 bytes unless its size says otherwise.
 """

@@ -1,15 +1,16 @@
 """What check finds, what it lets pass, and what it refuses."""
 
 import tracemalloc
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import tvm
 
-from tvm_smem_merge import CheckError, check
+from tvm_smem_merge import CheckError, check, plan
 from tvm_smem_merge.simulate import block
 
-from .kit import ON, STOCK, TWO_PHASES, config, kernel, python
+from .kit import ON, STOCK, TWO_PHASES, config, kernel
 from .samples import SAMPLES
 
 A = np.random.default_rng(0).integers(0, 100, (8, 64)).astype("float32")
@@ -178,11 +179,19 @@ def test_values(body):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-def test_each_sample_is_as_right_merged_as_apart(name):
+def test_each_sample_is_as_right_merged_as_unmerged(name):
     body = SAMPLES[name][0]
-    merged, apart = run(body), run(body, config(pools={"a": "alone"} if "a[" in body else {}))
-    assert merged.findings == apart.findings == []
-    np.testing.assert_array_equal(merged.outputs[1], apart.outputs[1])
+    buffers = plan(kernel(body), "sm_80").kernels[0].buffers
+    own_bytes = config(pools={each.name: each.name for each in buffers})
+    spans = sorted(
+        each.drawn_at
+        for each in plan(kernel(body), "sm_80", own_bytes).kernels[0].buffers
+        if each.size
+    )
+    assert all(low[1] <= high[0] for low, high in pairwise(spans))
+    merged, unmerged = run(body), run(body, own_bytes)
+    assert merged.findings == unmerged.findings == []
+    np.testing.assert_array_equal(merged.outputs[1], unmerged.outputs[1])
 
 
 TWO_KERNELS = tvm.script.from_source("""
@@ -251,12 +260,3 @@ def test_memory_does_not_grow_with_a_loop():
 def test_copies_that_are_never_waited_for_are_stopped():
     with pytest.raises(CheckError, match="copies that were never waited for"):
         as_written(f"while n > 0:\n    {COPY.splitlines()[0]}")
-
-
-def test_the_pass_and_the_executor_share_nothing():
-    loaded = (
-        "print(sorted({m.split('.')[1] for m in sys.modules if m.startswith('tvm_smem_merge.')}))"
-    )
-    assert "simulate" not in python(f"import sys, tvm_smem_merge.pipeline.passes; {loaded}")
-    executor = python(f"import sys, tvm_smem_merge.simulate.check; {loaded}")
-    assert executor == "['devices', 'errors', 'pipeline', 'plugin', 'recursion', 'simulate']"

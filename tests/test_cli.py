@@ -118,7 +118,7 @@ def test_options_may_come_through_config_and_flags_win(run, command):
 
 
 def test_check_passes_our_merge_and_fails_tvms(run):
-    assert run("check") == (0, "ok: 0 findings; the outputs are as with a buffer each\n", "")
+    assert run("check") == (0, "ok: 0 findings; the outputs are as in the unmerged build\n", "")
     status, out, _ = run("check", TYPED, "--stock")
     assert status == 1 and "write-after-read" in out and "'a', 'b'" in out
 
@@ -127,7 +127,7 @@ def test_check_takes_scalars(run):
     divergent_exits = IMPORTS + script("a: float32[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip + n]")
     assert run("check", divergent_exits, "--set", "n=0")[0] == 0
     status, out, _ = run("check", divergent_exits, "--set", "n=1")
-    assert status == 1 and "out-of-bounds" in out and "with a buffer each too" in out
+    assert status == 1 and "out-of-bounds" in out and "without the merge too" in out
 
 
 @pytest.mark.parametrize("command", ["plan", "check"])

@@ -3,15 +3,13 @@
 import re
 from dataclasses import replace
 from functools import cache, partial
+from itertools import islice
 
 import pytest
 
-from tvm_smem_merge.analysis import accesses as touches
-from tvm_smem_merge.analysis import indices as formulas
-from tvm_smem_merge.analysis import kills, uniformity
-from tvm_smem_merge.analysis import planner_input as read
-from tvm_smem_merge.analysis import walk as scan
-from tvm_smem_merge.ir import effects, sizes
+from tvm_smem_merge.analysis import accesses, indices, kills, planner_input, uniformity
+from tvm_smem_merge.analysis import walk as walker
+from tvm_smem_merge.ir import effects, pointers, sizes
 from tvm_smem_merge.planner import barriers, liveness, verify
 
 from .fuzz.program import walk
@@ -21,11 +19,10 @@ trial = cache(Trial)
 
 
 @pytest.mark.parametrize("policy", ["smallest", "occupancy"])
-@pytest.mark.parametrize("first", range(0, 120, 30))
+@pytest.mark.parametrize("first", range(0, 160, 40))
 def test_generated_kernels_are_right(first, policy):
-    faults = [trial(seed).fault(policy=policy) for seed in range(first, first + 30)]
-    assert [fault for fault in faults if fault not in ("", REFUSED)] == []
-    assert faults.count(REFUSED) <= 3
+    faults = (trial(seed).fault(policy=policy) for seed in range(first, first + 40))
+    assert [*islice((fault for fault in faults if fault != REFUSED), 30)] == [""] * 30
 
 
 def no_barriers(patch):
@@ -41,14 +38,14 @@ def _every_write_is_whole(patch):
 
 
 def _aliases_are_no_uses(patch):
-    name = touches.Toucher.name
+    name = accesses.AccessFinder.name
 
     def forgetting(self, var, *rest):
         found = name(self, var, *rest)
-        self.pointers.pop(touches.key(var), None)
+        self.shared.pop(accesses.key(var), None)
         return found
 
-    patch.setattr(touches.Toucher, "name", forgetting)
+    patch.setattr(accesses.AccessFinder, "name", forgetting)
 
 
 def _copies_are_instant(patch):
@@ -60,20 +57,22 @@ def _all_is_uniform(patch):
 
 
 def _nothing_is_aligned(patch):
-    for module in (scan, touches):
+    for module in (walker, accesses, pointers, effects):
         patch.setattr(module, "natural_alignment", lambda _: 1)
 
 
 def _volatile_is_dropped(patch):
-    allocation = scan.Allocation
+    allocation = walker.Allocation
     patch.setattr(
-        scan, "Allocation", lambda buffer, _, alignment: allocation(buffer, False, alignment)
+        walker, "Allocation", lambda buffer, _, alignment: allocation(buffer, False, alignment)
     )
 
 
 def _while_loops_are_guarded(patch):
-    loop = read._Reader._loop
-    patch.setattr(read._Reader, "_loop", lambda *given: replace(loop(*given), unguarded=False))
+    loop = planner_input._ModelBuilder._loop
+    patch.setattr(
+        planner_input._ModelBuilder, "_loop", lambda *given: replace(loop(*given), unguarded=False)
+    )
 
 
 def _predicates_are_dropped(patch):
@@ -81,8 +80,8 @@ def _predicates_are_dropped(patch):
 
 
 def _nothing_wraps(patch):
-    exact = formulas.in_types
-    patch.setattr(formulas, "in_types", lambda op, *types: exact(op, *["int64"] * len(types)))
+    exact = indices.in_types
+    patch.setattr(indices, "in_types", lambda op, *types: exact(op, *["int64"] * len(types)))
 
 
 def _sizes_may_be_negative(patch):

@@ -10,7 +10,7 @@ from benchmarks.tilings import PLAIN_TILINGS, Tiling
 from tvm_smem_merge import check, plan
 from tvm_smem_merge.analysis.proofs import IndexProver
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.optimize import banks, coalescing, direct
+from tvm_smem_merge.optimize import coalescing, direct, layouts
 
 from .fuzz.tiles import TileTrial
 from .fuzz.trial import REFUSED, Trial
@@ -138,7 +138,7 @@ def test_padding_costs_neither_the_fit_nor_a_block():
     assert operands(small) == (16384 + 1008, [False, True])
 
 
-def test_a_strided_copy_is_shared_out_anew():
+def test_a_strided_copy_is_remapped():
     reported, code = tuned(STRIDED, COALESCE)
     assert counts(reported)["A"] == (512, 64, 64) and counts(reported)["a"] == (144, 32, 32)
     assert code.count("__syncthreads()") == 1
@@ -184,7 +184,7 @@ def test_a_copy_keeps_its_threads(change, reason):
     assert reason in plan(func, "sm_80", **{COALESCE: True}).kernels[0].changes[0].reason
 
 
-def test_two_copies_in_one_loop_are_both_shared_out():
+def test_two_copies_in_one_loop_are_both_remapped():
     second = (
         "        b[tx * 8 + i] = A[7 - tx // 8, tx % 8 * 8 + i]\n    for i in range(8):\n        X"
     )
@@ -235,7 +235,7 @@ def test_what_is_a_threads_own_stays_with_it(body):
     assert not any(c.made for c in plan(func, "sm_80", **{COALESCE: True}).kernels[0].changes)
 
 
-def test_copies_out_on_different_trips_are_parted():
+def test_copies_out_on_different_iterations_are_separated():
     windows = """
     for k in range(3):
         if k < n:
@@ -341,9 +341,9 @@ def test_generated_kernels_keep_their_meaning(make, first):
 @pytest.mark.parametrize(
     ("owner", "name", "broken"),
     [
-        (coalescing, "_is_exposed", lambda *_: False),
-        (direct._Placer, "_passes", lambda *_: True),
-        (banks.Padding, "suits", lambda *_: True),
+        (coalescing._Dependences, "_token_for", lambda *_: None),
+        (direct, "_passes", lambda *_: True),
+        (layouts.Padding, "suits", lambda *_: True),
         (IndexProver, "alignment", lambda *_: 64),
     ],
 )

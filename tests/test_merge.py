@@ -167,5 +167,5 @@ def test_a_pool_at_the_limit_fits():
 def test_a_plan_that_fails_its_check_gives_way_to_one_without_reuse(monkeypatch):
     plan = policy.plan
     monkeypatch.setattr(policy, "plan", lambda *given: replace(plan(*given), barriers=()))
-    with pytest.warns(MergeWarning, match="no barrier parts 'a' from 'b'"):
+    with pytest.warns(MergeWarning, match="no barrier separates 'a' from 'b'"):
         assert pool_bytes(kernel(TWO_PHASES)) == 512

@@ -37,7 +37,7 @@ def test_any_import_order_works(imports, tmp_path):
 
 def test_importing_tvm_loads_only_the_hook():
     program = "import sys, tvm; print([m for m in sorted(sys.modules) if m.startswith('tvm_smem')])"
-    assert python(program) == "['tvm_smem_merge', 'tvm_smem_merge.plugin']"
+    assert python(program) == "['tvm_smem_merge', 'tvm_smem_merge.config', 'tvm_smem_merge.plugin']"
 
 
 @pytest.mark.parametrize("theirs", [{}, STOCK], ids=["off", "stock"])

@@ -159,10 +159,10 @@ def test_symbolic_sizes_reuse_bytes():
 
 def test_every_process_makes_the_same_plan():
     program = """
-from tests.fuzz.trial import Trial
+from tests.fuzz.trial import REFUSED, Trial
 from tvm_smem_merge import plan
-for seed in range(4):
-    print(plan(Trial(seed).func, "sm_80").to_json())
+for trial in [each for each in map(Trial, range(6)) if each.fault() != REFUSED][:4]:
+    print(plan(trial.func, "sm_80").to_json())
 """
     root = Path(__file__).parent.parent
     runs = {python(program, cwd=root, env={**os.environ, "PYTHONHASHSEED": seed}) for seed in "12"}

@@ -9,7 +9,7 @@ import tvm_ffi
 from tvm import tirx
 
 from tvm_smem_merge import check, plan
-from tvm_smem_merge.analysis import walk as scan
+from tvm_smem_merge.analysis import walk
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.simulate import arguments
 
@@ -276,7 +276,7 @@ def test_a_long_chain_of_branches_is_merged_and_checked():
 
 
 def test_past_the_limit_of_depth_a_kernel_builds_unmerged(monkeypatch):
-    monkeypatch.setattr(scan, "MOST_DEPTH", 10)
+    monkeypatch.setattr(walk, "MOST_DEPTH", 10)
     with pytest.warns(MergeWarning, match="nest more than 10 deep"):
         assert "buf_shmem" not in source(chained_branches(20))
 

@@ -8,26 +8,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .errors import CheckError, SharedMemoryLimitError
-    from .pipeline.passes import MergeSharedMemory
+    from .errors import CheckError, MergeWarning, SharedMemoryLimitError
+    from .plugin import MergeSharedMemory
     from .report.report import Report, plan
     from .simulate.check import check
 
-_HOMES = {
-    "CheckError": ".errors",
-    "check": ".simulate.check",
-    "plan": ".report.report",
-    "Report": ".report.report",
-    "MergeSharedMemory": ".pipeline.passes",
-    "SharedMemoryLimitError": ".errors",
-}
-__all__ = ["CheckError", "MergeSharedMemory", "Report", "SharedMemoryLimitError", "check", "plan"]
+__version__ = "0.2.0"
+
+__all__ = ["CheckError", "MergeSharedMemory", "MergeWarning", "Report", "SharedMemoryLimitError"]
+__all__ += ["check", "plan"]
+_HOMES = ".errors", ".plugin", ".report.report", ".simulate.check"
 
 
 def __getattr__(name: str) -> object:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name], __name__), name)
+    import_module(".plugin", __name__).install()
+    homes = (import_module(home, __name__) for home in _HOMES)
+    return next(getattr(home, name) for home in homes if hasattr(home, name))
 
 
 def __dir__() -> list[str]:

@@ -1,18 +1,20 @@
 """An int8 tensor-core GEMM whose buffers are over CUDA's static limit until they are merged."""
 
-from __future__ import annotations
-
+import re
 from typing import Any
 
 import tvm
 
+from .config import FLAG
 from .ir.sizes import declared_bytes
 from .pipeline.lowering import as_target, device_functions, lower
-from .plugin import FLAG
+from .plugin import install
+
+install()
 
 ARCH = "sm_80"
 
-# Written out, as importing TVM's tensor effects for a schedule takes half a minute.
+# Written out, as importing TVM's tensor intrinsics for a schedule takes half a minute.
 # Four warps each own a 64x64 quarter of a 128x128 tile, and stage it out 16 rows at a time.
 SCRIPT = """
 @T.prim_func(s_tir=True)
@@ -73,12 +75,10 @@ def text() -> str:
     function, lines = gemm(), [f"An int8 tensor-core GEMM with 128x128x128 tiles, for {ARCH}."]
     for title, config in (("Flag off", {}), (f"With {FLAG}", {FLAG: True})):
         (kernel,) = device_functions(lower(function, ARCH, config)).values()
-        size = declared_bytes(kernel.body)
+        size = int(declared_bytes(kernel.body))
         with tvm.transform.PassContext(config=config):
             source = tvm.compile(function, as_target(ARCH)).mod.imports[0].inspect_source()
         verdict = "over" if size > 48 * 1024 else "within"
         lines += ["", f"{title}: {size:,} bytes, {verdict} CUDA's static limit of 49,152"]
-        lines += [
-            line for line in source.splitlines() if "__shared__" in line or "buf_shmem" in line
-        ]
+        lines += re.findall(r".*(?:__shared__|buf_shmem).*", source)
     return "\n".join(lines)

@@ -1,7 +1,5 @@
 """What each kind of GPU allows, and how many blocks one of its SMs holds."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,6 +29,29 @@ class Multiprocessor:
     def room(self, blocks: int) -> int:
         """Return the most bytes that each of ``blocks`` blocks can have."""
         return self.shared_bytes // blocks // self.granule * self.granule - self.reserved
+
+
+@dataclass(frozen=True)
+class MemoryModel:
+    """How memory serves a warp. All sizes are in bytes.
+
+    Shared memory has ``banks`` banks of one ``word``, and a lane asks for at most ``widest``.
+    Global memory is read a ``sector`` at a time. ``direct_copy`` is the instruction that copies
+    from global to shared memory without registers, in one of ``direct_sizes``.
+    """
+
+    warp: int = 32
+    banks: int = 32
+    word: int = 4
+    widest: int = 16
+    sector: int = 32
+    direct_copy: str = ""
+    direct_sizes: tuple[int, ...] = ()
+
+    @property
+    def row(self) -> int:
+        """The bytes after which the banks repeat."""
+        return self.banks * self.word
 
 
 @dataclass(frozen=True)
@@ -66,7 +87,8 @@ class Device:
     known: bool = True
     """Otherwise ``limit`` is only assumed."""
     generation: int | None = None
-    """As in sm_80. Only NVIDIA's banks and sectors are modelled."""
+    """As in sm_80. Only NVIDIA's devices have one."""
+    memory: MemoryModel | None = None
     fence: tuple[str, int, str] | None = None
     """Where a barrier orders no memory: the intrinsic that does, its operand, and its type."""
     most_threads: int | None = 1024
@@ -86,22 +108,20 @@ BACKENDS = {
 OPT_IN_BYTES = 48 * KIB
 """On CUDA, the most that can be static, and the most that a launch gets unless it opts in."""
 _CUDA = {
-    "sm_70": Multiprocessor(96 * KIB, 256, 0, 32, 2048),
-    "sm_72": Multiprocessor(96 * KIB, 256, 0, 32, 2048),
-    "sm_75": Multiprocessor(64 * KIB, 256, 0, 16, 1024),
-    "sm_80": Multiprocessor(164 * KIB, 128, KIB, 32, 2048),
-    "sm_86": Multiprocessor(100 * KIB, 128, KIB, 16, 1536),
-    "sm_87": Multiprocessor(164 * KIB, 128, KIB, 16, 1536),
-    "sm_88": Multiprocessor(100 * KIB, 128, KIB, 16, 1536),
-    "sm_89": Multiprocessor(100 * KIB, 128, KIB, 24, 1536),
-    "sm_90": Multiprocessor(228 * KIB, 128, KIB, 32, 2048),
-    "sm_100": Multiprocessor(228 * KIB, 128, KIB, 32, 2048),
-    "sm_101": Multiprocessor(228 * KIB, 128, KIB, 24, 1536),
-    "sm_103": Multiprocessor(228 * KIB, 128, KIB, 32, 2048),
-    "sm_110": Multiprocessor(228 * KIB, 128, KIB, 24, 1536),
-    "sm_120": Multiprocessor(100 * KIB, 128, KIB, 24, 1536),
-    "sm_121": Multiprocessor(100 * KIB, 128, KIB, 24, 1536),
+    f"sm_{number}": multiprocessor
+    for numbers, multiprocessor in {
+        (70, 72): Multiprocessor(96 * KIB, 256, 0, 32, 2048),
+        (75,): Multiprocessor(64 * KIB, 256, 0, 16, 1024),
+        (80,): Multiprocessor(164 * KIB, 128, KIB, 32, 2048),
+        (86, 88): Multiprocessor(100 * KIB, 128, KIB, 16, 1536),
+        (87,): Multiprocessor(164 * KIB, 128, KIB, 16, 1536),
+        (89, 120, 121): Multiprocessor(100 * KIB, 128, KIB, 24, 1536),
+        (90, 100, 103): Multiprocessor(228 * KIB, 128, KIB, 32, 2048),
+        (101, 110): Multiprocessor(228 * KIB, 128, KIB, 24, 1536),
+    }.items()
+    for number in numbers
 }
+_AMPERE = MemoryModel(direct_copy="cp.async", direct_sizes=(4, 8, 16))
 GUESSED_ARCH = "sm_50"
 """What TVM takes with neither a GPU nor an ``arch``."""
 _OPENCL_DEFAULT = 16 * KIB
@@ -139,7 +159,8 @@ def _nvidia(arch: str) -> Device:
     sm, generation = _CUDA.get(re.sub("[af]$", "", arch)), int(re.sub(r"\D", "", arch) or 0)
     limit = sm.room(1) if sm else OPT_IN_BYTES
     known = sm is not None or 0 < generation < 70  # before Volta, no block can opt in to more
-    return Device(arch, BACKENDS["cuda"], limit, OPT_IN_BYTES, sm, known, generation)
+    memory = _AMPERE if generation >= 80 else MemoryModel()
+    return Device(arch, BACKENDS["cuda"], limit, OPT_IN_BYTES, sm, known, generation, memory)
 
 
 def _amd(chip: str, stated_limit: int) -> Device:

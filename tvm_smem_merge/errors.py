@@ -17,6 +17,10 @@ class CannotPool(ValueError):
     """The back end cannot reach a buffer through a pool, so its function is left unmerged."""
 
 
+class Unverified(RuntimeError):
+    """The verifier objects to an optimisation's barriers or waits, so it is not made."""
+
+
 class MergeWarning(UserWarning):
     """A kernel was built, but not as the options asked."""
 

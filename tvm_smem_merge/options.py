@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, fields
 from numbers import Integral
 from typing import Any
 
+from .config import OPTIONS
 from .errors import nearest
-from .plugin import OPTIONS
 
 CHOICES = {"policy": ("smallest", "occupancy"), "scope": ("auto", "static", "dynamic")}
 SWITCHES = ("avoid_bank_conflicts", "coalesce_copies", "direct_copies")

@@ -1,21 +1,15 @@
 """The only file that changes anything in TVM. It loads the pass only once the flag is used."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-FLAG = "tir.merge_static_smem"
-OPTIONS = "tir.MergeSharedMemory"
-STOCK_FLAG = "tirx.merge_static_smem"
+from .config import FLAG, OPTIONS, STOCK_FLAG, unsupported
+from .config import SUPPORTED as SUPPORTED
+
 _STOCK_MERGE = "s_tir.MergeSharedMemoryAllocations"
-
-# For each distribution, the releases that work: from the first, up to the second.
-SUPPORTED = {"apache-tvm": ((0, 27), (0, 28)), "apache-tvm-ffi": ((0, 1, 14), (0, 1, 15))}
-
 _installed = False
 _inherited: ContextVar[Mapping[str, Any] | None] = ContextVar("inherited", default=None)
 
@@ -30,7 +24,7 @@ def install() -> None:
 
     _wrap(tvm.ir.transform.PassContext, "__init__", _make_context)
     # Under another TVM these may not exist. The flag then gets an error from _make_context.
-    if not _unsupported():
+    if not unsupported():
         _wrap(tvm.ir.transform.PassContext, "list_configs", _list_configs)
         _wrap(tvm.tirx.transform, "StorageRewrite", _storage_rewrite)
         _wrap(tvm.s_tir.transform, "MergeSharedMemoryAllocations", _merge)
@@ -48,32 +42,25 @@ def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     setattr(owner, name, staticmethod(wrapped) if is_static else wrapped)
 
 
-def _unsupported() -> str:
-    """Return which installed version cannot be used, if any."""
-    import tvm
-    import tvm_ffi
-
-    return _first_unsupported(tvm.__version__, tvm_ffi.__version__)
-
-
-@functools.cache
-def _first_unsupported(*versions: str) -> str:
-    import re
-
-    for name, version in zip(SUPPORTED, versions, strict=True):
-        first, past = SUPPORTED[name]
-        if not first <= tuple(map(int, re.findall(r"\d+", version)[:3])) < past:
-            wanted = ".".join(map(str, first))
-            return (
-                f"tvm_smem_merge needs {name} {wanted}, but {version} is installed. "
-                f"Run: pip install '{name}=={wanted}.*'"
-            )
-    return ""
-
-
-def require_supported_tvm() -> None:
-    if problem := _unsupported():
+def _require_supported_tvm() -> None:
+    if problem := unsupported():
         raise RuntimeError(problem)
+
+
+def MergeSharedMemory(**options: Any) -> Any:
+    """Return the pass that packs each kernel's shared buffers into one pool.
+
+    It takes flattened TIR whose barriers are in place, and goes just before ``SplitHostDevice``.
+    """
+    _require_supported_tvm()
+    return _merge_pass(options)
+
+
+def _merge_pass(options: Mapping[str, Any], stock: Any = None) -> Any:
+    from .pipeline.passes import merge_pass
+    from .report.diagnostics import diagnose
+
+    return merge_pass(options, diagnose, stock)
 
 
 def _make_context(
@@ -93,7 +80,7 @@ def _make_context(
         if ours.get(FLAG) and OPTIONS not in (disabled_pass or ()):
             # The stock flag would also stop StorageRewrite's reuse in every other scope.
             theirs.pop(STOCK_FLAG, None)
-    if not ours.get(FLAG) and _unsupported():
+    if not ours.get(FLAG) and unsupported():
         ours = {}
     if not ours:
         stock(self, opt_level, required_pass, disabled_pass, instruments, theirs)
@@ -103,16 +90,10 @@ def _make_context(
     # Python cannot register a config key, but make_node does not check keys.
     checked = tvm.ir.transform.PassContext.__new__(tvm.ir.transform.PassContext)
     stock(checked, opt_level, required_pass, disabled_pass, instruments, theirs)
-    self.__move_handle_from__(
-        tvm.ir.make_node(
-            "transform.PassContext",
-            opt_level=checked.opt_level,
-            required_pass=checked.required_pass,
-            disabled_pass=checked.disabled_pass,
-            instruments=checked.instruments,
-            config={**checked.config, **ours},
-        )
-    )
+    names = "opt_level", "required_pass", "disabled_pass", "instruments"
+    fields = {name: getattr(checked, name) for name in names}
+    made = tvm.ir.make_node("transform.PassContext", config={**checked.config, **ours}, **fields)
+    self.__move_handle_from__(made)
 
 
 def _validate(ours: Mapping[str, Any]) -> None:
@@ -122,7 +103,7 @@ def _validate(ours: Mapping[str, Any]) -> None:
         raise TypeError(f"{FLAG} must be True or False, not {ours[FLAG]!r}")
     Options.parse(ours.get(OPTIONS, {}))
     if ours.get(FLAG):
-        require_supported_tvm()
+        _require_supported_tvm()
 
 
 def _refuse_misspelt(config: Mapping[str, Any]) -> None:
@@ -135,9 +116,8 @@ def _refuse_misspelt(config: Mapping[str, Any]) -> None:
 
             valid = [FLAG, OPTIONS, *tvm.ir.transform.PassContext.list_configs()]
             if key not in valid:
-                raise AttributeError(
-                    f"Invalid config option {key!r}. Did you mean {nearest(key, valid)!r}?"
-                )
+                hint = f"Did you mean {nearest(key, valid)!r}?"
+                raise AttributeError(f"Invalid config option {key!r}. {hint}")
 
 
 def _list_configs(stock: Callable[[], Any]) -> Any:
@@ -190,11 +170,8 @@ def _merge(make_stock: Callable[[], Any]) -> Any:
     stock = make_stock()
 
     def run(mod: Any, context: Any) -> Any:
-        if (options := _options_in(context)) is None:
-            return stock(mod)
-        from .pipeline.passes import merge_pass
-
-        return merge_pass(options, stock)(mod)
+        options = _options_in(context)
+        return stock(mod) if options is None else _merge_pass(options, stock)(mod)
 
     return _in_place_of(stock, run)
 
@@ -206,9 +183,7 @@ def _split(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         options = _options_in(context)
         if options is not None and _STOCK_MERGE not in context.disabled_pass:
-            from .pipeline.passes import merge_pass
-
-            mod = merge_pass(options)(mod)
+            mod = _merge_pass(options)(mod)
         return stock(mod)
 
     return _in_place_of(stock, run)

@@ -1,7 +1,5 @@
 """MetaSchedule, counting merged sizes and building under the flag. See docs/targets.md."""
 
-from __future__ import annotations
-
 import logging
 from collections.abc import Mapping
 from functools import partial
@@ -13,9 +11,12 @@ from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.builder.local_builder import default_build
 
+from .config import FLAG, LOGGER, OPTIONS
 from .pipeline.lowering import as_target, lower
 from .pipeline.passes import collecting
-from .plugin import FLAG, OPTIONS, inheriting
+from .plugin import inheriting, install
+
+install()
 
 __all__ = ["builder", "compile_relax", "postprocs"]
 
@@ -73,7 +74,7 @@ def _with_flag(config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> 
 
 
 def _build(config: dict[str, Any], mod: Any, target: Any, params: Any) -> Any:
-    logging.getLogger(__package__).setLevel(logging.WARNING)  # TVM's workers print all at INFO
+    logging.getLogger(LOGGER).setLevel(logging.WARNING)  # TVM's workers print all at INFO
     with tvm.transform.PassContext(config=config):
         return default_build(mod, target, params)
 
@@ -86,9 +87,8 @@ class _AllButSharedMemory(ms.postproc.PyPostproc):  # type: ignore[misc]
         self.stock = stock or ms.postproc.VerifyGPUCode()
 
     def _initialize_with_tune_context(self, context: Any) -> None:
-        roomy = tvm.target.Target(
-            {**context.target.export(), "max_shared_memory_per_block": 1 << 30}
-        )
+        limits = {**context.target.export(), "max_shared_memory_per_block": 1 << 30}
+        roomy = tvm.target.Target(limits)
         self.stock._initialize_with_tune_context(ms.TuneContext(target=roomy))
 
     def apply(self, sch: Any) -> bool:

@@ -1,1 +1,1 @@
-"""Generated kernels that are right with a buffer each. Run a campaign: python -m tests.fuzz."""
+"""Generated kernels that are right unmerged. Run a campaign: python -m tests.fuzz."""

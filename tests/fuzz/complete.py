@@ -1,4 +1,4 @@
-"""Makes a program right with a buffer each, by adding only what each buffer needs for itself."""
+"""Makes a program right unmerged, by adding only what each buffer needs for itself."""
 
 import copy
 from typing import NamedTuple

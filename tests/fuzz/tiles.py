@@ -1,6 +1,6 @@
 """Kernels that copy tiles in and out of shared memory, for the options that change layouts.
 
-TVM places their barriers. With the options on, each must do what it does with a buffer each.
+TVM places their barriers. With the options on, each must do what it does unmerged.
 """
 
 import random
@@ -18,7 +18,7 @@ from .trial import REFUSED
 
 SIDE, MOST_TILES = 128, 3
 # A barrier that reuse needs could hide a race that the kernel itself has.
-A_BUFFER_EACH = config(pools={f"tile{i}": str(i) for i in range(MOST_TILES)})
+UNMERGED = config(pools={f"tile{i}": str(i) for i in range(MOST_TILES)})
 
 
 def _under(header, body):
@@ -145,7 +145,7 @@ class TileTrial:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "pools names", MergeWarning)
-                expected = check(self.func, "sm_80", self.arguments, A_BUFFER_EACH)
+                expected = check(self.func, "sm_80", self.arguments, UNMERGED)
         except tvm.error.InternalError:
             return REFUSED
         if expected.findings:

@@ -1,196 +1,215 @@
-"""Finds what an expression does to shared buffers, following views and pointers."""
+"""Finds what an expression does to memory, following views and bound pointers.
 
-from __future__ import annotations
+p = T.address_of(a[64])       p now stands for a, from element 64 on
+atomicAdd(p, 1)               a read and a write of a, somewhere
+my_function(p)                the pointer escapes, so a is pinned: live throughout
+"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from tvm import ir
+from tvm import ir, tirx
+from tvm.ir import Expr, Var
+from tvm.tirx import Buffer
 
-from ..ir import effects
-from ..ir.sizes import element_bits, natural_alignment
-from ..ir.tree import Expr, Var, key, listed
-from .outline import Allocation, Kind, Offset, Region, Touch
+from ..ir import effects, pointers, tree
+from ..ir.dtypes import natural_alignment, whole_bytes
+from ..ir.effects import STOCK_ALIGNMENT, Arguments, Operand
+from ..ir.pointers import Offset, Pointer
+from ..ir.tree import ZERO, Path, key
+from .outline import Access, Allocation, Kind, MemoryEffect, Scope, no_access
+from .table import AccessTable
+
+_LazyAccess = Callable[[], Access | None]
+_Where = tuple[Buffer, Path, Scope, bool]
+"""The first fields of an access."""
 
 
-class Pointer(NamedTuple):
-    """An address in a shared buffer. ``element`` is the bytes that it points at, or 0."""
+class Origin(NamedTuple):
+    """Where a buffer, a view or a bound pointer starts. ``position`` is None in global memory."""
 
-    buffer: int
+    root: Buffer
+    position: int | None
     offset: Offset | None = ()
-    element: int = 0
-
-    def moved(self, count: Expr, unit: int) -> Pointer:
-        offset = (*self.offset, (count, unit)) if self.offset is not None and unit else None
-        return Pointer(self.buffer, offset, self.element)
 
 
-def whole_bytes(dtype: Any) -> int:
-    """Return the bytes in a scalar or vector, or 0 if its lanes do not start on bytes."""
-    return element_bits(dtype) // 8 if dtype.bits >= 8 and dtype.lanes != 3 else 0
+class AccessFinder:
+    """Is called back by ``visit`` for each load, call and variable of the statement at ``path``.
 
+    With a ``table``, it also lists each access there, those to global memory among them.
+    """
 
-def _region(pointer: Pointer, use: effects.Use, args: list[Expr]) -> Region | None:
-    start = pointer if use.skip is None else pointer.moved(args[use.skip], pointer.element)
-    if not use.width or start.offset is None:
-        return None
-    pitch = () if use.stride is None else ((args[use.stride], pointer.element),)
-    return Region(start.offset, use.width, use.rows, pitch, use.guard)
-
-
-class Toucher:
-    """Collects touches as ``visit`` calls it back for each load, call and variable."""
-
-    def __init__(self, allocations: list[Allocation]) -> None:
-        self.allocations = allocations
-        self.pointers: dict[int, Pointer] = {}
+    def __init__(self, allocations: list[Allocation], table: AccessTable | None) -> None:
+        self.allocations, self.table = allocations, table
+        self.shared: dict[int, Origin] = {}
         self.visit: Callable[[Any], None]
-        self._touches: list[Touch] = []
-        self._partial_sync = False
+        self.path, self.scope = Path(), Scope()
+        self.effects: list[MemoryEffect] = []
+        self.partial_sync = False
 
     def callbacks(self, variables: bool) -> list[tuple[type, Callable[..., None]]]:
         """Variables are many, and matter outside calls only if they are bound to pointers."""
-        always: list[Any] = [(ir.TensorLoad, self._load), (ir.Call, self._call)]
-        return [*always, (ir.Var, self._variable)] if variables else always
+        always: list[Any] = [(ir.TensorLoad, self._load), (ir.Call, self._nested_call)]
+        return [*always, (Var, self._variable)] if variables else always
 
-    @property
-    def has_found(self) -> bool:
-        return bool(self._touches) or self._partial_sync
-
-    def take(self) -> tuple[tuple[Touch, ...], bool]:
-        """Return the touches since the last call, and whether part of the block synchronised."""
-        found = tuple(self._touches), self._partial_sync
-        self._touches, self._partial_sync = [], False
-        return found
-
-    def access(self, buffer: Var, indices: Any, value: Expr, kind: Kind) -> None:
-        """Note a load or store of ``value``. Its indices are visited too."""
+    def element(self, buffer: Buffer, indices: Sequence[Expr], value: Expr, kind: Kind) -> None:
+        """Note a load or a store of ``value``, and visit its indices."""
+        if origin := self._origin(buffer):
+            where = origin.root, self.path, self.scope, kind != "read"
+            access = partial(_plain_access, where, origin.offset, buffer, indices)
+            self._add(origin, [kind], natural_alignment(value.ty.dtype), access)
+            self._list(origin, access, "its elements do not fill whole bytes or vectors")
         self.visit(indices)
-        if (pointer := self.pointers.get(key(buffer))) is None:
-            return
 
-        def region() -> Region | None:
-            start = self._element(pointer, indices).offset
-            return None if start is None else Region(start, pointer.element)
-
-        self._touch(Touch(pointer.buffer, kind, region), natural_alignment(value.ty.dtype))
-
-    def name(self, var: Var, value: Expr, dtype: Any = None) -> Pointer | None:
-        """Visit ``value``. If it is a pointer into shared memory, ``var`` now stands for it."""
-        pointer = self._pointer(value)
-        if pointer is None:
+    def name(self, var: Var, value: Expr) -> Origin | None:
+        """Visit ``value``. If it points into shared memory, ``var`` now stands for that place."""
+        if not (found := self._resolved(value)):
             self.visit(value)
             return None
-        self.allocations[pointer.buffer].addressed = True
-        if dtype is not None:
-            pointer = pointer._replace(element=whole_bytes(dtype))
-            self._align(pointer.buffer, natural_alignment(dtype))
-        if self.pointers.setdefault(key(var), pointer) is not pointer:
-            self._rebound(var, pointer)
-        return pointer
+        origin, is_view = found[0], tree.is_buffer(var)
+        if not is_view or origin.offset != ():
+            self._obstruct(origin, "a pointer into it is kept")
+        if origin.position is None:
+            return None
+        self.allocations[origin.position].addressed = True
+        if (earlier := self.shared.setdefault(key(var), origin)) is not origin:
+            # A name with two meanings: its offset is unknown, and so maybe is its buffer.
+            self.shared[key(var)] = origin._replace(offset=None) if origin.offset else origin
+            if earlier.position != origin.position:
+                self._escape(earlier)
+                self._escape(origin)
+        return origin
 
-    def call(self, name: str, args: list[Expr], result_is_used: bool) -> None:
-        self._partial_sync |= effects.syncs_part_of_a_block(name, args, result_is_used)
+    def call(self, name: str, args: Arguments, result_is_used: bool) -> None:
+        """Note what a call does through its pointers, and visit its other arguments."""
+        self.partial_sync |= effects.syncs_part_of_a_block(name, args, result_is_used)
         for element in effects.assigned_operands(name, args):
-            if pointer := self.pointers.get(key(element.source)):
-                self._touch(Touch(pointer.buffer, "write"), 1)
-        for arg in args:
-            if (pointer := self._pointer(arg)) is None:
+            if origin := self._origin(element.source):
+                self._add(origin, ["write"], 1)
+                self._obstruct(origin, f"an element is handed to {name or 'a function'}")
+        for position, arg in enumerate(args):
+            if not (found := self._resolved(arg)):
                 self.visit(arg)
                 continue
-            use = effects.use_of(name, args, pointer.element, result_is_used)
-            for kind in use.kinds:
-                region = partial(_region, pointer, use, args)
-                self._touch(Touch(pointer.buffer, kind, region), use.alignment)
-            self._pin(pointer.buffer, use.pins)
+            origin, pointer = found
+            is_scalar = pointer.dtype is not None and pointer.dtype.lanes == 1
+            scalar = whole_bytes(pointer.dtype) if pointer.dtype and is_scalar else 0
+            operand = effects.operand_at(position, name, args, scalar)
+            where = origin.root, self.path, self.scope, operand.writes
+            access = partial(_call_access, where, origin.offset, pointer, operand, args, scalar)
+            is_copy = operand.completion == "group" and not operand.reads
+            kinds: list[Kind] = ["read"] * operand.reads
+            kinds += ["copy" if is_copy else "write"] * operand.writes
+            # Within an expression, the call may stand in an arm that is not evaluated.
+            self._add(origin, kinds, operand.alignment, no_access if result_is_used else access)
+            if operand.completion != "return" and not is_copy:
+                self._pin(origin, effects.why_unknown(name, args))
+            is_listed = origin.position is not None or operand.completion == "group"
+            is_listed &= self.table is not None and pointer.element_index is not None
+            reason = f"its pointer is handed to {name or 'a function'}"
+            self._list(origin, access if is_listed else no_access, reason)
 
-    def _rebound(self, var: Var, pointer: Pointer) -> None:
-        """A name with two meanings: its offset is unknown, and so maybe is its buffer."""
-        earlier = self.pointers[key(var)]
-        self.pointers[key(var)] = pointer._replace(offset=None) if pointer.offset else pointer
-        if earlier.buffer != pointer.buffer:
-            self._escape(earlier)
-            self._escape(pointer)
+    def note_side_effects(self, call: ir.Call, name: str) -> None:
+        if self.table and not effects.is_function(call):
+            self.table.impure_calls.append(self.path)
+            self.table.has_async_copies |= effects.is_asynchronous(name)
 
-    def _load(self, load: Expr, _: Any) -> None:
-        self.access(load.source, load.indices, load, "read")
+    def _load(self, load: ir.TensorLoad, _: Any) -> None:
+        self.element(load.source, load.indices, load, "read")
 
-    def _call(self, call: Expr, _: Any) -> None:
-        if pointer := self._pointer(call):
-            self._escape(pointer)
-        else:
-            self.call(effects.name_of(call), listed(call.args), result_is_used=True)
+    def _nested_call(self, call: ir.Call, _: Any) -> None:
+        if found := self._resolved(call):
+            return self._escape(found[0])
+        name, args = effects.name_of(call), tree.listed(call.args)
+        self.note_side_effects(call, name)
+        if name != "prim.if_then_else":
+            return self.call(name, args, result_is_used=True)
+        self.visit(args[0])
+        outer = self.scope
+        for holds, arm in ((True, args[1]), (False, args[2])):
+            self.scope = outer.under(args[0], holds)
+            self.visit(arm)
+        self.scope = outer
 
     def _variable(self, var: Var, _: Any) -> None:
-        if pointer := self.pointers.get(key(var)):
-            self._escape(pointer)
+        if origin := self.shared.get(key(var)):
+            self._escape(origin)
 
-    def _pointer(self, expr: Expr) -> Pointer | None:
-        """Return the shared address that ``expr`` is. If it is one, its parts are visited."""
-        pointer = self._resolved(expr)
-        pointee = pointer and getattr(expr.ty, "element_type", None)
-        if pointer and isinstance(pointee, ir.PrimType) and pointee.dtype.bits:
-            self._align(pointer.buffer, natural_alignment(pointee.dtype))
-        return pointer
+    def _origin(self, var: Var) -> Origin | None:
+        if (origin := self.shared.get(key(var))) or not self.table:
+            return origin
+        is_global = tree.is_buffer(var) and tree.is_global(root := self.table.root(var))
+        return Origin(root, None) if is_global else None
 
-    def _resolved(self, expr: Expr) -> Pointer | None:
-        if type(expr) is ir.Var:
-            pointer = self.pointers.get(key(expr))
-            if pointer:
-                self.allocations[pointer.buffer].addressed = True
-            return pointer
-        if type(expr) is not ir.Call:
+    def _resolved(self, expr: Expr) -> tuple[Origin, Pointer] | None:
+        """Return where ``expr`` points. If we follow that pointer, its parts are visited."""
+        pointer = pointers.resolve(expr, lambda var: self._origin(var) is not None)
+        if not pointer or not (start := self._origin(pointer.base)):
             return None
-        args = listed(expr.args)
-        match effects.name_of(expr):
-            case "tirx.buffer_data":
-                pointer = self._pointer(args[0])
-                scalar = pointer and args[0].ty.dtype.dtype.lanes == 1
-                return pointer._replace(element=0) if pointer and not scalar else pointer
-            case "tirx.address_of" if isinstance(args[0], ir.TensorLoad):
-                if pointer := self.pointers.get(key(args[0].source)):
-                    self.visit(args[0].indices)
-                    return self._element(pointer, args[0].indices)
-            case "tirx.tvm_access_ptr":
-                if pointer := self._pointer(args[1]):
-                    self.visit(args[2])
-                    dtype = args[0].ty.dtype
-                    self._align(pointer.buffer, natural_alignment(dtype))
-                    element = whole_bytes(dtype) if dtype.lanes == 1 else 0
-                    return pointer.moved(args[2], element)._replace(element=element)
-            case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset":
-                if pointer := self._pointer(args[0]):
-                    self.visit(args[1])
-                    return pointer.moved(args[1], 1)._replace(element=0)
-            case "tirx.cuda.func_call" if args[0].value == effects.POINTER_OFFSET:
-                if pointer := self._pointer(args[1]):
-                    self.visit(args[2])
-                    return Pointer(pointer.buffer, offset=None)
-            case "tirx.cuda.cvta_generic_to_shared":
-                return self._pointer(args[0])
-            case "tirx.reinterpret" if isinstance(expr.ty, ir.PointerType):
-                if pointer := self._pointer(args[0]):
-                    return pointer._replace(element=0)
+        for operand in pointer.operands:
+            self.visit(operand)
+        if start.position is not None:
+            allocation = self.allocations[start.position]
+            allocation.addressed |= not pointer.is_through_element
+            allocation.alignment = max(allocation.alignment, pointer.alignment)
+        if start.offset is None or pointer.offset is None:
+            return start._replace(offset=None), pointer
+        return start._replace(offset=start.offset + pointer.offset), pointer
+
+    def _add(
+        self, origin: Origin, kinds: Sequence[Kind], alignment: int, *access: _LazyAccess
+    ) -> None:
+        if origin.position is not None:
+            self.effects += [MemoryEffect(origin.position, kind, *access) for kind in kinds]
+            allocation = self.allocations[origin.position]
+            allocation.used, allocation.alignment = True, max(allocation.alignment, alignment)
+
+    def _list(self, origin: Origin, access: _LazyAccess, otherwise: str) -> None:
+        if self.table and (known := access()) and not known.base:
+            self.table.add(known)
+        else:
+            self._obstruct(origin, otherwise)
+
+    def _obstruct(self, origin: Origin, reason: str) -> None:
+        if self.table:
+            self.table.obstruct(origin.root, reason)
+
+    def _pin(self, origin: Origin, reason: str) -> None:
+        if origin.position is not None:
+            allocation = self.allocations[origin.position]
+            allocation.pinned = allocation.pinned or reason
+
+    def _escape(self, origin: Origin) -> None:
+        self._pin(origin, "its pointer escapes")
+        self._obstruct(origin, "its pointer escapes")
+        self._add(origin, ["read", "write"], STOCK_ALIGNMENT)
+
+
+def _plain_access(
+    where: _Where, base: Offset | None, buffer: Buffer, indices: Sequence[Expr]
+) -> Access | None:
+    unit, index = whole_bytes(buffer.ty.dtype.dtype), indices[0]
+    if base is None or not unit or len(indices) != 1:
         return None
+    if not isinstance(index, tirx.Ramp):
+        return Access(*where, base, index, unit, unit)
+    lanes = index.ty.dtype.lanes
+    if tree.is_constant(index.stride, 1):
+        return Access(*where, base, index.base, unit, unit * lanes)
+    return Access(*where, base, index.base, unit, unit, lanes, index.stride)
 
-    def _element(self, pointer: Pointer, indices: Any) -> Pointer:
-        return pointer.moved(indices[0], pointer.element if len(indices) == 1 else 0)
 
-    def _touch(self, touch: Touch, alignment: int) -> None:
-        self._touches.append(touch)
-        self.allocations[touch.buffer].used = True
-        self._align(touch.buffer, alignment)
-
-    def _align(self, buffer: int, alignment: int) -> None:
-        allocation = self.allocations[buffer]
-        allocation.alignment = max(allocation.alignment, alignment)
-
-    def _pin(self, buffer: int, reason: str) -> None:
-        allocation = self.allocations[buffer]
-        allocation.pinned = allocation.pinned or reason
-
-    def _escape(self, pointer: Pointer) -> None:
-        self._pin(pointer.buffer, "its pointer escapes")
-        self._touch(Touch(pointer.buffer, "read"), effects.STOCK_ALIGNMENT)
-        self._touch(Touch(pointer.buffer, "write"), effects.STOCK_ALIGNMENT)
+def _call_access(
+    where: _Where, base: Offset | None, pointer: Pointer, op: Operand, args: Arguments, scalar: int
+) -> Access | None:
+    """Unless the pointer is to scalars, there is no telling what a call's own counts count."""
+    skip, pitch = (ZERO if at is None else args[at] for at in (op.skip, op.stride))
+    counts = not (tree.is_constant(skip, 0) and tree.is_constant(pitch, 0))
+    if base is None or not op.width or (counts and not scalar):
+        return None
+    unit, index = (pointer.dtype and whole_bytes(pointer.dtype)) or 1, skip
+    if base and base[-1][1] == unit:
+        base, index = base[:-1], base[-1][0] + skip
+    form: Any = "call" if op.stride is None else "fragment"
+    return Access(*where, base, index, unit, op.width, op.rows, pitch, form, op.lanes, op.guard)

@@ -1,4 +1,11 @@
-"""The bytes that a block touches as it runs one access over all its threads and loops."""
+"""Footprints: the bytes that one access covers, over all of a block's threads and its own loops.
+
+    for i in range(2):
+        if tx < n:
+            a[i * 64 + tx] = 0.0
+
+With 64 threads, this *may* write bytes 0 to 511. It *must* write none, as ``n`` is unknown.
+"""
 
 from __future__ import annotations
 
@@ -6,16 +13,15 @@ import math
 import operator
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from .indices import IndexExpr, IndexExprs
-from .outline import Block, IfStatement, LoopStatement, Region, Statement
+from .indices import Grid, IndexExpr, IndexExprs
+from .outline import Access, Block, IfStatement, LoopStatement, Statement
 
 Mask = int
 """A bit for each byte of a buffer."""
-Trips = tuple[tuple[IndexExpr, int], ...]
+Iteration = tuple[tuple[IndexExpr, int], ...]
 """Loop variables that are held at one value."""
 
 MOST_POINTS = 1 << 18
@@ -38,98 +44,95 @@ class Footprint:
         return frozenset().union(*(part.variables for part in parts if part))
 
     def includes(self, other: Footprint) -> bool:
+        """Return whether it has the other's bytes wherever the other happens, for any size."""
         same_bytes = (self.start, self.width) == (other.start, other.width)
         return same_bytes and self.guards <= other.guards and self.loops <= other.loops
 
 
 class FootprintAnalysis:
-    """Finds the sweeps of an outline's items, and works out their bytes."""
+    """Finds the footprints of an outline's items, and works out their bytes."""
 
-    def __init__(self, formulas: IndexExprs) -> None:
-        self.formulas = formulas
+    def __init__(self, indices: IndexExprs) -> None:
+        self.indices = indices
         self.work = 0
         self._found: dict[tuple[Statement, int, bool], set[Footprint]] = {}
-        self._masks: dict[tuple[Footprint, int, Trips], Mask | None] = {}
+        self._masks: dict[tuple[Footprint, int, Iteration], Mask | None] = {}
 
-    def sweeps(self, item: Statement, buffer: int, writing: bool) -> set[Footprint]:
+    def of(self, item: Statement, buffer: int, writing: bool) -> set[Footprint]:
         """Return the item's writes or reads of a buffer, under the guards within the item."""
         if buffer not in (item.writes if writing else item.reads):
             return set()
         if (item, buffer, writing) not in self._found:
-            self._found[item, buffer, writing] = set(self._sweeps(item, buffer, writing))
+            self._found[item, buffer, writing] = set(self._find(item, buffer, writing))
         return self._found[item, buffer, writing]
 
     def of_all(self, block: Block, buffer: int, writing: bool) -> set[Footprint]:
         users = block.users.get(buffer, ())
-        return set().union(*(self.sweeps(block.items[i], buffer, writing) for i in users))
+        return set().union(*(self.of(block.items[i], buffer, writing) for i in users))
 
-    def _sweeps(self, item: Statement, buffer: int, writing: bool) -> Iterator[Footprint]:
-        for touch in item.touches:
-            if touch.buffer == buffer and (touch.kind != "read") == writing:
-                yield self._sweep(touch.region())
+    def _find(self, item: Statement, buffer: int, writing: bool) -> Iterator[Footprint]:
+        for effect in item.effects:
+            if effect.buffer == buffer and (effect.kind != "read") == writing:
+                yield self._of_access(effect.access())
         blocks = [self.of_all(block, buffer, writing) for block in item.blocks]
         if isinstance(item, IfStatement):
             in_both = set.intersection(*blocks) if blocks[1:] else set()
             yield from in_both
-            condition = self.formulas.of(item.condition)
-            guards = condition, self.formulas.make(np.logical_not, condition)
+            condition = self.indices.of(item.condition)
+            guards = condition, self.indices.make(np.logical_not, condition)
             for guard, arm in zip(guards, blocks, strict=False):
                 yield from (replace(s, guards=s.guards | {guard}) for s in arm - in_both)
         elif isinstance(item, LoopStatement):
-            is_while = item.variable is None
-            counter = self.formulas.unknown() if is_while else self.formulas.of(item.variable)
-            if item.blocks[0].has_jumps:
-                counter = self.formulas.unknown()
+            if item.variable is None or any(each.jumps for each in item.blocks[0].items):
+                counter = self.indices.unknown()
+            else:
+                counter = self.indices.of(item.variable)
             loops = set() if counter.values else {counter}
-            yield from (replace(sweep, loops=sweep.loops | loops) for sweep in blocks[0])
+            yield from (replace(each, loops=each.loops | loops) for each in blocks[0])
 
-    def _sweep(self, region: Region | None) -> Footprint:
-        if region is None:
+    def _of_access(self, access: Access | None) -> Footprint:
+        if access is None:
             return Footprint(None)
-        formulas = self.formulas
-        start = formulas.offset(region.start)
-        if region.rows > 1:
-            row = formulas.lane("row", region.rows)
-            down = formulas.make(operator.mul, row, formulas.offset(region.pitch))
-            start = formulas.make(operator.add, start, down)
-        guards = () if region.guard is None else [formulas.of(region.guard)]
-        return Footprint(start, region.width, frozenset(guards))
+        indices = self.indices
+        start = indices.offset((*access.base, (access.index, access.unit)))
+        if access.rows > 1:
+            pitch = indices.offset(((access.pitch, access.unit),))
+            down = indices.make(operator.mul, indices.lane("row", access.rows), pitch)
+            start = indices.make(operator.add, start, down)
+        guards = () if access.predicate is None else [indices.of(access.predicate)]
+        return Footprint(start, access.width, frozenset(guards))
 
-    def surely(self, sweep: Footprint, size: int, trips: Trips) -> Mask | None:
-        """Return exactly the bytes of the sweep, if they can be worked out."""
-        if sweep.loops or not all(guard.exact for guard in sweep.guards):
+    def must(self, footprint: Footprint, size: int, iteration: Iteration) -> Mask | None:
+        """Return exactly the bytes of the footprint, if they can be worked out."""
+        if footprint.loops or not all(guard.exact for guard in footprint.guards):
             return None
-        return self.possibly(sweep, size, trips)
+        return self.may(footprint, size, iteration)
 
-    def possibly(self, sweep: Footprint, size: int, trips: Trips = ()) -> Mask | None:
-        """Return at least the bytes of the sweep, or None if they may be any."""
-        if (sweep, size, trips) not in self._masks:
-            self._masks[sweep, size, trips] = self._mask(sweep, size, trips)
-        return self._masks[sweep, size, trips]
+    def may(self, footprint: Footprint, size: int, iteration: Iteration = ()) -> Mask | None:
+        """Return at least the bytes of the footprint, or None if they may be any."""
+        if (footprint, size, iteration) not in self._masks:
+            self._masks[footprint, size, iteration] = self._mask(footprint, size, iteration)
+        return self._masks[footprint, size, iteration]
 
-    def _mask(self, sweep: Footprint, size: int, trips: Trips) -> Mask | None:
-        if sweep.start is None or not sweep.start.exact:
+    def _mask(self, footprint: Footprint, size: int, iteration: Iteration) -> Mask | None:
+        if footprint.start is None or not footprint.start.exact:
             return None
-        guards = [guard for guard in sweep.guards if guard.exact]
-        known: dict[IndexExpr, Any] = dict(trips)
-        free = [*sweep.start.variables.union(*(guard.variables for guard in guards)) - known.keys()]
-        ranges = [variable.values or range(0) for variable in free]
-        points = math.prod(map(len, ranges))
-        if points > MOST_POINTS:
+        guards = [guard for guard in footprint.guards if guard.exact]
+        variables = footprint.start.variables.union(*(guard.variables for guard in guards))
+        axes = {each: each.values or range(0) for each in variables - dict(iteration).keys()}
+        if (points := math.prod(map(len, axes.values()))) > MOST_POINTS:
             return None
         self.work += 1 + (points + size) // 4096
-        axes = np.ix_(*(np.arange(r.start, r.stop, r.step) for r in ranges))
-        known.update(zip(free, axes, strict=True))
-        with np.errstate(all="ignore"):
-            starts = sweep.start.evaluate(known)
-            happens = (starts >= 0) & (starts <= size - sweep.width)
-            for guard in guards:
-                happens = np.logical_and(happens, guard.evaluate(known))
+        grid = Grid(axes, iteration)
+        starts = grid.at(footprint.start)
+        happens = (starts >= 0) & (starts <= size - footprint.width)
+        for guard in guards:
+            happens = np.logical_and(happens, grid.at(guard))
         starts = np.broadcast_to(starts, np.shape(happens))[happens]
         is_start = np.zeros(size, bool)
         is_start[starts] = True
         mask, width = int.from_bytes(np.packbits(is_start, bitorder="little"), "little"), 1
-        while width < sweep.width:
-            step = min(width, sweep.width - width)
+        while width < footprint.width:
+            step = min(width, footprint.width - width)
             mask, width = mask | mask << step, width + step
         return mask

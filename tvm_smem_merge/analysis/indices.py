@@ -1,20 +1,27 @@
-"""Index expressions with their bindings expanded, so that they can be compared and evaluated."""
+"""Index expressions, with bindings expanded, that can be compared and evaluated on a grid.
+
+    row = T.bind(tx // 8)
+    a[row * 64 + i]          add(mul(floor_divide(threadIdx.x, 8), 64), loop at depth 0)
+
+Integers have their true widths, and wrap as on a GPU. A load is an unknown value.
+"""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from tvm import ir, tirx
+from tvm.ir import Expr
 
 from ..ir import effects
-from ..ir.tree import Expr, key
-from .outline import Definition, LaunchVariable, LoopVariable, Offset
+from ..ir.pointers import Offset
+from ..ir.tree import key
 
-BINARY: dict[type, Callable[[Any, Any], Any]] = {
+_BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,
@@ -43,6 +50,24 @@ _INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 
 _ARITHMETIC = {"bool", "int32", "uint32", "int64", "uint64"}
 
 
+class LoopVariable(NamedTuple):
+    """The variable of ``loop``, which is inside ``depth`` other loops."""
+
+    loop: tirx.For
+    depth: int
+
+
+class LaunchVariable(NamedTuple):
+    """A thread or block index."""
+
+    tag: str
+    extent: Expr
+
+
+Definition = Expr | LoopVariable | LaunchVariable | None
+"""None for a variable that is defined more than once."""
+
+
 @cache
 def in_types(function: Callable[..., Any], *dtypes: str) -> Callable[..., Any]:
     """Return ``function`` with its arguments cast to ``dtypes``, so that it wraps as on a GPU."""
@@ -60,7 +85,7 @@ def _scalar(dtype: Any) -> str:
 
 
 class IndexExpr:
-    """An operation on formulas, a constant, or a variable. Equal formulas are one object.
+    """An operation, a constant, or a variable. Equal expressions are one object.
 
     ``uniform``: all threads that evaluate it together agree. ``variables``: those that it uses,
     and that their ranges use. A variable with ``values`` takes each of them.
@@ -81,16 +106,30 @@ class IndexExpr:
         self.depth: int | None = None
         """For a loop's variable, the number of loops around that loop; -1 for an unknown value."""
 
-    @property
-    def constant(self) -> int | None:
-        return self.op if isinstance(self.op, int) else None
 
-    def evaluate(self, known: dict[IndexExpr, Any]) -> Any:
-        """Return the value, given arrays for the variables. ``known`` gains all the parts."""
-        if self not in known:
-            arguments = (arg.evaluate(known) for arg in self.args)
-            known[self] = self.op if isinstance(self.op, int) else self.op(*arguments)
-        return known[self]
+class Grid:
+    """Evaluates expressions at every combination of the values of ``axes``, one dimension each.
+
+    ``known`` has the other variables, as numbers or as arrays that broadcast.
+    """
+
+    def __init__(
+        self, axes: Mapping[IndexExpr, range], known: Iterable[tuple[IndexExpr, Any]] = ()
+    ) -> None:
+        self.shape = [*map(len, axes.values())]
+        values = np.ix_(*(np.arange(each.start, each.stop, each.step) for each in axes.values()))
+        self.known = dict(known) | dict(zip(axes, values, strict=True))
+
+    def at(self, expr: IndexExpr) -> Any:
+        """Return the values, in an array that broadcasts to ``shape``."""
+        with np.errstate(all="ignore"):
+            return np.asarray(self._value(expr))
+
+    def _value(self, expr: IndexExpr) -> Any:
+        if expr not in self.known:
+            op = expr.op
+            self.known[expr] = op if isinstance(op, int) else op(*map(self._value, expr.args))
+        return self.known[expr]
 
 
 class IndexExprs:
@@ -110,6 +149,7 @@ class IndexExprs:
         return self._variable((axis, count), values=range(count), uniform=True)
 
     def offset(self, terms: Offset) -> IndexExpr:
+        """Return a sum of bytes, which does not wrap."""
         total = self.make(0)
         for count, unit in terms:
             scaled = self._apply(operator.mul, "int64", self.of(count), self.make(unit))
@@ -134,9 +174,10 @@ class IndexExprs:
         return function, *dtypes
 
     def of(self, expr: Expr) -> IndexExpr:
-        if binary := BINARY.get(type(expr)):
-            left = expr.a
-            return self._apply(binary, _scalar(left.ty.dtype), self.of(left), self.of(expr.b))
+        """Return the index expression of one of TVM's."""
+        if binary := _BINARY.get(type(expr)):
+            left, right = cast(tirx.Add, expr).a, cast(tirx.Add, expr).b
+            return self._apply(binary, _scalar(left.ty.dtype), self.of(left), self.of(right))
         match expr:
             case ir.Var():
                 if (var := key(expr)) not in self._variables:
@@ -163,7 +204,7 @@ class IndexExprs:
                 return self._call(expr)
         return self.unknown()
 
-    def _call(self, call: Expr) -> IndexExpr:
+    def _call(self, call: ir.Call) -> IndexExpr:
         name, args = effects.name_of(call), call.args
         if name == "prim.likely":
             return self.of(args[0])
@@ -193,26 +234,25 @@ class IndexExprs:
                 return self.of(value)
 
     def _loop(self, depth: int, first: IndexExpr, extent: IndexExpr, step: IndexExpr) -> IndexExpr:
-        """Loops of one range at one depth share a variable, so that their sweeps compare equal."""
-        low, count, stride = first.constant, extent.constant, step.constant
-        values = None
-        if low is not None and count is not None and stride:
-            values = range(low, low + count, stride)
-        uniform = first.uniform and step.uniform
-        return self._variable(("loop", depth), (first, extent, step), values, uniform, depth)
+        """Loops of one range at one depth share a variable, so their footprints compare equal."""
+        is_constant = all(isinstance(each.op, int) for each in (first, extent, step)) and step.op
+        values = range(first.op, first.op + extent.op, step.op) if is_constant else None
+        uniform, bounds = first.uniform and step.uniform, (first, extent, step)
+        return self._variable(("loop", depth), *bounds, uniform=uniform, values=values, depth=depth)
 
     def unknown(self, uniform: bool = False) -> IndexExpr:
+        """Return a new variable, which equals no other."""
         return self._variable(("unknown", len(self._made)), uniform=uniform, depth=-1)
 
     def _variable(
         self,
         name: Hashable,
-        args: tuple[IndexExpr, ...] = (),
-        values: range | None = None,
-        uniform: bool = False,
-        depth: int | None = None,
+        *bounds: IndexExpr,
+        uniform: bool,
+        values: Any = None,
+        depth: Any = None,
     ) -> IndexExpr:
-        variable = self.make(name, *args)
+        variable = self.make(name, *bounds)
         variable.values, variable.exact = values, values is not None
         variable.uniform, variable.depth = uniform, depth
         variable.variables |= {variable}

@@ -1,31 +1,34 @@
-"""Proves where a buffer's old contents are dead, although the buffer is read later.
+"""Kill analysis: where a buffer's old contents are dead, although the buffer is read later.
+
+    for k in range(n):
+        a[tx] = A[k, tx]          a is killed before this, so it is not live round the loop
+        X[k, tx] = a[63 - tx]
+        b[tx] = A[k, tx]          and b may take its bytes here
 
 That holds where every byte that was ever written is written again before it is read. It is shown
-by finding the same sweep again, which works for any size, or else by counting bytes. Where an
+by finding the same footprint again, which works for any size, or else by counting bytes. Where an
 allocation stands is never taken as a hint.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 
-from .footprints import Footprint, FootprintAnalysis, Mask, Trips
-from .outline import Block, LoopStatement, Statement
+from .footprints import Footprint, FootprintAnalysis, Iteration, Mask
+from .indices import IndexExprs
+from .outline import Block, LoopStatement, Outline, Statement
 
 # Enough to follow a software pipeline until it has filled every stage.
-MOST_TRIPS = 8
+MOST_ITERATIONS = 8
 # Proofs stop, and buffers stay live, after this much work for each statement.
 WORK_PER_STATEMENT = 50
 
 
 class KillAnalysis:
-    def __init__(
-        self, body: Block, sizes: Sequence[int | None], sweeper: FootprintAnalysis, statements: int
-    ) -> None:
-        """``sizes`` has None for a symbolic one."""
-        self.body, self.sizes, self.sweeper = body, sizes, sweeper
-        self.most_work = WORK_PER_STATEMENT * max(statements, 100)
-        self.worthwhile = {buffer for buffer in body.users if _may_gain(body, buffer)}
+    """``sizes`` are the buffers' bytes, with None for a symbolic size."""
+
+    def __init__(self, outline: Outline, sizes: Sequence[int | None], indices: IndexExprs) -> None:
+        self.body, self.sizes, self.footprints = outline.body, sizes, FootprintAnalysis(indices)
+        self.most_work = WORK_PER_STATEMENT * max(outline.statements, 100)
+        self.worthwhile = {buffer for buffer in self.body.users if _may_gain(self.body, buffer)}
         self._all_writes: dict[int, set[Footprint]] = {}
 
     def kills(self, block: Block, depth: int) -> dict[Statement, list[int]]:
@@ -48,7 +51,7 @@ class KillAnalysis:
 
     def all_writes(self, buffer: int) -> set[Footprint]:
         if buffer not in self._all_writes:
-            self._all_writes[buffer] = self.sweeper.of_all(self.body, buffer, writing=True)
+            self._all_writes[buffer] = self.footprints.of_all(self.body, buffer, writing=True)
         return self._all_writes[buffer]
 
 
@@ -62,61 +65,62 @@ def _may_gain(body: Block, buffer: int) -> bool:
 class _Proof:
     """Runs forward from one point, with the writes whose old bytes may still be there."""
 
-    def __init__(self, prover: KillAnalysis, buffer: int, depth: int) -> None:
-        self.prover, self.sweeper, self.buffer, self.depth = prover, prover.sweeper, buffer, depth
-        self.size = prover.sizes[buffer]
-        self.owed = prover.all_writes(buffer)
-        self.fresh: list[tuple[Footprint, Trips]] = []
+    def __init__(self, analysis: KillAnalysis, buffer: int, depth: int) -> None:
+        self.analysis, self.footprints = analysis, analysis.footprints
+        self.buffer, self.depth = buffer, depth
+        self.size = analysis.sizes[buffer]
+        self.owed = analysis.all_writes(buffer)
+        self.fresh: list[tuple[Footprint, Iteration]] = []
 
     def holds(self, items: Iterable[Statement], nothing_is_read_after: bool) -> bool:
         verdict = self._run(items, ())
         return (nothing_is_read_after or self._is_clean()) if verdict is None else verdict
 
-    def _run(self, items: Iterable[Statement], trips: Trips) -> bool | None:
+    def _run(self, items: Iterable[Statement], iteration: Iteration) -> bool | None:
         """Return the verdict, or None if the items leave it open."""
         for item in items:
-            self.sweeper.work += 1
-            if self.sweeper.work > self.prover.most_work:
+            self.footprints.work += 1
+            if self.footprints.work > self.analysis.most_work:
                 return False
             if item.jumps:
                 return self._is_clean()
             if self.buffer in item.reads:
                 if self._is_clean():
                     return True
-                if self._reads_old_bytes(item, trips):
-                    return self._run_first_trips(item, trips)
-            self._write(item, trips)
+                if self._reads_old_bytes(item, iteration):
+                    return self._run_first_iterations(item, iteration)
+            self._write(item, iteration)
             if not self.owed:
                 return True
         return None
 
-    def _run_first_trips(self, item: Statement, trips: Trips) -> bool:
-        if not isinstance(item, LoopStatement) or item.variable is None or item.touches:
+    def _run_first_iterations(self, item: Statement, iteration: Iteration) -> bool:
+        if not isinstance(item, LoopStatement) or item.variable is None or item.effects:
             return False
-        counter = self.sweeper.formulas.of(item.variable)
-        for value in (counter.values or ())[:MOST_TRIPS]:
-            verdict = self._run(item.blocks[0].items, (*trips, (counter, value)))
+        counter = self.footprints.indices.of(item.variable)
+        for value in (counter.values or ())[:MOST_ITERATIONS]:
+            verdict = self._run(item.blocks[0].items, (*iteration, (counter, value)))
             if verdict is not None:
                 return verdict
         return self._is_clean()
 
-    def _write(self, item: Statement, trips: Trips) -> None:
-        for sweep in self.sweeper.sweeps(item, self.buffer, writing=True):
-            outer = (v for v in sweep.variables() if v.depth is not None and v.depth < self.depth)
-            if sweep.start is None or any(outer):
+    def _write(self, item: Statement, iteration: Iteration) -> None:
+        for footprint in self.footprints.of(item, self.buffer, writing=True):
+            depths = (each.depth for each in footprint.variables() if each.depth is not None)
+            if footprint.start is None or min(depths, default=self.depth) < self.depth:
                 continue
-            self.fresh.append((sweep, trips))
-            if not trips:
-                self.owed = {old for old in self.owed if not sweep.includes(old)}
+            self.fresh.append((footprint, iteration))
+            if not iteration:
+                self.owed = {old for old in self.owed if not footprint.includes(old)}
 
     def _is_clean(self) -> bool:
         return self._old_bytes() == 0
 
-    def _reads_old_bytes(self, item: Statement, trips: Trips) -> bool:
+    def _reads_old_bytes(self, item: Statement, iteration: Iteration) -> bool:
         if not self.size or (old := self._old_bytes()) is None:
             return True
-        reads = self.sweeper.sweeps(item, self.buffer, writing=False)
-        masks = (self.sweeper.possibly(sweep, self.size, trips) for sweep in reads)
+        reads = self.footprints.of(item, self.buffer, writing=False)
+        masks = (self.footprints.may(footprint, self.size, iteration) for footprint in reads)
         return any(mask is None or mask & old for mask in masks)
 
     def _old_bytes(self) -> Mask | None:
@@ -124,9 +128,9 @@ class _Proof:
         if not self.size or not self.fresh:
             return None
         unwritten, ever = (1 << self.size) - 1, 0
-        for sweep, trips in self.fresh:
-            unwritten &= ~(self.sweeper.surely(sweep, self.size, trips) or 0)
-        for sweep in self.owed if unwritten else ():
-            written = self.sweeper.possibly(sweep, self.size)
+        for footprint, iteration in self.fresh:
+            unwritten &= ~(self.footprints.must(footprint, self.size, iteration) or 0)
+        for footprint in self.owed if unwritten else ():
+            written = self.footprints.may(footprint, self.size)
             ever |= -1 if written is None else written
         return unwritten & ever

@@ -1,56 +1,104 @@
-"""A kernel cut down to the statements that matter to shared memory, with TVM's expressions."""
+"""What the walk makes of a kernel: the statements that matter to shared memory, and their accesses.
+
+for k in range(8):            LoopStatement, which reads and writes {a}
+    acc[0] = 0.0                  left out
+    a[tx] = A[k, tx]              Statement, with one memory effect: a write of a
+    T.tvm_storage_sync(...)       Statement, whose event is a barrier
+    X[k, tx] = a[63 - tx]         Statement, with one memory effect: a read of a
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from tvm import tirx
+from tvm.ir import Expr, Var
+from tvm.tirx import Buffer
 
-from ..ir.tree import Expr, Path, Stmt, Var
-from ..planner import model
-
-Offset = tuple[tuple[Expr, int], ...]
-"""A byte offset: the sum of each expression times its factor."""
+from ..ir.effects import Event, Jump
+from ..ir.pointers import Offset
+from ..ir.tree import ZERO, Path
+from .indices import Definition
 
 Kind = Literal["read", "write", "copy"]
+"""A copy is an asynchronous write."""
 
 
-class Region(NamedTuple):
-    """``width`` bytes at ``start``, and again on each of ``rows`` rows, ``pitch`` apart.
+class Scope(NamedTuple):
+    """What surrounds a statement: threads by tag, loops by path, and conditions by outcome."""
 
-    With a ``guard``, only the threads for which it holds touch them.
+    threads: tuple[tuple[str, Var], ...] = ()
+    loops: tuple[tuple[Path, tirx.For | tirx.While], ...] = ()
+    conditions: tuple[tuple[Expr, bool], ...] = ()
+
+    def under(self, condition: Expr, holds: bool = True) -> Scope:
+        return Scope(self.threads, self.loops, (*self.conditions, (condition, holds)))
+
+
+def as_guard(condition: Expr, holds: bool = True) -> Expr:
+    """Return the boolean that says that a condition, which may be an integer, holds or fails."""
+    boolean = condition if condition.ty.dtype == "bool" else tirx.Cast("bool", condition)
+    return boolean if holds else tirx.Not(boolean)
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """``width`` bytes at ``index``, and again on each of ``rows`` rows, ``pitch`` apart.
+
+    ``index`` and ``pitch`` count elements of ``unit`` bytes, from ``base``. ``form`` is "plain",
+    "call" for an instruction that demands alignment to its width, or "fragment" for a tile that a
+    warp takes as one. ``lanes`` and ``predicate`` are those of the instruction.
     """
 
-    start: Offset
+    buffer: Buffer
+    path: Path
+    scope: Scope
+    writes: bool
+    base: Offset
+    index: Expr
+    unit: int
     width: int
     rows: int = 1
-    pitch: Offset = ()
-    guard: Expr | None = None
+    pitch: Expr = ZERO
+    form: Literal["plain", "call", "fragment"] = "plain"
+    lanes: int | None = None
+    predicate: Expr | None = None
+
+    @cached_property
+    def guards(self) -> list[Expr]:
+        """All that must hold for the access to happen, outermost first."""
+        scope = self.scope if self.predicate is None else self.scope.under(self.predicate)
+        return [as_guard(*each) for each in scope.conditions]
 
 
-class Touch(NamedTuple):
-    """A write is sure to fill its region. With no region, a touch may be anywhere or nowhere."""
+def no_access() -> None:
+    """Stands for an access that cannot be worked out."""
+
+
+class MemoryEffect(NamedTuple):
+    """What a statement does to a shared buffer. With no access, it may be anywhere or nowhere."""
 
     buffer: int
     kind: Kind
-    region: Callable[[], Region | None] = lambda: None
-    """Worked out on demand, as few are ever needed."""
+    access: Callable[[], Access | None] = no_access
+    """Worked out on demand, as a plain build needs few."""
 
 
 @dataclass
 class Allocation:
     """A shared buffer, and what its uses ask of it."""
 
-    buffer: Var
+    buffer: Buffer
     volatile: bool
     alignment: int
     paths: list[Path] = field(default_factory=list)
     used: bool = False
     pinned: str = ""
-    views: list[Var] = field(default_factory=list)
+    views: list[Buffer] = field(default_factory=list)
     """Other buffers declared on its first byte."""
     addressed: bool = False
     """Whether its pointer is taken other than through one of its elements."""
@@ -58,34 +106,29 @@ class Allocation:
 
 @dataclass(eq=False)
 class Statement:
-    """A statement. ``touches`` are those of its own expressions; the sets include its blocks."""
+    """A statement. ``effects`` are those of its own expressions; the sets include its blocks."""
 
     path: Path
-    touches: tuple[Touch, ...] = ()
-    event: model.Barrier | model.Commit | model.Wait | None = None
-    jump: Literal["break", "continue", "return"] | None = None
+    effects: tuple[MemoryEffect, ...] = ()
+    event: Event | None = None
+    jump: Jump | None = None
     partial_sync: bool = False
     """Whether it holds a synchronisation of part of the block, such as an mbarrier."""
     blocks: tuple[Block, ...] = ()
 
     def __post_init__(self) -> None:
-        self.reads: set[int] = set()
-        self.writes: set[int] = set()
-        self.copies: set[int] = set()
-        for buffer, kind, _ in self.touches:
-            (self.reads if kind == "read" else self.writes).add(buffer)
-            if kind == "copy":
-                self.copies.add(buffer)
+        self.reads = {each.buffer for each in self.effects if each.kind == "read"}
+        self.writes = {each.buffer for each in self.effects if each.kind != "read"}
+        self.copies = {each.buffer for each in self.effects if each.kind == "copy"}
         self.only_accesses = self.event is None
-        self.jumps: set[str] = {self.jump} if self.jump else set()
-        for block in self.blocks:
-            for item in block.items:
-                self.reads |= item.reads
-                self.writes |= item.writes
-                self.copies |= item.copies
-                self.only_accesses &= item.only_accesses
-                self.jumps |= item.jumps
-                self.partial_sync |= item.partial_sync
+        self.jumps: set[Jump] = {self.jump} if self.jump else set()
+        for item in (item for block in self.blocks for item in block.items):
+            self.reads |= item.reads
+            self.writes |= item.writes
+            self.copies |= item.copies
+            self.only_accesses &= item.only_accesses
+            self.jumps |= item.jumps
+            self.partial_sync |= item.partial_sync
 
     @property
     def is_one_access(self) -> bool:
@@ -103,7 +146,7 @@ class Block:
     items: list[Statement] = field(default_factory=list)
 
     def companions(self, buffer: int) -> set[int]:
-        """Return buffers that some one access in the block touches along with ``buffer``."""
+        """Return buffers that some one access in the block uses along with ``buffer``."""
         found = set()
         for item in (self.items[i] for i in self.users.get(buffer, ())):
             if item.is_one_access:
@@ -117,12 +160,8 @@ class Block:
         return {item: position for position, item in enumerate(self.items)}
 
     @cached_property
-    def has_jumps(self) -> bool:
-        return any(item.jumps for item in self.items)
-
-    @cached_property
     def users(self) -> dict[int, list[int]]:
-        """For each buffer, the positions of the items that touch it."""
+        """For each buffer, the positions of the items that use it."""
         found: dict[int, list[int]] = {}
         for position, item in enumerate(self.items):
             for buffer in item.reads | item.writes:
@@ -130,19 +169,19 @@ class Block:
         return found
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class IfStatement(Statement):
     """An ``if``, with one block or two."""
 
-    condition: Expr = None
+    condition: Expr
 
 
 @dataclass(eq=False)
 class LoopStatement(Statement):
     """A ``for`` loop over ``variable``, or a ``while`` on ``condition``."""
 
-    variable: Var = None
-    condition: Expr = None
+    variable: Var | None = None
+    condition: Expr | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -150,24 +189,10 @@ class LoopStatement(Statement):
         self.only_accesses &= self.variable is not None
 
 
-@dataclass(frozen=True)
-class LoopVariable:
-    loop: Stmt
-    depth: int
-
-
-@dataclass(frozen=True)
-class LaunchVariable:
-    tag: str
-    extent: Expr
-
-
-Definition = Expr | LoopVariable | LaunchVariable | None
-"""None for a variable that is defined more than once."""
-
-
 @dataclass
 class Outline:
+    """One kernel. Shared buffers are known by their position in ``allocations``."""
+
     allocations: list[Allocation] = field(default_factory=list)
     body: Block = field(default_factory=lambda: Block((0,)))
     definitions: dict[int, Definition] = field(default_factory=dict)
@@ -181,10 +206,7 @@ class Outline:
 
     @property
     def threads(self) -> int | None:
-        count = 1
-        for tag, extent in self.extents.items():
-            if tag.startswith("threadIdx"):
-                if not isinstance(extent, tirx.IntImm):
-                    return None
-                count *= extent.value
-        return count
+        """The size of a block, if it is constant."""
+        extents = [extent for tag, extent in self.extents.items() if tag.startswith("threadIdx")]
+        is_constant = all(isinstance(extent, tirx.IntImm) for extent in extents)
+        return math.prod(map(int, extents)) if is_constant else None

@@ -1,15 +1,21 @@
-"""Turns a kernel into the planner's model."""
+"""Turns an outline into the planner's model, with its kills and the sites for barriers.
 
-from __future__ import annotations
+for k in range(n):            Loop
+    a[tx] = A[k, tx]              Kill(a), BarrierSite, Use(writes={a})
+    if tx < 8:                    BarrierSite, Branch, which is not uniform and has no sites
+        X[k, tx] = a[tx]              Use(reads={a})
+"""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass
+
+from tvm.ir import Expr
+from tvm.tirx import Stmt
 
 from ..devices import Backend
 from ..ir.sizes import constant_if_bounded, size_in_bytes
-from ..ir.tree import Expr, Path, Stmt
+from ..ir.tree import Edit, Path
 from ..planner import model
-from .footprints import FootprintAnalysis
 from .indices import IndexExprs
 from .kills import KillAnalysis
 from .outline import Block, IfStatement, LoopStatement, Outline, Statement
@@ -26,6 +32,10 @@ class Site:
     path: Path
     after: bool = False
 
+    def inserting(self, *new: Stmt) -> tuple[Path, Edit]:
+        """Return the edit that puts statements here."""
+        return self.path, lambda old: [old, *new] if self.after else [*new, old]
+
 
 @dataclass(frozen=True)
 class PlannerInput:
@@ -36,31 +46,21 @@ class PlannerInput:
     kernel: model.Kernel
 
 
-def read(
-    name: str,
-    stmt: Stmt,
-    outline: Outline,
-    groups: Sequence[Hashable],
-    reuse: bool,
-    backend: Backend,
+def planner_input(
+    name: str, stmt: Stmt, outline: Outline, groups: list[Hashable], reuse: bool, backend: Backend
 ) -> PlannerInput:
     """Without ``reuse``, no time is spent on proving buffers dead."""
     allocations = outline.allocations
     sizes = [
-        size_in_bytes(each.buffer, stmt, backend.pads_triples) if each.used else 0
-        for each in allocations
+        size_in_bytes(a.buffer, stmt, backend.pads_triples) if a.used else 0 for a in allocations
     ]
     if backend.dynamic == "never":
         sizes = [*map(constant_if_bounded, sizes)]
     constant = [size if isinstance(size, int) else None for size in sizes]
-    formulas = IndexExprs(outline.definitions, trusting=not backend.proves_uniformity)
-    prover = None
-    if reuse and len(allocations) > 1:
-        prover = KillAnalysis(
-            outline.body, constant, FootprintAnalysis(formulas), outline.statements
-        )
-    reader = _Reader(outline, Uniformity(formulas), prover)
-    body = reader.body(outline.body, _Place(together=True))
+    indices = IndexExprs(outline.definitions, trusting=not backend.proves_uniformity)
+    analysis = KillAnalysis(outline, constant, indices) if reuse and allocations[1:] else None
+    builder = _ModelBuilder(outline, Uniformity(indices), analysis)
+    body = builder.body(outline.body, _Context(together=True))
     buffers = tuple(
         model.Buffer(
             name=str(each.buffer.name),
@@ -68,7 +68,7 @@ def read(
             alignment=each.alignment if each.used else 1,
             dtype=str(each.buffer.ty.dtype.dtype),
             symbolic=size is None,
-            pinned=each.pinned or reader.pins.get(index, ""),
+            pinned=each.pinned or builder.pins.get(index, ""),
             group=groups[index],
         )
         for index, (each, size) in enumerate(zip(allocations, constant, strict=True))
@@ -77,7 +77,7 @@ def read(
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Context:
     """``quiet``: a barrier could deadlock here, with a partial synchronisation before and after."""
 
     together: bool
@@ -86,23 +86,23 @@ class _Place:
     depth: int = 0
 
 
-class _Reader:
+class _ModelBuilder:
     def __init__(
-        self, outline: Outline, uniformity: Uniformity, prover: KillAnalysis | None
+        self, outline: Outline, uniformity: Uniformity, analysis: KillAnalysis | None
     ) -> None:
-        self.uniformity, self.prover = uniformity, prover
+        self.uniformity, self.analysis = uniformity, analysis
         self.specialised = any(item.partial_sync for item in outline.body.items)
         self.pins: dict[int, str] = {}
-        # Threads that skip the rest of a trip meet again at the next, but WGSL does not see that.
-        self.harmless = {"continue"} if uniformity.formulas.trusting else set()
+        # Threads that skip the rest of an iteration meet again at the next. WGSL does not see that.
+        self.harmless = {"continue"} if uniformity.indices.trusting else set()
 
-    def body(self, block: Block, place: _Place) -> model.Body:
-        together = self.uniformity.positions(block, place.together, place.all_alive)
-        kills = self.prover.kills(block, place.depth) if self.prover and any(together) else {}
+    def body(self, block: Block, context: _Context) -> model.Body:
+        together = self.uniformity.positions(block, context.together, context.all_alive)
+        kills = self.analysis.kills(block, context.depth) if self.analysis and any(together) else {}
         syncing = [position for position, item in enumerate(block.items) if item.partial_sync]
         first_sync, last_sync = (syncing[0], syncing[-1]) if syncing else (0, -1)
         nodes: list[model.Node] = []
-        all_alive = place.all_alive
+        all_alive = context.all_alive
         for position, item in enumerate(block.items):
             here = together[position]
             if item.event:
@@ -113,50 +113,46 @@ class _Reader:
                 nodes += map(model.Kill, kills[item])
             elif nodes and item.is_one_access and nodes[-1] == _whole(item):
                 continue  # a barrier between two like accesses could serve no better than one after
-            if here and not place.quiet and not first_sync < position <= last_sync:
+            if here and not context.quiet and not first_sync < position <= last_sync:
                 nodes.append(model.BarrierSite(Site(item.path)))
             if self.specialised and not here:
                 self.pins |= dict.fromkeys(item.reads | item.writes, "specialised warps use it")
-            quiet = place.quiet or first_sync <= position <= last_sync
-            nodes += self._nodes(item, _Place(here, all_alive, quiet, place.depth))
+            quiet = context.quiet or first_sync <= position <= last_sync
+            nodes += self._nodes(item, _Context(here, all_alive, quiet, context.depth))
             all_alive &= "return" not in self.uniformity.divergent_exits(item)
-        if together[-1] and not place.quiet and block.items:
+        if together[-1] and not context.quiet and block.items:
             nodes.append(model.BarrierSite(Site(block.path, after=True)))
         return tuple(nodes)
 
-    def _nodes(self, item: Statement, place: _Place) -> list[model.Node]:
+    def _nodes(self, item: Statement, context: _Context) -> list[model.Node]:
         if item.jump:
-            return [model.Exit(item.jump, everyone=place.together)]
+            return [model.Exit(item.jump, everyone=context.together)]
         if item.is_one_access and not (self.specialised and item.blocks):
             return [_whole(item)]
         if isinstance(item, LoopStatement):
-            return [self._loop(item, place)]
+            return [self._loop(item, context)]
         assert isinstance(item, IfStatement)
-        together = place.together and self.uniformity.is_uniform(item)
-        inside = _Place(together, place.all_alive, place.quiet, place.depth)
+        together = context.together and self.uniformity.is_uniform(item)
+        inside = _Context(together, context.all_alive, context.quiet, context.depth)
         arms = [self.body(block, inside) for block in item.blocks]
         branch = model.Branch(arms[0], arms[1] if arms[1:] else (), together)
-        return [_header(item), branch] if item.touches else [branch]
+        return [_header(item), branch] if item.effects else [branch]
 
-    def _loop(self, loop: LoopStatement, place: _Place) -> model.Loop:
+    def _loop(self, loop: LoopStatement, context: _Context) -> model.Loop:
         uniformity, (block,) = self.uniformity, loop.blocks
         divergent_exits = uniformity.divergent_exits(block)
-        together = (
-            place.together and divergent_exits <= self.harmless and uniformity.is_uniform(loop)
-        )
-        all_alive = place.all_alive and "return" not in uniformity.divergent_exits(loop)
-        body = self.body(block, _Place(together, all_alive, place.quiet, place.depth + 1))
+        together = context.together and divergent_exits <= self.harmless
+        together = together and uniformity.is_uniform(loop)
+        all_alive = context.all_alive and "return" not in uniformity.divergent_exits(loop)
+        body = self.body(block, _Context(together, all_alive, context.quiet, context.depth + 1))
         if loop.variable is not None:
-            runs = bool(uniformity.formulas.of(loop.variable).values)
+            runs = bool(uniformity.indices.of(loop.variable).values)
             return model.Loop(body, _header(loop), may_skip=not runs)
-        # A barrier can guard the back edge only if every way round passes a gap.
-        at_end = (
-            bool(body)
-            and isinstance(body[-1], model.BarrierSite)
-            and "continue" not in divergent_exits
-        )
-        at_start = uniformity.positions(block, together, all_alive)[0] and place.together
-        guardable = at_end or (at_start and not place.quiet and not loop.touches)
+        # A barrier can guard the back edge only if every way round passes a site.
+        ends_at_site = bool(body) and isinstance(body[-1], model.BarrierSite)
+        at_end = ends_at_site and "continue" not in divergent_exits
+        at_start = uniformity.positions(block, together, all_alive)[0] and context.together
+        guardable = at_end or (at_start and not context.quiet and not loop.effects)
         return model.Loop(body, _header(loop), unguarded=guardable)
 
 
@@ -165,7 +161,5 @@ def _whole(item: Statement) -> model.Use:
 
 
 def _header(item: Statement) -> model.Use:
-    buffers: dict[str, list[int]] = {"read": [], "write": [], "copy": []}
-    for touch in item.touches:
-        buffers[touch.kind].append(touch.buffer)
-    return model.Use(*map(frozenset, buffers.values()))
+    kinds = "read", "write", "copy"
+    return model.Use(*(frozenset(e.buffer for e in item.effects if e.kind == k) for k in kinds))

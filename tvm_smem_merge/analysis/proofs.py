@@ -1,27 +1,31 @@
-"""What can be proved about a kernel's indices: their alignment, and the bytes that they cover."""
+"""What can be proved about a kernel's indices: their alignment, and the bytes that they cover.
 
-from __future__ import annotations
+    for i in range(4):
+        a[i * 256 + tx * 4 + n * 8] = ...
+
+The index is a multiple of 4. With 64 threads, no two of its 256 values are equal, whatever n is.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import cache
+from itertools import starmap
 from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import ir, tirx
+from tvm.ir import Expr, Var
+from tvm.tirx import Buffer
 
-from ..errors import warn
 from ..ir import effects, tree
-from ..ir.tree import Expr, Path, Var, key
-from .indices import IndexExprs
-from .outline import Block, LaunchVariable, LoopVariable
-from .survey import Access, Survey, is_global
+from ..ir.bindings import inliner
+from ..ir.tree import Path, is_global, key
+from .indices import Grid, IndexExprs, LaunchVariable, LoopVariable
+from .outline import Access, Block, Outline
+from .table import AccessTable
 
 MOST_POINTS = 1 << 16
-# A chain of bindings can double in size with each link.
-MOST_INLINED_NODES = 500
 _ANY_ALIGNMENT = 1 << 12
 
 
@@ -33,43 +37,38 @@ class Axis(NamedTuple):
 
 
 class IndexProver:
-    def __init__(self, survey: Survey) -> None:
-        self.survey, self.definitions = survey, survey.outline.definitions
-        self.formulas, self.analyzer = IndexExprs(self.definitions), tvm.sym.Analyzer()
-        self._inlined: dict[int, Expr] = {}
+    """Answers questions on one kernel's accesses. What it cannot prove, it denies.
+
+    ``inlined`` expands each binding whose value would be the same at any other time.
+    """
+
+    def __init__(self, outline: Outline, table: AccessTable) -> None:
+        self.outline, self.table, self.definitions = outline, table, outline.definitions
+        self.indices, self.analyzer = IndexExprs(self.definitions), tvm.sym.Analyzer()
         self._ranged: set[int] = set()
+        self.inlined = inliner(self._invariant_value)
         self.writes_are_disjoint = cache(self._writes_are_disjoint)
         self.is_only_written = cache(self._is_only_written)
         self.footprint = cache(self._find_footprint)
 
-    def inlined(self, expr: Expr) -> Expr:
-        """Expand each binding whose value would be the same at any other time."""
-        return tvm_ffi.structural_map(expr, (ir.Var, self._expanded))
-
-    def _expanded(self, var: Var) -> Expr:
-        if (name := key(var)) not in self._inlined:
-            value = self.definitions.get(name)
-            is_number = isinstance(value, ir.Expr) and isinstance(value.ty, ir.PrimType)
-            value = self.inlined(value) if is_number and self.is_invariant(value) else var
-            if len(tree.found(value, ir.Expr)) > MOST_INLINED_NODES:
-                warn(
-                    f"an index expands to more than {MOST_INLINED_NODES} operations, "
-                    "so the accesses that use it may not be optimised"
-                )
-                value = var
-            self._inlined[name] = value
-        return self._inlined[name]
+    def _invariant_value(self, var: Var) -> Expr | None:
+        value = self.definitions.get(key(var))
+        if isinstance(value, Expr) and isinstance(value.ty, ir.PrimType):
+            return value if self.is_invariant(value) else None
+        return None
 
     def is_invariant(self, expr: Expr, but_for_shared: bool = False) -> bool:
         """Return whether ``expr`` loads only from global buffers that the kernel never writes."""
-        survey = self.survey
-        shared = {each.buffer for each in survey.outline.allocations if but_for_shared}
-        roots = (survey.root(load.source) for load in tree.found(expr, ir.TensorLoad))
-        return effects.is_pure(expr) and all(
-            root not in survey.changing if is_global(root) else root in shared for root in roots
+        table = self.table
+        shared = {each.buffer for each in self.outline.allocations if but_for_shared}
+        roots = (table.root(load.source) for load in tree.found(expr, ir.TensorLoad))
+        fixed = (
+            each not in table.changing if is_global(each) else each in shared for each in roots
         )
+        return effects.is_pure(expr) and all(fixed)
 
     def simplified(self, expr: Expr) -> Expr:
+        """Simplify, knowing the ranges of threads and loops."""
         expr = self.inlined(expr)
         for var in tree.found(expr, ir.Var):
             if key(var) not in self._ranged and (extent := self._extent(var)):
@@ -77,6 +76,7 @@ class IndexProver:
         return self.analyzer.simplify(expr)
 
     def bound(self, axis: Axis) -> None:
+        """Tell the simplifier a variable's range."""
         self._ranged.add(key(axis.variable))
         ends = (tirx.const(end, axis.variable.ty.dtype) for end in (0, axis.extent))
         self.analyzer.bind(axis.variable, ir.Range(*ends))
@@ -102,10 +102,10 @@ class IndexProver:
     def axes(self, access: Access, within: Path) -> tuple[list[Axis], list[Axis]] | None:
         """Return the loops at or below ``within``, and the threads, each with the fastest last."""
         threads = {tag: var for tag, var in access.scope.threads if tag.startswith("threadIdx")}
-        if any(tag.startswith("thread") for tag in self.survey.outline.extents.keys() - threads):
+        if any(tag.startswith("thread") for tag in self.outline.extents.keys() - threads):
             return None
-        loops = [loop for path, loop in access.scope.loops if len(path) >= len(within)]
-        if not all(isinstance(loop, tirx.For) for loop in loops):
+        around = [loop for path, loop in access.scope.loops if len(path) >= len(within)]
+        if len(loops := [loop for loop in around if isinstance(loop, tirx.For)]) < len(around):
             return None
         groups = [loop.loop_var for loop in loops], [threads[t] for t in sorted(threads)[::-1]]
         outer, inner = ([Axis(var, self._extent(var) or 0) for var in group] for group in groups)
@@ -114,30 +114,28 @@ class IndexProver:
 
     def on_grid(self, expr: Expr, axes: Sequence[Axis]) -> Any:
         """Return the value at every point of ``axes``, or None if it depends on anything else."""
-        formula, variables = self.formulas.of(expr), [self.formulas.of(a.variable) for a in axes]
-        if not formula.exact or not formula.variables <= set(variables):
+        value, ranges = self.indices.of(expr), {self.indices.of(v): range(n) for v, n in axes}
+        if not value.exact or not value.variables <= ranges.keys():
             return None
-        shape = [axis.extent for axis in axes]
-        known = dict(zip(variables, np.ix_(*map(np.arange, shape)), strict=True))
-        with np.errstate(all="ignore"):
-            return np.broadcast_to(formula.evaluate(known), shape).astype(np.int64)
+        grid = Grid(ranges)
+        return np.broadcast_to(grid.at(value), grid.shape).astype(np.int64)
 
     def are_disjoint(self, accesses: Sequence[tuple[Access, Path]]) -> bool:
         """Return whether no byte is touched twice as the block runs each statement at its path."""
         return Coverage(self).add(accesses)
 
-    def _writes_are_disjoint(self, block: Block, buffer: Var) -> bool:
+    def _writes_are_disjoint(self, block: Block, buffer: Buffer) -> bool:
         """Unrolling leaves many stores side by side, so this is proved once for them all."""
         return self.are_disjoint([pair for pair in self._beside(block, buffer) if pair[0].writes])
 
-    def _is_only_written(self, block: Block, buffer: Var) -> bool:
+    def _is_only_written(self, block: Block, buffer: Buffer) -> bool:
         """Return whether all that the kernel does to a buffer is such stores in ``block``."""
         writes = sum(access.writes for access, _ in self._beside(block, buffer))
-        return writes == len(self.survey.of(buffer)) and self.writes_are_disjoint(block, buffer)
+        return writes == len(self.table.of(buffer)) and self.writes_are_disjoint(block, buffer)
 
-    def _beside(self, block: Block, buffer: Var) -> list[tuple[Access, Path]]:
+    def _beside(self, block: Block, buffer: Buffer) -> list[tuple[Access, Path]]:
         paths = (item.path for item in block.items if item.only_accesses)
-        return [(access, path) for path in paths for access in self.survey.within(buffer, path)]
+        return [(access, path) for path in paths for access in self.table.within(buffer, path)]
 
     def _find_footprint(self, access: Access, within: Path) -> tuple[Expr, Any] | None:
         """Return a byte offset that the whole block agrees on, and all the starts from there."""
@@ -150,9 +148,9 @@ class IndexProver:
         if (offsets := self.on_grid(index, axes)) is None:
             origin = self.simplified(tree.substituted(index, zeros))
             offsets = self.on_grid(self.simplified(index - origin), axes)
-        if offsets is None or not self.formulas.of(origin).uniform:
+        if offsets is None or not self.indices.of(origin).uniform:
             return None
-        guards = (self.on_grid(guard, axes) for guard in access.scope.guards)
+        guards = (self.on_grid(guard, axes) for guard in access.guards)
         happens = np.logical_and.reduce([offsets == offsets, *(g for g in guards if g is not None)])
         rows = offsets[happens][:, None] + pitch * np.arange(access.rows)
         return origin * access.unit, rows.ravel().astype(np.int64) * access.unit
@@ -161,27 +159,25 @@ class IndexProver:
 class Coverage:
     """The bytes of one buffer that some accesses touch, to which more can be added."""
 
-    def __init__(self, facts: IndexProver) -> None:
-        self.facts, self.origin = facts, None
+    def __init__(self, prover: IndexProver) -> None:
+        self.prover = prover
+        self.origin: Expr | None = None
         self.touched: set[int] = set()
         self.is_disjoint = True
 
     def add(self, accesses: Sequence[tuple[Access, Path]]) -> bool:
         """Return whether it is proved that no byte has yet been touched twice."""
-        for access, within in accesses:
-            self.is_disjoint = self.is_disjoint and self._adds_only_new_bytes(access, within)
+        self.is_disjoint = self.is_disjoint and all(starmap(self._adds_only_new_bytes, accesses))
         return self.is_disjoint
 
     def _adds_only_new_bytes(self, access: Access, within: Path) -> bool:
-        if (found := self.facts.footprint(access, within)) is None:
+        if (found := self.prover.footprint(access, within)) is None:
             return False
         origin, offsets = found
         self.origin = origin if self.origin is None else self.origin
-        if (shift := self.facts.constant(origin - self.origin)) is None:
+        if (shift := self.prover.constant(origin - self.origin)) is None:
             return False
-        new, before = (
-            (offsets[:, None] + shift + np.arange(access.width)).ravel(),
-            len(self.touched),
-        )
+        before = len(self.touched)
+        new = (offsets[:, None] + shift + np.arange(access.width)).ravel()
         self.touched.update(new.tolist())
         return len(self.touched) == before + len(new)

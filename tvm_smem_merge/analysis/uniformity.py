@@ -1,24 +1,30 @@
-"""Where the whole block is sure to arrive, and so where a barrier may go."""
+"""Uniformity: where the whole block is sure to arrive, and so where a barrier may go.
 
-from __future__ import annotations
+if n > 0:              uniform, as all threads have the same n: a barrier may go in here
+    if tx < n:         divergent: none may go in here
+        return         a divergent exit: none may follow
+"""
 
+from itertools import takewhile
+
+from ..ir.effects import Jump
 from ..planner import model
 from .indices import IndexExprs
 from .outline import Block, IfStatement, LoopStatement, Statement
 
 
 class Uniformity:
-    """A stray jump is one that only some of the threads that came to its target may take."""
+    """An exit is divergent if only some of the threads that came to its target may take it."""
 
-    def __init__(self, formulas: IndexExprs) -> None:
-        self.formulas = formulas
-        self._strays: dict[Statement | Block, set[str]] = {}
+    def __init__(self, indices: IndexExprs) -> None:
+        self.indices = indices
+        self._exits: dict[Statement | Block, set[Jump]] = {}
 
     def positions(self, block: Block, entered_together: bool, all_alive: bool) -> list[bool]:
         """Return whether the whole block arrives before each item, and after the last.
 
-        It does if it came to the start and none have strayed since, or if a barrier stands in the
-        same stretch. Once some threads may have returned, it never does.
+        It does if it came to the start and no exit has diverged since, or if a barrier stands in
+        the same stretch. Once some threads may have returned, it never does.
         """
         together: list[bool] = []
         stretch, is_together = 1, entered_together
@@ -33,34 +39,27 @@ class Uniformity:
 
     def is_uniform(self, item: IfStatement | LoopStatement) -> bool:
         """Return whether threads that come to a branch or a loop together also decide alike."""
-        if any(self.starts_with_barrier(block) for block in item.blocks):
-            return True
-        if item.condition is not None:
-            return self.formulas.of(item.condition).uniform
-        assert isinstance(item, LoopStatement)
-        counter = self.formulas.of(item.variable)
-        return counter.uniform and all(
-            bound.uniform for variable in counter.variables for bound in variable.args
-        )
-
-    def starts_with_barrier(self, block: Block) -> bool:
-        for item in block.items:
-            if isinstance(item.event, model.Barrier):
+        for block in item.blocks:  # the author's own barrier says that they do
+            before_any_jump = takewhile(lambda each: not each.jumps, block.items)
+            if any(isinstance(each.event, model.Barrier) for each in before_any_jump):
                 return True
-            if item.jumps:
-                break
-        return False
+        if item.condition is not None:
+            return self.indices.of(item.condition).uniform
+        assert isinstance(item, LoopStatement) and item.variable is not None
+        counter = self.indices.of(item.variable)
+        bounds = (bound for variable in counter.variables for bound in variable.args)
+        return counter.uniform and all(bound.uniform for bound in bounds)
 
-    def divergent_exits(self, part: Statement | Block) -> set[str]:
-        """Return the kinds of stray jump that leave an item or a block."""
+    def divergent_exits(self, part: Statement | Block) -> set[Jump]:
+        """Return the kinds of divergent jump that leave an item or a block."""
         if isinstance(part, Statement) and (part.jump or not part.jumps):
             return set()
-        if part not in self._strays:
-            self._strays[part] = self._find_strays(part)
-        return self._strays[part]
+        if part not in self._exits:
+            self._exits[part] = self._find_exits(part)
+        return self._exits[part]
 
-    def _find_strays(self, part: Statement | Block) -> set[str]:
-        found: set[str] = set()
+    def _find_exits(self, part: Statement | Block) -> set[Jump]:
+        found: set[Jump] = set()
         if isinstance(part, Block):
             for item in part.items:
                 found |= item.jumps if found else self.divergent_exits(item)

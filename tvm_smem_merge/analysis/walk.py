@@ -1,210 +1,257 @@
-"""Reads a kernel's statements into an outline."""
+"""The one walk over a kernel's statements. It fills an outline, and on request an access table."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import tvm_ffi
 from tvm import ir, tirx
+from tvm.ir import Var
+from tvm.tirx import Stmt
 
 from ..errors import CannotPool
 from ..ir import effects, tree
-from ..ir.sizes import natural_alignment, thread_tag, thread_variable
-from ..ir.tree import Path, Stmt, Var, key
+from ..ir.dtypes import natural_alignment
+from ..ir.effects import STOCK_ALIGNMENT, Jump
+from ..ir.sizes import is_symbolic
+from ..ir.tree import Path, key
 from ..planner import model
-from .accesses import Pointer, Toucher, whole_bytes
+from .accesses import AccessFinder, Origin
+from .indices import Definition, LaunchVariable, LoopVariable
 from .outline import (
     Allocation,
     Block,
-    Definition,
     IfStatement,
-    Kind,
-    LaunchVariable,
     LoopStatement,
-    LoopVariable,
     Outline,
+    Scope,
     Statement,
+    as_guard,
 )
+from .table import AccessTable, Aliases, Transfer
 
 MOST_DEPTH = 2_000
 
 
-def scan(kernel: Stmt) -> Outline:
+def outline_of(kernel: Stmt) -> Outline:
     """Paths in the outline start at ``kernel``."""
-    quick = _scanned(kernel, tree.SHARED_SCOPES, variables=False)
+    return _walked(kernel, None).outline
+
+
+def outline_and_table_of(kernel: Stmt, aliases: Aliases) -> tuple[Outline, AccessTable]:
+    """Here an ``if`` whose arms store to one element counts as one store."""
+    walker = _walked(kernel, aliases)
+    outline, table = walker.outline, walker.finder.table
+    assert table
+    for each in outline.allocations:
+        table.roots |= dict.fromkeys(each.views, each.buffer)
+        if each.pinned or each.volatile or is_symbolic(each.buffer):
+            other = "it is volatile" if each.volatile else "its size is symbolic"
+            table.obstacles[each.buffer] = each.pinned or other
+    return outline, table
+
+
+def _walked(kernel: Stmt, aliases: Aliases | None) -> "_Walker":
+    def run(scopes: tuple[str, ...], variables: bool) -> _Walker:
+        walker = _Walker(scopes, aliases and AccessTable(aliases))
+        walk = partial(walker.statement, kernel, (), Scope(), walker.outline.body.items)
+        tree.with_visitor(kernel, walker.finder, walker.finder.callbacks(variables), walk)
+        return walker
+
+    quick = run(tree.SHARED_SCOPES, variables=False)
     if quick.outline.own_bytes is not None:
-        return _scanned(kernel, ("shared",), variables=True).outline
-    if quick.binds_pointers:
-        return _scanned(kernel, tree.SHARED_SCOPES, variables=True).outline
-    return quick.outline
+        return run(("shared",), variables=True)
+    return run(tree.SHARED_SCOPES, variables=True) if quick.binds_pointers else quick
 
 
-def _scanned(kernel: Stmt, scopes: tuple[str, ...], variables: bool) -> _Scanner:
-    scanner = _Scanner(scopes)
-    walk = partial(scanner.statement, kernel, (), scanner.outline.body.items)
-    tree.with_visitor(kernel, scanner.toucher, scanner.toucher.callbacks(variables), walk)
-    return scanner
+_Items = list[Statement]
 
 
-class _Scanner:
-    def __init__(self, scopes: tuple[str, ...]) -> None:
+class _Walker:
+    def __init__(self, scopes: tuple[str, ...], table: AccessTable | None) -> None:
         self.outline, self.scopes = Outline(), scopes
-        self.toucher = Toucher(self.outline.allocations)
-        self.depth, self.binds_pointers = 0, False
-        self.store_kind: Kind = "write"
+        self.finder = AccessFinder(self.outline.allocations, table)
+        self.binds_pointers = False
+        self.is_asynchronous = False
 
-    def statement(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
+    def statement(self, stmt: Stmt, path: Path, scope: Scope, items: _Items) -> None:
         """Add to ``items`` whatever matters in ``stmt``."""
         self.outline.statements += 1
         if len(path) > MOST_DEPTH:
             raise CannotPool(f"its statements nest more than {MOST_DEPTH:,} deep")
-        _READERS.get(type(stmt), _Scanner._other)(self, stmt, path, items)
+        self.finder.path, self.finder.scope = path, scope
+        _READERS.get(type(stmt), _Walker._other)(self, stmt, path, items)
 
     def _own(self, path: Path) -> dict[str, Any]:
         """Return the fields of an item for the expressions just visited."""
-        touches, partial_sync = self.toucher.take()
-        if any(self.outline.allocations[touch.buffer].volatile for touch in touches):
+        finder = self.finder
+        own = {"path": path, "effects": tuple(finder.effects), "partial_sync": finder.partial_sync}
+        if any(self.outline.allocations[effect.buffer].volatile for effect in finder.effects):
             self.outline.volatile_users.append(path)
-        return {"path": path, "touches": touches, "partial_sync": partial_sync}
+        finder.effects, finder.partial_sync = [], False
+        return own
 
-    def _add_step(self, path: Path, items: list[Statement]) -> None:
-        if self.toucher.has_found:
+    def _add_simple(self, path: Path, items: _Items) -> None:
+        if self.finder.effects or self.finder.partial_sync:
             items.append(Statement(**self._own(path)))
 
-    def _block(self, stmt: Stmt, path: Path) -> Block:
+    def _add_compound(self, item: Statement, items: _Items) -> None:
+        if item.effects or item.partial_sync or any(block.items for block in item.blocks):
+            items.append(item)
+
+    def _block(self, stmt: Stmt, path: Path, scope: Scope) -> Block:
         block = Block(path)
-        self.statement(stmt, path, block.items)
+        self.statement(stmt, path, scope, block.items)
         return block
 
     def _define(self, var: Var, definition: Definition) -> None:
         definitions = self.outline.definitions
         definitions[key(var)] = None if key(var) in definitions else definition
 
-    def _sequence(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
+    def _sequence(self, stmt: tirx.SeqStmt, path: Path, items: _Items) -> None:
+        scope = self.finder.scope
         for position, child in enumerate(tree.listed(stmt.seq)):
-            self.statement(child, (*path, position), items)
+            self.statement(child, (*path, position), scope, items)
 
-    def _store(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
-        value = stmt.value
-        self.toucher.visit(value)
-        self.toucher.access(stmt.buffer, stmt.indices, value, self.store_kind)
-        self._add_step(path, items)
+    def _store(self, stmt: tirx.BufferStore, path: Path, items: _Items) -> None:
+        value, table = stmt.value, self.finder.table
+        first = len(table.accesses) if table else 0
+        self.finder.element(
+            stmt.buffer, stmt.indices, value, "copy" if self.is_asynchronous else "write"
+        )
+        self.finder.visit(value)
+        self._add_simple(path, items)
+        if table and (accesses := table.accesses[first:]):
+            is_one_store = [each.writes for each in accesses[:2]] == [True, False]
+            if is_one_store and len({tree.is_global(each.buffer) for each in accesses}) == 2:
+                table.transfers.append(Transfer(stmt, accesses))
 
-    def _evaluate(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
-        value = stmt.value
-        if not isinstance(value, ir.Call):
-            self.toucher.visit(value)
-        else:
-            name, args = effects.name_of(value), tree.listed(value.args)
-            if control := effects.control_items(name, args, path):
-                items += control
-                if name == "tirx.tvm_storage_sync" and args[0].value == "shared.dyn":
-                    self.outline.dynamic_barriers.append(path)
-                return
-            self.toucher.call(name, args, result_is_used=False)
-        self._add_step(path, items)
+    def _evaluate(self, stmt: tirx.Evaluate, path: Path, items: _Items) -> None:
+        if not isinstance(call := stmt.value, ir.Call):
+            self.finder.visit(call)
+            return self._add_simple(path, items)
+        name, args = effects.name_of(call), tree.listed(call.args)
+        self.finder.note_side_effects(call, name)
+        if not (control := effects.control_effects(name, args)):
+            self.finder.call(name, args, result_is_used=False)
+            return self._add_simple(path, items)
+        for each in control:
+            if isinstance(each, str):
+                items.append(Statement(path, jump=each))
+            else:
+                items.append(Statement(path, event=each))
+        if name == "tirx.tvm_storage_sync" and args[0].value == "shared.dyn":
+            self.outline.dynamic_barriers.append(path)
 
-    def _bind(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
+    def _bind(self, stmt: tirx.Bind, path: Path, items: _Items) -> None:
         var, value = stmt.var, stmt.value
-        self.binds_pointers |= self.toucher.name(var, value) is not None
+        self.binds_pointers |= self.finder.name(var, value) is not None
         self._define(var, value)
-        self._add_step(path, items)
+        self._add_simple(path, items)
 
-    def _allocate(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
+    def _allocate(self, stmt: tirx.AllocBuffer, path: Path, _: _Items) -> None:
         buffer, allocations = stmt.buffer, self.outline.allocations
         if buffer.ty.storage_scope not in self.scopes:
             return
-        if key(buffer) not in self.toucher.pointers:
+        origin = self.finder.shared.setdefault(key(buffer), Origin(buffer, len(allocations)))
+        if origin.position == len(allocations):
             dtype, asked = buffer.ty.dtype.dtype, buffer.ty.data_alignment
             requests = {asked, int(stmt.annotations.get("buffer_data_alignment", asked))}
-            alignment = max({natural_alignment(dtype)} | requests - {effects.STOCK_ALIGNMENT})
-            self.toucher.pointers[key(buffer)] = Pointer(len(allocations), (), whole_bytes(dtype))
+            alignment = max({natural_alignment(dtype)} | requests - {STOCK_ALIGNMENT})
             allocations.append(Allocation(buffer, "tirx.volatile" in stmt.annotations, alignment))
-        allocations[self.toucher.pointers[key(buffer)].buffer].paths.append(path)
+        allocations[origin.position or 0].paths.append(path)
 
-    def _declare(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
+    def _declare(self, stmt: tirx.DeclBuffer, path: Path, items: _Items) -> None:
         view = stmt.buffer
-        if pointer := self.toucher.name(view, stmt.data, view.ty.dtype.dtype):
-            allocation = self.outline.allocations[pointer.buffer]
-            if pointer.offset == ():
-                allocation.views.append(view)
-            if (asked := view.ty.data_alignment) != effects.STOCK_ALIGNMENT:
-                allocation.alignment = max(allocation.alignment, asked)
-        self._add_step(path, items)
+        if (origin := self.finder.name(view, stmt.data)) and origin.position is not None:
+            allocation = self.outline.allocations[origin.position]
+            allocation.views += [view] * (origin.offset == ())
+            needs = {allocation.alignment, natural_alignment(view.ty.dtype.dtype)}
+            allocation.alignment = max(needs | {view.ty.data_alignment} - {STOCK_ALIGNMENT})
+        self._add_simple(path, items)
 
-    def _attribute(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
-        name, body, first = stmt.attr_key, stmt.body, len(items)
-        outer_kind = self.store_kind
+    def _attribute(self, stmt: tirx.AttrStmt, path: Path, items: _Items) -> None:
+        name, value, body, first = stmt.attr_key, stmt.value, stmt.body, len(items)
+        was_asynchronous, scope = self.is_asynchronous, self.finder.scope
         if name == "thread_extent":
-            tag = thread_tag(stmt)
-            extent = self.outline.extents.setdefault(tag, stmt.value)
-            self.outline.definitions[key(thread_variable(stmt))] = LaunchVariable(tag, extent)
+            tag, var = tree.thread_axis(stmt)
+            extent = self.outline.extents.setdefault(tag, value)
+            self.outline.definitions[key(var)] = LaunchVariable(tag, extent)
+            scope = scope._replace(threads=(*scope.threads, (tag, var)))
         elif name == "async_scope":
-            self.store_kind = "copy"
-        elif name == "async_wait_inflight_count" and isinstance(stmt.value, tirx.IntImm):
-            items.append(Statement(path, event=model.Wait(stmt.value.value)))
-        elif name == "tirx.dyn_smem_bytes":
-            self.outline.own_bytes = int(stmt.value)
+            self.is_asynchronous = True
+        elif name == "async_wait_inflight_count" and isinstance(value, tirx.IntImm):
+            items.append(Statement(path, event=model.Wait(value.value)))
+        elif name == "tirx.dyn_smem_bytes" and isinstance(value, tirx.IntImm):
+            self.outline.own_bytes = value.value
         else:
-            self.toucher.visit(stmt.value)
-            self._add_step(path, items)
-        self.statement(body, (*path, 0), items)
-        self.store_kind = outer_kind
+            self.finder.visit(value)
+            self._add_simple(path, items)
+        if self.finder.table:
+            self.finder.table.has_async_copies |= effects.is_asynchronous(name)
+        self.statement(body, (*path, 0), scope, items)
+        self.is_asynchronous = was_asynchronous
         if name == "async_commit_queue_scope":
             items.append(Statement(path, event=model.Commit()))
         elif "unroll" in name and isinstance(body, tirx.For) and items[first:]:
             items[-1].path = path  # nothing may come between a pragma and its loop
 
-    def _if(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
-        condition = stmt.condition
-        self.toucher.visit(condition)
+    def _if(self, stmt: tirx.IfThenElse, path: Path, items: _Items) -> None:
+        if self.finder.table and (store := _as_one_store(stmt)):
+            return self._store(store, path, items)
+        condition, scope = stmt.condition, self.finder.scope
+        self.finder.visit(condition)
         own = self._own(path)
-        arms = [self._block(arm, (*path, i)) for i, arm in enumerate(tree.children(stmt))]
-        self._add_compound(IfStatement(**own, blocks=tuple(arms), condition=condition), items)
+        scopes = scope.under(condition), scope.under(condition, holds=False)
+        arms = (
+            self._block(arm, (*path, i), scopes[i]) for i, arm in enumerate(tree.children(stmt))
+        )
+        self._add_compound(IfStatement(**own, blocks=(*arms,), condition=condition), items)
 
-    def _for(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
-        for bound in (stmt.min, stmt.extent, stmt.step):
-            if bound is not None:
-                self.toucher.visit(bound)
-        self._define(stmt.loop_var, LoopVariable(stmt, self.depth))
-        self._repeat(stmt, path, items, variable=stmt.loop_var)
-
-    def _while(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
-        self.toucher.visit(stmt.condition)
-        self._repeat(stmt, path, items, condition=stmt.condition)
-
-    def _repeat(self, stmt: Stmt, path: Path, items: list[Statement], **header: Any) -> None:
-        own = self._own(path)
-        self.depth += 1
-        body = self._block(stmt.body, (*path, 0))
-        self.depth -= 1
+    def _loop(self, stmt: tirx.For | tirx.While, path: Path, items: _Items) -> None:
+        scope, header = self.finder.scope, dict[str, Any]()
+        if isinstance(stmt, tirx.For):
+            header["variable"], tests = stmt.loop_var, [stmt.min, stmt.extent, stmt.step]
+            self._define(stmt.loop_var, LoopVariable(stmt, len(scope.loops)))
+        else:
+            header["condition"], tests = stmt.condition, [stmt.condition]
+        for test in (each for each in tests if each is not None):
+            self.finder.visit(test)
+        own, inside = self._own(path), scope._replace(loops=(*scope.loops, (path, stmt)))
+        body = self._block(stmt.body, (*path, 0), inside)
         self._add_compound(LoopStatement(**own, blocks=(body,), **header), items)
 
-    def _add_compound(self, item: Statement, items: list[Statement]) -> None:
-        if item.touches or item.partial_sync or any(block.items for block in item.blocks):
-            items.append(item)
-
-    def _other(self, stmt: Stmt, path: Path, items: list[Statement]) -> None:
+    def _other(self, stmt: Stmt, path: Path, items: _Items) -> None:
         tree.require_lowered(stmt)
         if isinstance(stmt, tirx.AssertStmt):
-            self.toucher.visit(stmt.condition)
+            self.finder.visit(stmt.condition)
         elif isinstance(stmt, tirx.Return):
-            self.toucher.visit(stmt.value)
-        self._add_step(path, items)
+            self.finder.visit(stmt.value)
+        self._add_simple(path, items)
         if jump := _JUMPS.get(type(stmt)):
             items.append(Statement(path, jump=jump))
 
 
-_JUMPS: dict[type, Any] = {tirx.Break: "break", tirx.Continue: "continue", tirx.Return: "return"}
-_READERS = {
-    tirx.SeqStmt: _Scanner._sequence,
-    tirx.BufferStore: _Scanner._store,
-    tirx.Evaluate: _Scanner._evaluate,
-    tirx.Bind: _Scanner._bind,
-    tirx.AllocBuffer: _Scanner._allocate,
-    tirx.DeclBuffer: _Scanner._declare,
-    tirx.AttrStmt: _Scanner._attribute,
-    tirx.IfThenElse: _Scanner._if,
-    tirx.For: _Scanner._for,
-    tirx.While: _Scanner._while,
+def _as_one_store(branch: tirx.IfThenElse) -> tirx.BufferStore | None:
+    a, b = branch.then_case, branch.else_case
+    if not (isinstance(a, tirx.BufferStore) and isinstance(b, tirx.BufferStore)):
+        return None
+    if not a.buffer.same_as(b.buffer) or not tvm_ffi.structural_equal(a.indices, b.indices):
+        return None
+    value = tirx.if_then_else(as_guard(branch.condition), a.value, b.value)
+    return tirx.BufferStore(a.buffer, value, a.indices, a.span)
+
+
+_JUMPS: dict[type, Jump] = {tirx.Break: "break", tirx.Continue: "continue", tirx.Return: "return"}
+_READERS: dict[type, Callable[[_Walker, Any, Path, _Items], None]] = {
+    tirx.SeqStmt: _Walker._sequence,
+    tirx.BufferStore: _Walker._store,
+    tirx.Evaluate: _Walker._evaluate,
+    tirx.Bind: _Walker._bind,
+    tirx.AllocBuffer: _Walker._allocate,
+    tirx.DeclBuffer: _Walker._declare,
+    tirx.AttrStmt: _Walker._attribute,
+    tirx.IfThenElse: _Walker._if,
+    tirx.For: _Walker._loop,
+    tirx.While: _Walker._loop,
 }

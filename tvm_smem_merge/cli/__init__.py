@@ -1,7 +1,5 @@
 """The command line. It imports TVM only once there is work to do."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,6 +11,7 @@ FAULT, BAD_INPUT = 1, 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
     args = parser().parse_args(arguments)
     from . import commands
 

@@ -1,7 +1,5 @@
 """Each command prints its answer, and returns whether all is well."""
 
-from __future__ import annotations
-
 from argparse import Namespace
 from dataclasses import fields
 from typing import Any
@@ -9,11 +7,11 @@ from typing import Any
 import numpy as np
 import tvm
 
-from .. import demo as example
+from ..config import FLAG, OPTIONS, STOCK_FLAG
+from ..demo import text as demo_text
 from ..errors import nearest
 from ..options import Options
 from ..pipeline.lowering import as_module, as_target, entry_name
-from ..plugin import FLAG, OPTIONS, STOCK_FLAG
 from ..report.report import NO_KERNELS
 from ..report.report import plan as make_report
 from ..simulate.check import check as run_check
@@ -24,7 +22,7 @@ _NO_LIMIT = 1 << 30
 
 
 def demo(_: Namespace) -> bool:
-    print(example.text())
+    print(demo_text())
     return True
 
 
@@ -62,19 +60,16 @@ def check(args: Namespace) -> bool:
     except tvm.error.InternalError as error:
         print(f"FAILED: with the merge, the kernel does not build: {str(error).splitlines()[0]}")
         return False
-    differing = [
-        parameter.name
-        for parameter, ours, right in zip(func.params, merged.outputs, apart.outputs, strict=True)
-        if np.asarray(ours).tobytes() != np.asarray(right).tobytes()
-    ]
+    pairs = zip(func.params, merged.outputs, apart.outputs, strict=True)
+    differing = [p.name for p, a, b in pairs if np.asarray(a).tobytes() != np.asarray(b).tobytes()]
     for finding in merged.findings:
         print(finding, end="\n\n")
     if merged.findings and apart.findings:
-        print("There are findings with a buffer each too: look to the kernel, or to its inputs.")
+        print("There are findings without the merge too: look to the kernel, or to its inputs.")
     is_well = not merged.findings and not differing
     count = f"{len(merged.findings)} finding{'s' * (len(merged.findings) != 1)}"
     outputs = f"{', '.join(differing)} not as" if differing else "the outputs are as"
-    print(f"{'ok' if is_well else 'FAILED'}: {count}; {outputs} with a buffer each")
+    print(f"{'ok' if is_well else 'FAILED'}: {count}; {outputs} in the unmerged build")
     return is_well
 
 

@@ -1,15 +1,15 @@
 """Seeded arguments for a function."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from tvm.ir import Var
 
 from ..errors import nearest
-from ..simulate.arguments import evaluated, free_variables, is_buffer
+from ..ir.tree import found, is_buffer
+from ..simulate.arguments import evaluated
 from ..simulate.values import element
 from .parser import DEFAULT_SIZE
 
@@ -21,7 +21,7 @@ VALUES = 8
 def seeded_arguments(func: Any, seed: int, given: Mapping[str, float]) -> list[Any]:
     extents = [extent for p in func.params if is_buffer(p) for extent in p.ty.shape]
     scalars = [p for p in func.params if not is_buffer(p)]
-    scalars += [var for extent in extents for var in free_variables(extent)]
+    scalars += [var for extent in extents for var in found(extent, Var)]
     names = [var.name for var in scalars]
     for name in given:
         if name not in names:
@@ -54,8 +54,4 @@ def _array(parameter: Any, sizes: dict[Any, int], rng: np.random.Generator) -> A
     if kind.bits < 8:
         return rng.integers(0, 256, -(-math.prod(shape) * kind.bits // 8), np.uint8)
     values = rng.integers(0, 2 if kind.dtype.kind == "b" else VALUES, shape, np.int8)
-    return (
-        values.astype(kind.dtype)
-        if kind.dtype.kind in "iub"
-        else (values / 4 - 1).astype(kind.dtype)
-    )
+    return (values if kind.dtype.kind in "iub" else values / 4 - 1).astype(kind.dtype)

@@ -1,6 +1,5 @@
 """Executes a file of TVMScript, and picks what it defines."""
 
-from __future__ import annotations
 import __future__
 
 import linecache
@@ -19,37 +18,36 @@ from ..errors import nearest
 
 MOST_BYTES = 16 << 20
 # TVM prints a script's imports as comments.
-_COMMENTED_IMPORT = re.compile(
-    r"^# (?=(from (tvm|typing)[\w.]* import |import tvm\b))", re.MULTILINE
-)
+_COMMENTED_IMPORT = re.compile(r"(?m)^# (?=(from (tvm|typing)[\w.]* import |import tvm\b))")
 
 
 def load(path: Path, name: str | None) -> Any:
+    """Return the function, module or schedule that a file defines."""
     source, is_printed = _COMMENTED_IMPORT.subn("", _read(path))
     # Printed annotations use symbolic sizes in ways that only TVM's parser can evaluate.
     namespace = _execute(path, source, __future__.annotations.compiler_flag if is_printed else 0)
-    wholes = {
-        k: v for k, v in namespace.items() if isinstance(v, tvm.IRModule | tvm.s_tir.Schedule)
-    }
-    functions = {k: v for k, v in namespace.items() if isinstance(v, tvm.tirx.PrimFunc)}
+    wholes = _of_type(tvm.IRModule | tvm.s_tir.Schedule, namespace)
+    functions = _of_type(tvm.tirx.PrimFunc, namespace)
     if not wholes and not functions:
         raise ValueError(f"{path} defines no PrimFunc, IRModule or Schedule")
     if name is not None:
         return _named(name, wholes, functions, path)
     # A schedule is made from a module, and a module from functions.
-    schedules = {k: v for k, v in wholes.items() if isinstance(v, tvm.s_tir.Schedule)}
+    schedules = _of_type(tvm.s_tir.Schedule, wholes)
     first, *others = candidates = schedules or wholes or {"": tvm.IRModule(functions)}
     if others:
         raise ValueError(f"{path} defines {', '.join(candidates)}: choose one with --name")
     return candidates[first]
 
 
+def _of_type(kind: Any, named: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in named.items() if isinstance(value, kind)}
+
+
 def _named(name: str, wholes: dict[str, Any], functions: dict[str, Any], path: Path) -> Any:
     modules = (getattr(whole, "mod", whole) for whole in wholes.values())
     inner = {var.name_hint: f for mod in modules for var, f in mod.functions.items()}
-    found = (
-        {k: f for k, f in inner.items() if isinstance(f, tvm.tirx.PrimFunc)} | functions | wholes
-    )
+    found = _of_type(tvm.tirx.PrimFunc, inner) | functions | wholes
     if name not in found:
         raise ValueError(f"{path} does not define {name!r}. Did you mean {nearest(name, found)!r}?")
     return found[name]

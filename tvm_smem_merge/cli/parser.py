@@ -1,9 +1,7 @@
 """The commands and their flags."""
 
-from __future__ import annotations
-
-import argparse
 import json
+from argparse import ArgumentParser, ArgumentTypeError
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,8 @@ PROGRAM = "tvm-smem-merge"
 DEFAULT_SIZE = 64
 
 
-def parser() -> argparse.ArgumentParser:
-    root = argparse.ArgumentParser(
+def parser() -> ArgumentParser:
+    root = ArgumentParser(
         prog=PROGRAM,
         description="Shows and checks how a TVM kernel's shared memory is packed into one pool. "
         "plan and check execute FILE as Python.",
@@ -24,59 +22,40 @@ def parser() -> argparse.ArgumentParser:
     commands = root.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="build a GEMM with and without the merge")
 
-    plan = commands.add_parser(
-        "plan", parents=[_kernel_flags()], help="show what lies where, and why"
-    )
+    common = [_kernel_flags()]
+    plan = commands.add_parser("plan", parents=common, help="show what lies where, and why")
     plan.add_argument("--json", action="store_true", help="print JSON instead of tables")
     plan.add_argument("--svg", type=Path, metavar="OUT", help="also write the map to OUT")
 
-    check = commands.add_parser(
-        "check",
-        parents=[_kernel_flags()],
-        help="run the kernels on the CPU, find races, and compare the outputs with a buffer each",
-    )
+    purpose = "run the kernels on the CPU, find races, and compare with the unmerged outputs"
+    check = commands.add_parser("check", parents=common, help=purpose)
     check.add_argument("--stock", action="store_true", help="judge TVM's own merge instead of ours")
-    check.add_argument(
-        "--lockstep", action="store_true", help="assume a warp's threads run together"
-    )
+    check.add_argument("--lockstep", action="store_true", help="assume a warp runs in lockstep")
     check.add_argument("--seed", type=int, default=0, help="for the random inputs (default: 0)")
-    _add_pairs(
-        check,
-        "--set",
-        "NAME=NUMBER",
-        f"a scalar parameter or a symbolic size (default: {DEFAULT_SIZE} for integers, else 1.0)",
-        _number,
-    )
+    size = f"a scalar parameter or a symbolic size (default: {DEFAULT_SIZE} for integers, else 1.0)"
+    _add_pairs(check, "--set", "NAME=NUMBER", size, _number)
     return root
 
 
-def _kernel_flags() -> argparse.ArgumentParser:
-    flags = argparse.ArgumentParser(add_help=False)
-    flags.add_argument(
-        "file",
-        type=Path,
-        metavar="FILE",
-        help="Python that holds TVMScript. It is executed, so give only files that you trust.",
-    )
+def _kernel_flags() -> ArgumentParser:
+    flags = ArgumentParser(add_help=False)
+    script = "Python that holds TVMScript. It is executed, so give only files that you trust."
+    flags.add_argument("file", type=Path, metavar="FILE", help=script)
     flags.add_argument("--target", required=True, help="such as sm_80, opencl, or a target as JSON")
     flags.add_argument("--name", help="which function, module or schedule in FILE to take")
     for option, choices in CHOICES.items():
         flags.add_argument(f"--{option}", choices=choices, help=f"default: {choices[0]}")
-    effects = "pad or swizzle buffers", "share strided copies out anew", "copy with cp.async"
+    effects = "pad or swizzle buffers", "remap strided copies", "copy with cp.async"
     for option, effect in zip(SWITCHES, effects, strict=True):
         flag = f"--{option.replace('_', '-')}"
         flags.add_argument(flag, action="store_true", default=None, help=effect)
     flags.add_argument("--limit-bytes", type=int, metavar="N", help="default: the device's limit")
     _add_pairs(flags, "--pools", "BUFFER=GROUP", "buffers of different groups never share", str)
-    _add_pairs(
-        flags, "--config", "KEY=JSON", "for TVM, such as tirx.use_async_copy=true", json.loads
-    )
+    _add_pairs(flags, "--config", "KEY=JSON", "for TVM, as in tirx.use_async_copy=true", json.loads)
     return flags
 
 
-def _add_pairs(
-    flags: argparse.ArgumentParser, flag: str, form: str, words: str, convert: Any
-) -> None:
+def _add_pairs(flags: ArgumentParser, flag: str, form: str, words: str, convert: Any) -> None:
     def pair(text: str) -> tuple[str, Any]:
         name, equals, value = text.rpartition("=")
         try:
@@ -84,11 +63,10 @@ def _add_pairs(
                 return name, convert(value)
         except ValueError:
             pass
-        raise argparse.ArgumentTypeError(f"expected {form}, not {text!r}")
+        raise ArgumentTypeError(f"expected {form}, not {text!r}")
 
-    flags.add_argument(
-        flag, type=pair, action="append", default=[], metavar=form, help=f"{words}; may be repeated"
-    )
+    words += "; may be repeated"
+    flags.add_argument(flag, type=pair, action="append", default=[], metavar=form, help=words)
 
 
 def _number(text: str) -> float:

@@ -3,32 +3,33 @@
 Positions stand in for identity, as TVM may use one statement object in several places.
 """
 
-from __future__ import annotations
-
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
-from typing import Any
+from typing import Any, TypeGuard, TypeVar
 
 import tvm_ffi
-from tvm import ir, s_tir, tirx
+from tvm import DataType, ir, s_tir, tirx
+from tvm.ir import Expr, Var
+from tvm.tirx import Buffer, Stmt
 
-Stmt = Any
-Expr = Any
-Var = Any
+Node = TypeVar("Node")
 Path = tuple[int, ...]
+"""The position of each statement among its parent's children, from the root down."""
 Edit = Callable[[Stmt], Sequence[Stmt]]
 """Gives the statements that take one's place."""
+Move = Callable[[Expr], ir.TensorLoad]
+"""Gives the element that takes the place of the one at an index."""
 
+ZERO: Expr = tirx.const(0, "int32")
 SHARED_SCOPES = ("shared", "shared.dyn")
 UNLOWERED = (s_tir.SBlockRealize, s_tir.SBlock, tirx.TilePrimitiveCall)
-
 
 _array_size = tvm_ffi.get_global_func("ffi.ArraySize")
 _array_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
 
 
-def listed(array: Any) -> list[Any]:
+def listed(array: Sequence[Node]) -> list[Node]:
     """Return ``list(array)``, at a third of the cost."""
     return [_array_item(array, i) for i in range(_array_size(array))]
 
@@ -38,7 +39,7 @@ def key(var: Var) -> int:
     return var.__chandle__()
 
 
-def declared(name: str, count: Any, dtype: Any, scope: str, alignment: int = -1) -> Var:
+def declared(name: str, count: Any, dtype: Any, scope: str, alignment: int = -1) -> Buffer:
     """Return a flat buffer."""
     return tirx.decl_buffer(count, dtype, name, scope=scope, data_alignment=alignment, layout=None)
 
@@ -47,7 +48,7 @@ def is_constant(expr: Expr, value: int) -> bool:
     return isinstance(expr, tirx.IntImm) and expr.value == value
 
 
-def zero(dtype: Any) -> Expr:
+def zero(dtype: DataType) -> Expr:
     scalar = tirx.const(0, str(dtype.with_lanes(1)))
     return tirx.Broadcast(scalar, dtype.lanes) if dtype.lanes > 1 else scalar
 
@@ -57,15 +58,32 @@ def identifier(name: str, suffix: str) -> str:
     return re.sub(r"^(?=\d)", "v", re.sub(r"\W", "_", name, flags=re.ASCII)) + suffix
 
 
-def substituted(node: Any, values: Mapping[Var, Expr]) -> Any:
+def substituted(node: Node, values: Mapping[Any, Expr]) -> Node:
+    """Return ``node`` with values in place of variables, or buffers in place of buffers."""
     return tvm_ffi.structural_map(node, (ir.Var, lambda var: values.get(var, var)))
 
 
-def found(node: Any, kind: Any) -> list[Any]:
-    """Return the parts of ``node`` that are of a type, or of a tuple of types."""
-    parts: list[Any] = []
+def found(node: Any, kind: type[Node]) -> list[Node]:
+    """Return the parts of ``node`` that are of a type, inner ones first."""
+    parts: list[Node] = []
     tvm_ffi.structural_walk(node, (kind, parts.append))
     return parts
+
+
+def reindexed(node: Node, moves: Mapping[Buffer, Move]) -> Node:
+    """Return ``node`` with each load, store and address of the given buffers moved elsewhere."""
+
+    def load(old: ir.TensorLoad) -> Expr:
+        move = moves.get(old.source)
+        return old if move is None else move(old.indices[0])
+
+    def store(old: tirx.BufferStore) -> Stmt:
+        if (move := moves.get(old.buffer)) is None:
+            return old
+        element = move(old.indices[0])
+        return tirx.BufferStore(element.source, old.value, element.indices, old.span)
+
+    return tvm_ffi.structural_map(node, [(ir.TensorLoad, load), (tirx.BufferStore, store)])
 
 
 def with_visitor(root: Stmt, borrower: Any, callbacks: list[Any], walk: Callable[[], None]) -> None:
@@ -85,11 +103,26 @@ def with_visitor(root: Stmt, borrower: Any, callbacks: list[Any], walk: Callable
 
 
 def barrier() -> Stmt:
+    """Return a barrier of the whole block."""
     return tirx.Evaluate(tirx.op.tvm_storage_sync("shared"))
 
 
-def is_shared(buffer: Var) -> bool:
+def is_buffer(expr: Expr) -> TypeGuard[Buffer]:
+    return type(expr) is Var and isinstance(expr.ty, tirx.BufferType)
+
+
+def is_shared(buffer: Buffer) -> bool:
     return buffer.ty.storage_scope in SHARED_SCOPES
+
+
+def is_global(var: Var) -> bool:
+    return is_buffer(var) and var.ty.storage_scope == "global"
+
+
+def thread_axis(attr: tirx.AttrStmt) -> tuple[str, Var]:
+    """Return the tag, such as "threadIdx.x", and the variable of a ``thread_extent``."""
+    node = attr.node
+    return (node.thread_tag, node.var) if isinstance(node, tirx.IterVar) else (node.name, node)
 
 
 def require_lowered(stmt: Stmt) -> None:
@@ -101,6 +134,7 @@ def require_lowered(stmt: Stmt) -> None:
 
 
 def children(stmt: Stmt) -> Sequence[Stmt]:
+    """Return the statements directly inside one. Paths count them."""
     if isinstance(stmt, tirx.SeqStmt):
         return listed(stmt.seq)
     if isinstance(stmt, tirx.For | tirx.While | tirx.AttrStmt):
@@ -119,6 +153,7 @@ def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
         return tirx.While(stmt.condition, new[0], stmt.span)
     if isinstance(stmt, tirx.IfThenElse):
         return tirx.IfThenElse(stmt.condition, new[0], new[1] if new[1:] else None, stmt.span)
+    assert isinstance(stmt, tirx.For)
     header = stmt.loop_var, stmt.min, stmt.extent, stmt.kind
     return tirx.For(*header, new[0], stmt.thread_binding, stmt.annotations, stmt.step, stmt.span)
 
@@ -134,18 +169,15 @@ def is_within(path: Path, outer: Path) -> bool:
 
 
 def sequence(statements: Sequence[Stmt]) -> Stmt:
+    """Return the statements as one, with nested sequences flattened."""
     if len(statements) == 1:
         return statements[0]
-    flat = [
-        each for stmt in statements
-        for each in (listed(stmt.seq) if type(stmt) is tirx.SeqStmt else [stmt])
-    ]  # fmt: skip
+    flat = [*chain(*(listed(s.seq) if type(s) is tirx.SeqStmt else [s] for s in statements))]
     return tirx.SeqStmt(flat) if flat else tirx.Evaluate(0)
 
 
-def map_kernels(func: Any, change: Callable[[Stmt], Stmt]) -> Any:
+def map_kernels(func: tirx.PrimFunc, change: Callable[[Stmt], Stmt]) -> tirx.PrimFunc:
     """Change each outermost thread binding, in order. TVM makes a kernel of each."""
-
     if (body := _map_kernels(func.body, change)).same_as(func.body):
         return func
     # with_body would walk the whole function to work its type out again.
@@ -161,6 +193,11 @@ def _map_kernels(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     old = children(stmt)
     new = [_map_kernels(child, change) for child in old]
     return stmt if all(map(tvm_ffi.Object.same_as, old, new)) else with_children(stmt, new)
+
+
+def replacing(path: Path, *new: Stmt) -> tuple[Path, Edit]:
+    """Return the edit that replaces a statement, or with nothing, removes it."""
+    return path, lambda _: new
 
 
 def edited(root: Stmt, edits: Iterable[tuple[Path, Edit]]) -> Stmt:

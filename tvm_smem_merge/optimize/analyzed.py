@@ -1,46 +1,70 @@
-"""One version of a kernel, and the model's figures for it, each worked out at most once."""
+"""One version of a kernel with its analyses, each worked out on demand and at most once."""
 
 from __future__ import annotations
 
-from functools import cache
+from functools import cache, cached_property
+from typing import Any
+
+from tvm.tirx import Buffer, Stmt
 
 from ..analysis.outline import Outline
 from ..analysis.proofs import IndexProver
-from ..analysis.survey import Aliases, is_global, survey
-from ..analysis.walk import scan
-from ..ir.sizes import is_symbolic, size_in_bytes
-from ..ir.tree import Stmt, Var
-from . import banks, traffic
+from ..analysis.table import AccessTable, Aliases
+from ..analysis.walk import outline_and_table_of
+from ..devices import MemoryModel
+from ..ir.sizes import size_in_bytes
+from ..ir.tree import is_global
+from . import layouts, traffic
 from .sampling import Sampler
-from .traffic import Count, Phases
+from .traffic import Count
 
 
 class AnalyzedKernel:
-    """The kernel's block must be of constant size. ``positions`` numbers its shared buffers."""
+    """The kernel's block must be of constant size. ``versions`` keeps what changes made of it."""
 
-    def __init__(self, stmt: Stmt, outline: Outline, aliases: Aliases) -> None:
-        self.stmt, self.aliases = stmt, aliases
-        self.survey = survey(stmt, outline, aliases)
-        self.facts, self.sampler = IndexProver(self.survey), Sampler(self.survey)
-        self.positions = {each.buffer: i for i, each in enumerate(outline.allocations)}
-        self.phases, self.choice = cache(self._phases), cache(self._choice)
+    def __init__(self, stmt: Stmt, aliases: Aliases, memory: MemoryModel) -> None:
+        self.stmt, self.aliases, self.memory = stmt, aliases, memory
+        self.versions: dict[Any, tuple[AnalyzedKernel, Any]] = {}
+        self.phases = cache(lambda buffer: traffic.phases(self.table.of(buffer), self.sampler))
+        self.best_layout = cache(self._best_layout)
 
     def of(self, stmt: Stmt) -> AnalyzedKernel:
-        """Return the study of another version."""
-        return self if stmt.same_as(self.stmt) else AnalyzedKernel(stmt, scan(stmt), self.aliases)
+        """Return another version of the kernel."""
+        return self if stmt.same_as(self.stmt) else AnalyzedKernel(stmt, self.aliases, self.memory)
 
-    def size(self, buffer: Var) -> int:
-        return 0 if is_symbolic(buffer) else size_in_bytes(buffer, self.stmt)
+    @cached_property
+    def prover(self) -> IndexProver:
+        return IndexProver(*outline_and_table_of(self.stmt, self.aliases))
 
-    def count(self, buffer: Var) -> Count:
+    @property
+    def outline(self) -> Outline:
+        return self.prover.outline
+
+    @property
+    def table(self) -> AccessTable:
+        return self.prover.table
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self.outline, self.memory)
+
+    @cached_property
+    def positions(self) -> dict[Buffer, int]:
+        """The shared buffers, in order."""
+        return {each.buffer: i for i, each in enumerate(self.outline.allocations)}
+
+    def size(self, buffer: Buffer) -> int:
+        """Return a buffer's bytes, or 0 if they are symbolic."""
+        return size if isinstance(size := size_in_bytes(buffer, self.stmt), int) else 0
+
+    def count(self, buffer: Buffer) -> Count:
+        """Return a global buffer's sectors, or a shared one's wavefronts."""
         if is_global(buffer):
-            return traffic.requests(self.survey.of(buffer), self.sampler)
+            return traffic.requests(self.table.of(buffer), self.sampler)
         return self.phases(buffer).wavefronts()
 
-    def _phases(self, buffer: Var) -> Phases:
-        return traffic.phases(self.survey.of(buffer), self.sampler)
-
-    def _choice(self, buffer: Var, may_grow: bool) -> banks.Choice:
-        if not (accesses := self.survey.of(buffer)):
-            return banks.Choice(None, Count(), self.survey.obstacles.get(buffer, "it is not used"))
-        return banks.choose(accesses, self.phases(buffer), self.size(buffer), self.facts, may_grow)
+    def _best_layout(self, buffer: Buffer, may_grow: bool) -> layouts.Choice:
+        if not (accesses := self.table.of(buffer)):
+            return layouts.Choice(None, Count(), self.table.obstacles.get(buffer, "it is not used"))
+        phases, size = self.phases(buffer), self.size(buffer)
+        return layouts.choose(accesses, phases, size, self.prover, may_grow)

@@ -1,17 +1,17 @@
 """Proves that a store copies one contiguous, aligned chunk from global to shared memory."""
 
-from __future__ import annotations
-
 from collections.abc import Collection
 from typing import NamedTuple
 
 from tvm import ir, tirx
+from tvm.ir import Expr
+from tvm.tirx import Stmt
 
-from ..analysis.accesses import whole_bytes
 from ..analysis.proofs import IndexProver
-from ..analysis.survey import Transfer, is_global
+from ..analysis.table import Transfer
 from ..ir import effects, tree
-from ..ir.tree import Expr, Path, Stmt
+from ..ir.dtypes import whole_bytes
+from ..ir.tree import Path, is_global
 
 
 class Chunk(NamedTuple):
@@ -22,8 +22,8 @@ class Chunk(NamedTuple):
     """
 
     path: Path
-    target: Expr
-    source: Expr
+    target: ir.TensorLoad
+    source: ir.TensorLoad
     size: int
     parts: int
     wanted: Expr | None = None
@@ -32,14 +32,14 @@ class Chunk(NamedTuple):
     """Whether a step needs more alignment than the loads that it replaces."""
 
 
-def chunk_of(transfer: Transfer, facts: IndexProver, sizes: Collection[int]) -> Chunk | str:
+def chunk_of(transfer: Transfer, prover: IndexProver, sizes: Collection[int]) -> Chunk | str:
     """Return the chunk, in steps of one of ``sizes``, or why there is none."""
     store, own = transfer.store, transfer.accesses[0]
     wanted, load, filler = _arms(store.value)
     if not isinstance(load, ir.TensorLoad) or not is_global(load.source):
         return "it converts or computes its values"
-    root = facts.survey.root(load.source)
-    if root in facts.survey.changing:
+    root = prover.table.root(load.source)
+    if root in prover.table.changing:
         return "the kernel may write its source"
     index, unit = load.indices[0], whole_bytes(load.source.ty.dtype.dtype)
     if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1):
@@ -47,24 +47,24 @@ def chunk_of(transfer: Transfer, facts: IndexProver, sizes: Collection[int]) -> 
     if index.ty.dtype.lanes > 1 or own.rows > 1 or not unit:
         return "its elements are not contiguous"
     path, width, indices = own.path, own.width, [own.index, index]
-    fallback = tirx.BufferStore(store.buffer, filler, store.indices) if filler is not None else None
-    if width < min(sizes) and (loop := _contiguous_loop(transfer, index, wanted, facts)):
-        path, width = loop[0], width * loop[1].extent.value
+    fallback: Stmt | None
+    fallback = None if filler is None else tirx.BufferStore(store.buffer, filler, store.indices)
+    if width < min(sizes) and (loop := _contiguous_loop(transfer, index, wanted, prover)):
+        path, width = loop[0], width * (prover.constant(loop[1].extent) or 0)
         first = {loop[1].loop_var: loop[1].min}
-        indices = [tree.substituted(facts.inlined(index), first) for index in indices]
-        wanted = wanted if wanted is None else facts.inlined(wanted)
-        fallback = fallback and tree.with_children(loop[1], [facts.inlined(fallback)])
-    alignments = facts.alignment(indices[0]) * own.unit, facts.alignment(indices[1]) * unit
+        indices = [tree.substituted(prover.inlined(index), first) for index in indices]
+        wanted = wanted if wanted is None else prover.inlined(wanted)
+        fallback = fallback and tree.with_children(loop[1], [prover.inlined(fallback)])
+    alignments = prover.alignment(indices[0]) * own.unit, prover.alignment(indices[1]) * unit
     fits = min(width & -width, *alignments)
     if not (size := max((each for each in sizes if each <= fits), default=0)):
         return f"aligned chunks of {' or '.join(map(str, sizes))} bytes cannot be proved"
-    target, source = (
-        tirx.BufferLoad(b, [i]) for b, i in zip((store.buffer, load.source), indices, strict=True)
-    )
+    target = tirx.BufferLoad(store.buffer, indices[:1])
+    source = tirx.BufferLoad(load.source, indices[1:])
     # A zero fill works out its source's address even where that is not wanted.
     fills = filler is not None and _is_zero(filler) and not tree.found(indices[1], ir.TensorLoad)
     # TVM loads a vector whole only if its index is a multiple of its lanes.
-    is_whole = facts.alignment(index) % (own.width // unit) == 0
+    is_whole = prover.alignment(index) % (own.width // unit) == 0
     is_wider = size > (own.width if is_whole else unit)
     fallback = None if fills else fallback
     return Chunk(path, target, source, width, width // size, wanted, fallback, is_wider)
@@ -80,9 +80,8 @@ def _arms(value: Expr) -> tuple[Expr | None, Expr, Expr | None]:
         return None, value, None
     if condition.ty.dtype != "bool" or not effects.is_pure(value):
         return None, value, None
-    return (
-        (condition, yes, no) if isinstance(yes, ir.TensorLoad) else (tirx.Not(condition), no, yes)
-    )
+    is_first = isinstance(yes, ir.TensorLoad)
+    return (condition, yes, no) if is_first else (tirx.Not(condition), no, yes)
 
 
 def _is_zero(value: Expr) -> bool:
@@ -91,21 +90,21 @@ def _is_zero(value: Expr) -> bool:
 
 
 def _contiguous_loop(
-    transfer: Transfer, source: Expr, wanted: Expr | None, facts: IndexProver
-) -> tuple[Path, Stmt] | None:
-    """Return the loop around the store, if its trips copy one element after another."""
+    transfer: Transfer, source: Expr, wanted: Expr | None, prover: IndexProver
+) -> tuple[Path, tirx.For] | None:
+    """Return the loop around the store, if its iterations copy one element after another."""
     own = transfer.accesses[0]
     path, loop = own.scope.loops[-1] if own.scope.loops else ((), None)
-    if not isinstance(loop, tirx.For) or not facts.axes(own, path) or own.width != own.unit:
+    if not isinstance(loop, tirx.For) or not prover.axes(own, path) or own.width != own.unit:
         return None
     *binds, _ = tree.children(loop.body) if isinstance(loop.body, tirx.SeqStmt) else [loop.body]
     if len(own.path) != len(path) + 1 + bool(binds) or (binds and own.path[-1] != len(binds)):
         return None
-    if not all(isinstance(b, tirx.Bind) and facts.is_invariant(b.value) for b in binds):
+    if not all(isinstance(b, tirx.Bind) and prover.is_invariant(b.value) for b in binds):
         return None
     step, first = loop.loop_var, {loop.loop_var: loop.min}
-    for index in map(facts.inlined, (own.index, source)):
-        if facts.constant(index - tree.substituted(index, first) - step) != 0:
+    for index in map(prover.inlined, (own.index, source)):
+        if prover.constant(index - tree.substituted(index, first) - step) != 0:
             return None
-    varies = wanted is not None and loop.loop_var in set(tree.found(facts.inlined(wanted), ir.Var))
+    varies = wanted is not None and loop.loop_var in set(tree.found(prover.inlined(wanted), ir.Var))
     return None if varies or not effects.is_pure(loop) else (path, loop)

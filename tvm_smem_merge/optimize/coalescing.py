@@ -1,31 +1,38 @@
-"""Shares out a strided copy so that neighbouring threads take neighbouring global addresses."""
+"""``coalesce_copies``: remaps a strided copy, so that neighbouring threads take neighbouring bytes.
 
-from __future__ import annotations
+    for i in range(8):                        for i in range(8):
+        a[tx * 8 + i] = A[tx * 8 + i]             a[i * 64 + tx] = A[i * 64 + tx]
+
+Other threads now write the elements, so barriers go where threads now depend on each other.
+"""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+from tvm.tirx import Stmt
 
-from ..analysis.outline import Block, IfStatement, LoopStatement, Statement
+from ..analysis.outline import Access, Block, IfStatement, LoopStatement, Statement
 from ..analysis.proofs import Axis, IndexProver
-from ..analysis.survey import Access, Transfer, is_global
+from ..analysis.table import Transfer
 from ..analysis.uniformity import Uniformity
 from ..errors import warn
 from ..ir import tree
-from ..ir.tree import Edit, Path, Var
+from ..ir.tree import Edit, is_global
 from ..planner import model
-from . import nests, traffic
+from . import direct, nests, traffic
 from .analyzed import AnalyzedKernel
 from .nests import Digit, Nest
+from .protocol import Cost, Optimization, Proposal, Request, sites_for
 from .sampling import guessed_on_grid
 
 # A gather's addresses are guessed, so a small gain may be chance.
 WORTHWHILE = 0.8
 # Each copy is compared with its neighbours, quickly, but in time that grows with their number.
 MOST_COPIES = 512
+_DONE = "remapped, so that neighbouring threads take neighbouring addresses"
 
 
 class Strided(NamedTuple):
@@ -35,109 +42,146 @@ class Strided(NamedTuple):
     far: Access
 
 
-class Remap(NamedTuple):
-    """What becomes of one strided copy. With no ``edits``, ``reason`` says why."""
+@dataclass(frozen=True, eq=False)
+class Remap:
+    """``copy`` replaces the store ``own``, and follows the rest of ``block``'s ``item``."""
 
-    buffers: frozenset[Var]
-    reason: str
-    path: Path = ()
-    edits: tuple[tuple[Path, Edit], ...] = ()
-
-
-@dataclass(frozen=True)
-class _Place:
-    """An item that the whole block runs, and the place of the branch or loop that it is in."""
-
+    own: Access
     block: Block
-    position: int
-    outer: _Place | None
-
-    @property
-    def item(self) -> Statement:
-        return self.block.items[self.position]
+    item: Statement
+    copy: Stmt
 
 
-def strided(study: AnalyzedKernel) -> list[Strided]:
+def _proposals(old: AnalyzedKernel, request: Request) -> list[Proposal[Remap]]:
+    """A remapping is withdrawn if it makes bank conflicts that no layout cures."""
+
+    def conflicts(kernel: AnalyzedKernel, position: int, laid_out: bool = False) -> float:
+        buffer = kernel.outline.allocations[position].buffer
+        if not laid_out:
+            return kernel.count(buffer).excess
+        return kernel.best_layout(buffer, position not in request.fixed).wavefronts.excess
+
+    def is_harmed(position: int) -> bool:
+        left = conflicts(new, position, laid_out=True)
+        return bool(left) and left > conflicts(old, position, request.options.avoid_bank_conflicts)
+
+    proposals = _remaps(old, request) if request.options.coalesce_copies else []
+    while True:
+        new = COALESCE_COPIES.applied(old, [each.change for each in proposals if each.change])
+        remapped = {position for each in proposals if each.change for position in each.buffers}
+        if not (harmed := set(filter(is_harmed, remapped))):
+            worse = frozenset(i for i in remapped if conflicts(new, i) > conflicts(old, i))
+            return [replace(each, needs_layout=worse) for each in proposals]
+        reason = "it would make bank conflicts that no layout cures"
+        proposals = [
+            Proposal(each.buffers, reason) if each.change and harmed & {*each.buffers} else each
+            for each in proposals
+        ]
+
+
+def _apply(kernel: AnalyzedKernel, remaps: Sequence[Remap]) -> Stmt:
+    sites = sites_for(_Dependences(kernel.prover, remaps).ordering())
+
+    def moved_out(remap: Remap) -> Edit:
+        before, after = ([tree.barrier()] * ((remap, end) in sites) for end in (False, True))
+        return lambda rest: [*[rest] * bool(nests.count_stores(rest)), *before, remap.copy, *after]
+
+    edits = [tree.replacing(remap.own.path) for remap in remaps]
+    return tree.edited(kernel.stmt, edits + [(each.item.path, moved_out(each)) for each in remaps])
+
+
+COALESCE_COPIES = Optimization("coalesce_copies", _proposals, _apply)
+
+
+def _strided(kernel: AnalyzedKernel) -> list[Strided]:
     found = []
-    for transfer in study.survey.transfers:
+    for transfer in kernel.table.transfers:
         sides = [access for access in transfer.accesses if is_global(access.buffer)]
-        excesses = [traffic.requests([side], study.sampler).excess for side in sides]
+        excesses = [traffic.requests([side], kernel.sampler).excess for side in sides]
         if any(excesses):
             found.append(Strided(transfer, sides[excesses.index(max(excesses))]))
     return found
 
 
-def remaps(study: AnalyzedKernel, copies: Sequence[Strided]) -> list[Remap]:
+def _remaps(kernel: AnalyzedKernel, request: Request) -> list[Proposal[Remap]]:
+    copies = _strided(kernel)
+    if copies and request.options.direct_copies:
+        widened = direct.widened_stores(kernel, request)  # such a loop is strided no more
+        copies = [each for each in copies if each.transfer.accesses[0].path not in widened]
     if len(copies) > MOST_COPIES:
         warn(f"a kernel has more than {MOST_COPIES} strided copies, so none is coalesced")
         return []
-    uniformity = Uniformity(study.facts.formulas)
-    places = list(_places(study.survey.outline.body, None, uniformity)) if copies else []
-    return [_remap(study, copy, places) for copy in copies]
+    uniformity = Uniformity(kernel.prover.indices)
+    places = list(_run_by_all(kernel.outline.body, uniformity)) if copies else []
+    return [_remap(kernel, copy, places) for copy in copies]
 
 
-def _remap(study: AnalyzedKernel, copy: Strided, places: Sequence[_Place]) -> Remap:
+def _remap(
+    kernel: AnalyzedKernel, copy: Strided, places: Sequence[tuple[Block, Statement]]
+) -> Proposal[Remap]:
     """Take the outermost statement that holds only copies, and move this one out of it."""
     own, *_ = accesses = copy.transfer.accesses
-    buffers = frozenset(access.buffer for access in accesses if not is_global(access.buffer))
-    paths, reasons = [transfer.accesses[0].path for transfer in study.survey.transfers], []
-    for place in (each for each in places if tree.is_within(own.path, each.item.path)):
-        path = place.item.path
-        stores = [tree.at(study.stmt, each) for each in paths if tree.is_within(each, path)]
-        if nests.holds_only(stmt := tree.at(study.stmt, path), stores):
-            nest = nests.nest_of(stmt, path, *copy, study.facts)
-            edit = nest if isinstance(nest, str) else _edit(nest, place, copy.transfer, study.facts)
-            if not isinstance(edit, str):
-                return Remap(buffers, "", path, ((own.path, lambda _: []), (path, edit)))
-            reasons.append(edit)
-    return Remap(buffers, next(iter(reasons), "the whole block does not run it, or not by itself"))
+    buffers = sorted({kernel.positions[a.buffer] for a in accesses if not is_global(a.buffer)})
+    paths, reasons = [transfer.accesses[0].path for transfer in kernel.table.transfers], []
+    for block, item in (each for each in places if tree.is_within(own.path, each[1].path)):
+        stores = [tree.at(kernel.stmt, each) for each in paths if tree.is_within(each, item.path)]
+        if not nests.holds_only(stmt := tree.at(kernel.stmt, item.path), stores):
+            continue
+        if isinstance(nest := nests.nest_of(stmt, item.path, *copy, kernel.prover), str):
+            reasons.append(nest)
+        elif obstacle := _obstacle(own, block, item, kernel.prover):
+            reasons.append(obstacle)
+        elif numbering := _best_numbering(nest, kernel):
+            change = Remap(own, block, item, nests.remapped(nest, *numbering, kernel.prover))
+            cost = Cost(sectors=-traffic.requests([copy.far], kernel.sampler).excess)
+            return Proposal(buffers, _DONE, change, cost)
+        else:
+            reasons.append("no order of its elements takes much fewer sectors")
+    return Proposal(buffers, next(iter(reasons), "the whole block does not run it by itself"))
 
 
-def _places(block: Block, outer: _Place | None, uniformity: Uniformity) -> Iterator[_Place]:
+def _run_by_all(block: Block, uniformity: Uniformity) -> Iterator[tuple[Block, Statement]]:
     if uniformity.divergent_exits(block) or any(item.partial_sync for item in block.items):
         return
-    for position, item in enumerate(block.items):
-        yield (place := _Place(block, position, outer))
+    for item in block.items:
+        yield block, item
         if isinstance(item, IfStatement | LoopStatement) and uniformity.is_uniform(item):
             for inner in item.blocks:
-                yield from _places(inner, place, uniformity)
+                yield from _run_by_all(inner, uniformity)
 
 
-def _edit(nest: Nest, place: _Place, transfer: Transfer, facts: IndexProver) -> Edit | str:
-    own, survey, item = transfer.accesses[0], facts.survey, place.item
-    if own.buffer in survey.opaque or not facts.are_disjoint([(own, item.path)]):
+def _obstacle(own: Access, block: Block, item: Statement, prover: IndexProver) -> str:
+    table, outline, used = prover.table, prover.outline, item.reads | item.writes
+    is_opaque = is_global(own.buffer) and own.buffer in table.obstacles
+    if is_opaque or not prover.are_disjoint([(own, item.path)]):
         return "it cannot be proved to write each element only once"
-    if item.reads & item.writes or survey.within(own.buffer, item.path)[1:]:
+    if item.reads & item.writes or table.within(own.buffer, item.path)[1:]:
         return "its loop uses the same buffer again"
-    used = item.reads | item.writes
-    if any(survey.outline.allocations[i].pinned for i in used):
+    if any(outline.allocations[i].pinned for i in used):
         return "a pointer into its buffer escapes"
-    if any(used & each.copies for each in survey.outline.body.items):
+    if any(used & each.copies for each in outline.body.items):
         return "asynchronous copies fill its buffer"
-    if is_global(own.buffer) and not facts.is_only_written(place.block, own.buffer):
+    if is_global(own.buffer) and not prover.is_only_written(block, own.buffer):
         return "the kernel may use the same global elements elsewhere"
-    if not (numbering := _best_numbering(nest, facts)):
-        return "no order of its elements takes much fewer sectors"
-    copy, clashes = nests.shared_out(nest, *numbering, facts), _clash_test(own, place, facts)
-    before, after = ([tree.barrier()] * _is_exposed(place, step, clashes) for step in (-1, 1))
-    return lambda rest: [*[rest] * bool(nests.count_stores(rest)), *before, copy, *after]
+    return ""
 
 
-def _best_numbering(nest: Nest, facts: IndexProver) -> tuple[list[Axis], list[Digit]] | None:
+def _best_numbering(nest: Nest, kernel: AnalyzedKernel) -> tuple[list[Axis], list[Digit]] | None:
     """A fused loop may have been split with the threads last or first, so both are tried."""
+    prover, memory = kernel.prover, kernel.memory
     threads = math.prod(axis.extent for axis in nest.threads)
 
     def addresses(order: list[Axis]) -> Any:
-        guards = (facts.on_grid(guard, order) for guard in nest.guards)
-        values = guessed_on_grid(nest.address, order, facts.definitions).astype(np.int64)
-        values = values - values.min() // traffic.ROW * traffic.ROW
+        guards = (prover.on_grid(guard, order) for guard in nest.guards)
+        values = guessed_on_grid(nest.address, order, prover.definitions).astype(np.int64)
+        values = values - values.min() // memory.row * memory.row
         for holds in (each for each in guards if each is not None):
             values = np.where(holds, values, traffic.IDLE)
         return values.ravel()
 
     def cost(by_turn: Any) -> float:
         by_turn = np.pad(by_turn, (0, -len(by_turn) % threads), constant_values=traffic.IDLE)
-        return traffic.sectors(by_turn.reshape(-1, threads), nest.width).actual
+        return traffic.sectors(by_turn.reshape(-1, threads), nest.width, memory).actual
 
     best, fewest = None, WORTHWHILE * cost(addresses([*nest.loops, *nest.threads]))
     orders = (nest.loops[:i] + nest.threads + nest.loops[i:] for i in range(len(nest.loops) + 1))
@@ -163,49 +207,61 @@ def _digits(addresses: Any) -> list[Digit]:
     return [digit for _, digit in sorted(found)] or [Digit(1, 1)]
 
 
-_ClashTest = Callable[[Statement, bool], bool]
-"""Given whether it runs on the same trip, must an item be ordered with the copy?"""
+class _Dependences:
+    """Each copy has three tokens: its own; one for what must be ordered with it; and one that it
+    writes, and that is read by what must be ordered with it only across iterations."""
 
+    def __init__(self, prover: IndexProver, remaps: Sequence[Remap]) -> None:
+        self.prover, self.tokens = prover, {each: 3 * i for i, each in enumerate(remaps)}
+        self.moved_out: dict[Statement, list[Remap]] = {}
+        for remap in remaps:
+            self.moved_out.setdefault(remap.item, []).append(remap)
+        self.around = {each.item.path[:i] for each in remaps for i in range(len(each.item.path))}
 
-def _clash_test(own: Access, place: _Place, facts: IndexProver) -> _ClashTest:
-    copy = place.item
+    def ordering(self) -> model.Ordering:
+        pairs = {(t + i, t + 1 - i) for t in self.tokens.values() for i in (0, 1)}
+        body = self._body(self.prover.outline.body)
+        return model.Ordering(body, 3 * len(self.tokens), frozenset(pairs))
 
-    def clashes(item: Statement, same_trip: bool) -> bool:
+    def _body(self, block: Block) -> model.Body:
+        nodes: list[model.Node] = []
+        for item in block.items:
+            if item.event:
+                nodes.append(item.event)
+            elif item.path in self.around and item not in self.moved_out:
+                header = model.Use(frozenset(t + 1 for t in self.tokens.values() if item.effects))
+                first, *rest = map(self._body, item.blocks)
+                is_loop = isinstance(item, LoopStatement)
+                branch = model.Branch(first, rest[0] if rest else ())
+                nodes += (
+                    [model.Loop(first, header, unguarded=True)] if is_loop else [header, branch]
+                )
+            else:
+                nodes += self._leaf(item)
+        return tuple(nodes)
+
+    def _leaf(self, item: Statement) -> Iterator[model.Node]:
+        clashes = (self._token_for(item, remap) for remap in self.tokens if remap.item is not item)
+        tokens = frozenset(token for token in clashes if token is not None)
+        yield model.Use(tokens)
+        for remap in self.moved_out.get(item, ()):
+            own = self.tokens[remap]
+            yield model.BarrierSite((remap, False))
+            yield model.Use(tokens | {own}, writes=frozenset([own + 2]))
+            yield model.BarrierSite((remap, True))
+        yield from (model.Exit(jump, everyone=False) for jump in sorted(item.jumps))
+
+    def _token_for(self, item: Statement, remap: Remap) -> int | None:
+        prover, own, copy, token = self.prover, remap.own, remap.item, self.tokens[remap]
         if item.writes & copy.reads or item.reads & copy.writes:
-            return True
-        if own.buffer in facts.survey.obstacles:  # then not every write is listed
-            return bool(item.writes & copy.writes)
-        is_beside = same_trip and item in place.block.positions and item.is_one_access
-        if is_beside and facts.writes_are_disjoint(place.block, own.buffer):
-            return False
-        theirs = [(a, item.path) for a in facts.survey.within(own.buffer, item.path)]
-        return bool(theirs) and not (is_beside and facts.are_disjoint([(own, copy.path), *theirs]))
-
-    return clashes
-
-
-def _is_exposed(place: _Place | None, step: int, clashes: _ClashTest) -> bool:
-    """Return whether a path from the copy, forward or back, may meet a clash before a barrier."""
-
-    def meets(items: Sequence[Statement], same_trip: bool) -> bool | None:
-        for item in items:
-            if isinstance(item.event, model.Barrier):
-                return False
-            if item.jumps or clashes(item, same_trip):
-                return True
-        return None
-
-    while place:
-        items, owner = place.block.items, place.outer and place.outer.item
-        beyond = items[place.position + 1 :] if step > 0 else items[: place.position][::-1]
-        if (verdict := meets(beyond, same_trip=True)) is not None:
-            return verdict
-        if owner and owner.touches:
-            return True
-        # Round a loop, the path comes to the copy itself at the latest.
-        if isinstance(owner, LoopStatement) and (
-            place.block.has_jumps or meets(items[::step], False)
-        ):
-            return True
-        place = place.outer
-    return False
+            return token + 1
+        if own.buffer in prover.table.obstacles:  # then not every write is listed
+            return token + 1 if item.writes & copy.writes else None
+        if not (theirs := [(a, item.path) for a in prover.table.within(own.buffer, item.path)]):
+            return None
+        is_apart = item in remap.block.positions and item.is_one_access
+        is_apart = is_apart and (
+            prover.writes_are_disjoint(remap.block, own.buffer)
+            or prover.are_disjoint([(own, copy.path), *theirs])
+        )
+        return token + (2 if is_apart else 1)

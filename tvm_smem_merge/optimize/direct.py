@@ -1,125 +1,138 @@
-"""Turns copies from global to shared memory into ones that bypass registers.
+"""``direct_copies``: copies from global to shared memory bypass registers.
+
+    a[ramp(tx * 4, 1, 4)] = A[ramp(tx * 4, 1, 4)]    becomes    cp.async(&a[tx * 4], &A[tx * 4], 16)
 
 Each is waited for before its thread next uses the buffer or may synchronise. To every thread it
 then looks just as the ordinary copy did, so the kernel's own barriers are enough.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from ..analysis.outline import Block, Statement
-from ..analysis.proofs import Coverage, IndexProver
-from ..analysis.survey import Access, is_global
-from ..ir.tree import Edit, Path, Stmt, Var
+from tvm.tirx import Stmt
+
+from ..analysis.outline import Access, Block, Statement
+from ..analysis.planner_input import Site
+from ..analysis.proofs import Coverage
+from ..ir import tree
+from ..ir.tree import Path
+from ..planner import model
+from .analyzed import AnalyzedKernel
 from .chunks import Chunk, chunk_of
-from .instructions import Instruction
+from .instructions import INSTRUCTIONS
+from .protocol import Optimization, Proposal, Request, sites_for
 
 
-@dataclass
-class Conversion:
-    """``verdicts`` says for each copy whether it was made direct, and how or why not."""
+class DirectCopy(NamedTuple):
+    """The store ``own`` becomes ``chunk``. It is in ``item``, which no wait can split."""
 
-    edits: list[tuple[Path, Edit]] = field(default_factory=list)
-    verdicts: list[tuple[Var, tuple[bool, str]]] = field(default_factory=list)
-    widened: set[Path] = field(default_factory=set)
-    """The stores whose loop became one chunk."""
-
-    def refuse(self, buffer: Var, reason: str) -> None:
-        self.verdicts.append((buffer, (False, reason)))
+    own: Access
+    chunk: Chunk
+    block: Block
+    item: Statement
 
 
-def convert(facts: IndexProver, instruction: Instruction | None) -> Conversion:
-    survey, result = facts.survey, Conversion()
-    chunks: dict[Access, Chunk] = {}
-    for transfer in survey.transfers:
-        if is_global((own := transfer.accesses[0]).buffer):
+def _proposals(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[DirectCopy]]:
+    if not request.options.direct_copies:
+        return
+    table, memory, chunks = kernel.table, kernel.memory, dict[Access, Chunk]()
+    for transfer in table.transfers:
+        if tree.is_global((own := transfer.accesses[0]).buffer):
             continue
-        if instruction is None:
+        if not memory.direct_copy:
             chunk: Chunk | str = "the target has no such instruction"
-        elif survey.has_async_copies:
+        elif table.has_async_copies:
             chunk = "the kernel has asynchronous copies of its own, which a wait would stall"
         else:
-            chunk = survey.obstacles.get(own.buffer) or chunk_of(transfer, facts, instruction.sizes)
+            obstacle = table.obstacles.get(own.buffer)
+            chunk = obstacle or chunk_of(transfer, kernel.prover, memory.direct_sizes)
         if isinstance(chunk, str):
-            result.refuse(own.buffer, chunk)
+            yield Proposal([kernel.positions[own.buffer]], chunk)
         else:
             chunks[own] = chunk
-    if instruction and chunks:
-        _Placer(facts, instruction, chunks, result).place(survey.outline.body)
-    for own in chunks:
-        result.refuse(own.buffer, "a wait would have to follow each element")
-    return result
-
-
-class _Placer:
-    """Takes from ``chunks`` those that it converts."""
-
-    def __init__(
-        self,
-        facts: IndexProver,
-        instruction: Instruction,
-        chunks: dict[Access, Chunk],
-        result: Conversion,
-    ) -> None:
-        self.facts, self.instruction, self.chunks, self.result = facts, instruction, chunks, result
-        self.buffers = [each.buffer for each in facts.survey.outline.allocations]
-
-    def place(self, block: Block) -> None:
-        in_flight: dict[int, Coverage] = {}
-        wait, survey, last = self.instruction.wait(), self.facts.survey, block.path
-        for item in block.items:
-            # A call may synchronise, as within a warp, although it has no item of its own.
-            if in_flight and survey.has_effects(last, item.path):
-                self.result.edits.append((last, lambda stmt: [stmt, *wait]))
-                in_flight = {}
-            last, has_effects = item.path, survey.has_effects(item.path, (*item.path, math.inf))
-            is_plain = item.only_accesses and not item.jumps and not has_effects
-            if in_flight and not (is_plain and self._passes(item, in_flight)):
-                self.result.edits.append((item.path, lambda stmt: [*wait, stmt]))
-                in_flight = {}
-            if not is_plain:
-                for inner in item.blocks:
-                    self.place(inner)
+    for block, item in _plain_items(kernel, kernel.outline.body) if chunks else ():
+        for buffer in sorted(item.writes - item.reads):
+            writes = _writes(kernel, item, buffer)
+            ready = [DirectCopy(a, chunks.pop(a), block, item) for a, _ in writes if a in chunks]
+            # Copies in flight land in any order, so none may overlap another write.
+            if ready and not kernel.prover.are_disjoint(writes):
+                yield Proposal([buffer], "it cannot be proved to write each element only once")
                 continue
-            for buffer in sorted(item.writes - item.reads):
-                writes = self._writes(item, buffer)
-                if self._converts(writes) and buffer not in in_flight:
-                    in_flight[buffer] = Coverage(self.facts)
-                    in_flight[buffer].add(writes)
-        if in_flight:
-            self.result.edits.append((last, lambda stmt: [stmt, *wait]))
-
-    def _writes(self, item: Statement, buffer: int) -> list[tuple[Access, Path]]:
-        return [(a, item.path) for a in self.facts.survey.within(self.buffers[buffer], item.path)]
-
-    def _passes(self, item: Statement, in_flight: dict[int, Coverage]) -> bool:
-        """Return whether the item can run before the copies in flight have landed."""
-        return not item.reads & in_flight.keys() and all(
-            in_flight[buffer].add(self._writes(item, buffer))
-            for buffer in item.writes & in_flight.keys()
-        )
-
-    def _converts(self, writes: list[tuple[Access, Path]]) -> bool:
-        """Copies in flight land in any order, so none may overlap another write."""
-        ready = [(own, self.chunks.pop(own)) for own, _ in writes if own in self.chunks]
-        if ready and not self.facts.are_disjoint(writes):
-            reason = "it cannot be proved to write each element only once"
-            self.result.refuse(ready[0][0].buffer, reason)
-            return False
-        self.result.edits[:0] = self._edits(ready)
-        return bool(ready)
-
-    def _edits(self, ready: list[tuple[Access, Chunk]]) -> Iterator[tuple[Path, Edit]]:
-        for own, chunk in ready:
-            how = f"filled by {self.instruction.name}, {chunk.size // chunk.parts} bytes at a time"
-            self.result.verdicts.append((own.buffer, (True, how)))
-            if chunk.path != own.path:
-                self.result.widened.add(own.path)
-            yield chunk.path, _replacing(self.instruction.copy(chunk))
+            for copy in ready:
+                size = copy.chunk.size // copy.chunk.parts
+                how = f"filled by {memory.direct_copy}, {size} bytes at a time"
+                yield Proposal([buffer], how, copy)
+    for own in chunks:
+        yield Proposal([kernel.positions[own.buffer]], "a wait would have to follow each element")
 
 
-def _replacing(new: Stmt) -> Edit:
-    return lambda _: [new]
+def _apply(kernel: AnalyzedKernel, copies: Sequence[DirectCopy]) -> Stmt:
+    instruction = INSTRUCTIONS[kernel.memory.direct_copy]
+    edits = [tree.replacing(each.chunk.path, instruction.copy(each.chunk)) for each in copies]
+    issued: dict[Block, dict[Statement, set[int]]] = {}
+    for own, _, block, item in copies:
+        issued.setdefault(block, {}).setdefault(item, set()).add(kernel.positions[own.buffer])
+    for block, buffers in issued.items():
+        for site in sites_for(_waits(kernel, block, buffers)):
+            assert isinstance(site, Site)
+            edits.append(site.inserting(*instruction.wait()))
+    return tree.edited(kernel.stmt, edits)
+
+
+DIRECT_COPIES = Optimization("direct_copies", _proposals, _apply)
+
+
+def widened_stores(kernel: AnalyzedKernel, request: Request) -> set[Path]:
+    """Return the stores whose whole loop would become one direct copy."""
+    copies = (each.change for each in _proposals(kernel, request) if each.change)
+    return {each.own.path for each in copies if each.chunk.path != each.own.path}
+
+
+def _is_plain(kernel: AnalyzedKernel, item: Statement) -> bool:
+    has_calls = kernel.table.has_impure_calls(item.path, (*item.path, math.inf))
+    return item.only_accesses and not item.jumps and not has_calls
+
+
+def _plain_items(kernel: AnalyzedKernel, block: Block) -> Iterator[tuple[Block, Statement]]:
+    for item in block.items:
+        if _is_plain(kernel, item):
+            yield block, item
+        else:
+            for inner in item.blocks:
+                yield from _plain_items(kernel, inner)
+
+
+def _writes(kernel: AnalyzedKernel, item: Statement, buffer: int) -> list[tuple[Access, Path]]:
+    accesses = kernel.table.within(kernel.outline.allocations[buffer].buffer, item.path)
+    return [(access, item.path) for access in accesses]
+
+
+def _waits(
+    kernel: AnalyzedKernel, block: Block, issued: dict[Statement, set[int]]
+) -> model.Ordering:
+    """Token 0 is a copy's start, and token 1 whatever needs the copies to have landed."""
+    start, landed = model.Use(frozenset([0])), model.Use(frozenset([1]))
+    nodes: list[model.Node] = []
+    in_flight: dict[int, Coverage] = {}
+    last = block.path
+    for item in block.items:
+        # A call may synchronise, as within a warp, although it has no item of its own.
+        if kernel.table.has_impure_calls(last, item.path) and in_flight:
+            nodes, in_flight = [*nodes, model.BarrierSite(Site(last, after=True)), landed], {}
+        if in_flight and not _passes(kernel, item, in_flight):
+            nodes, in_flight = [*nodes, model.BarrierSite(Site(item.path)), landed], {}
+        for buffer in issued.get(item, set()) - in_flight.keys():
+            in_flight[buffer] = Coverage(kernel.prover)
+            in_flight[buffer].add(_writes(kernel, item, buffer))
+        nodes += [start] * (item in issued)
+        last = item.path
+    nodes += [model.BarrierSite(Site(last, after=True)), landed] * bool(in_flight)
+    return model.Ordering(tuple(nodes), 2, frozenset([(0, 1)]))
+
+
+def _passes(kernel: AnalyzedKernel, item: Statement, in_flight: dict[int, Coverage]) -> bool:
+    """Return whether the item can run before the copies in flight have landed."""
+    if not _is_plain(kernel, item) or item.reads & in_flight.keys():
+        return False
+    return all(in_flight[b].add(_writes(kernel, item, b)) for b in item.writes & in_flight.keys())

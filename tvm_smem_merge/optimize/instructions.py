@@ -1,17 +1,17 @@
 """The instructions that copy from global to shared memory without registers, by device."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import cast
 
 import tvm_ffi
 from tvm import ir, tirx
+from tvm.ir import Expr
+from tvm.tirx import Stmt
 
-from ..analysis.accesses import whole_bytes
-from ..devices import Device
 from ..ir import tree
-from ..ir.tree import Expr, Stmt, zero
+from ..ir.dtypes import whole_bytes
+from ..ir.tree import zero
 from .chunks import Chunk
 
 _IF_ALIGNED = "tvm_smem_merge.if_aligned"
@@ -19,16 +19,10 @@ _IF_ALIGNED = "tvm_smem_merge.if_aligned"
 
 @dataclass(frozen=True)
 class Instruction:
-    """``copy`` starts a chunk, in steps of one of ``sizes``. ``wait`` ends a thread's copies."""
+    """``copy`` starts a chunk, and ``wait`` ends a thread's copies."""
 
-    name: str
-    sizes: tuple[int, ...]
     copy: Callable[[Chunk], Stmt]
     wait: Callable[[], list[Stmt]]
-
-
-def instruction_for(device: Device) -> Instruction | None:
-    return _CP_ASYNC if (device.generation or 0) >= 80 else None
 
 
 def _cp_async(chunk: Chunk) -> Stmt:
@@ -41,7 +35,9 @@ def _cp_async(chunk: Chunk) -> Stmt:
     copy = tree.sequence([*map(tirx.Evaluate, steps)])
     if chunk.is_wider:
         copy = tirx.AttrStmt(0, _IF_ALIGNED, size, copy)
-    return copy if chunk.otherwise is None else tirx.IfThenElse(chunk.wanted, copy, chunk.otherwise)
+    if chunk.wanted is None or chunk.otherwise is None:
+        return copy
+    return tirx.IfThenElse(chunk.wanted, copy, chunk.otherwise)
 
 
 def with_alignment_tests(kernel: Stmt) -> Stmt:
@@ -50,21 +46,20 @@ def with_alignment_tests(kernel: Stmt) -> Stmt:
     This comes after all analysis, as the fall-back touches just what the copy does.
     """
 
-    def tested(attr: Stmt) -> Stmt:
+    def tested(attr: tirx.AttrStmt) -> Stmt:
         if attr.attr_key != _IF_ALIGNED:
             return attr
-        steps = [step.value for step in tree.found(attr.body, tirx.Evaluate)]
+        steps = [cast(ir.Call, step.value) for step in tree.found(attr.body, tirx.Evaluate)]
         # Before sm_89, FP8StorageLegalize crashes on a pointer that is reinterpreted as a number.
-        address = tirx.call_pure_extern(
-            "uint64", "(uint64_t)", steps[0].args[2].args[0].source.data
-        )
-        is_aligned = address % tirx.const(attr.value.value, "uint64") == tirx.const(0, "uint64")
+        tensor = steps[0].args[2].args[0].source
+        address = tirx.call_pure_extern("uint64", "(uint64_t)", tensor.data)
+        is_aligned = address % tirx.Cast("uint64", attr.value) == tirx.const(0, "uint64")
         return tirx.IfThenElse(is_aligned, attr.body, tree.sequence([*map(_by_elements, steps)]))
 
     return tvm_ffi.structural_map(kernel, (tirx.AttrStmt, tested))
 
 
-def _by_elements(copy: Expr) -> Stmt:
+def _by_elements(copy: ir.Call) -> Stmt:
     target, _, source, _, size, *wanted = tree.listed(copy.args)
     target, source, i = target.args[0], source.args[0], ir.Var("i", ir.PrimType("int32"))
     value = tirx.BufferLoad(source.source, [source.indices[0] + i])
@@ -74,7 +69,7 @@ def _by_elements(copy: Expr) -> Stmt:
     return tirx.For(i, 0, size.value // whole_bytes(value.ty.dtype), tirx.ForKind.SERIAL, store)
 
 
-def _address(element: Expr, offset: int) -> Expr:
+def _address(element: ir.TensorLoad, offset: int) -> Expr:
     elements, spare = divmod(offset, whole_bytes(element.ty.dtype))
     address = tirx.address_of(tirx.BufferLoad(element.source, [element.indices[0] + elements]))
     return tirx.handle_add_byte_offset(address, spare) if spare else address
@@ -87,4 +82,5 @@ def _commit_and_wait() -> list[Stmt]:
     return [*map(tirx.Evaluate, calls)]
 
 
-_CP_ASYNC = Instruction("cp.async", (4, 8, 16), _cp_async, _commit_and_wait)
+INSTRUCTIONS = {"cp.async": Instruction(_cp_async, _commit_and_wait)}
+"""By the name that a device's memory model gives."""

@@ -1,20 +1,21 @@
-"""A cooperative copy as loops, guards and one store, and the same copy shared out differently."""
-
-from __future__ import annotations
+"""A cooperative copy as loops, guards and one store, and its remapping to other threads."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import tvm_ffi
 from tvm import ir, tirx
+from tvm.ir import Expr, Var
+from tvm.tirx import Stmt
 
+from ..analysis.outline import Access
 from ..analysis.proofs import Axis, IndexProver
-from ..analysis.survey import Access, Transfer
+from ..analysis.table import Transfer
 from ..ir import tree
 from ..ir.effects import is_pure
-from ..ir.tree import Expr, Path, Stmt, Var
+from ..ir.tree import Path
 from ..ir.vectors import lane
 
 
@@ -29,7 +30,7 @@ class Nest:
     loops: list[Axis]
     threads: list[Axis]
     guards: list[Expr]
-    store: Stmt
+    store: tirx.BufferStore
     address: Expr
     width: int
     views: tuple[Stmt, ...] = ()
@@ -60,16 +61,16 @@ def count_stores(stmt: Stmt) -> int:
 
 
 def may_be_unrolled(kernel: Stmt) -> bool:
-    return any(
-        part.kind == tirx.ForKind.UNROLLED if type(part) is tirx.For else "unroll" in part.attr_key
-        for part in tree.found(kernel, (tirx.For, tirx.AttrStmt))
+    """Return whether UnrollLoop has been asked to work on any loop."""
+    return any("unroll" in attr.attr_key for attr in tree.found(kernel, tirx.AttrStmt)) or any(
+        loop.kind == tirx.ForKind.UNROLLED for loop in tree.found(kernel, tirx.For)
     )
 
 
 def kept_rolled(stmt: Stmt) -> list[Stmt]:
     """Keep UnrollLoop from taking a nest apart."""
 
-    def serial(loop: Stmt) -> Stmt:
+    def serial(loop: tirx.For) -> Stmt:
         header = loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL
         return tirx.For(*header, loop.body, step=loop.step)
 
@@ -78,28 +79,27 @@ def kept_rolled(stmt: Stmt) -> list[Stmt]:
 
 
 def nest_of(
-    stmt: Stmt, path: Path, transfer: Transfer, far: Access, facts: IndexProver
+    stmt: Stmt, path: Path, transfer: Transfer, far: Access, prover: IndexProver
 ) -> Nest | str:
     """Return the nest at ``path``, or why it is none. ``far`` is its access to global memory."""
     own = transfer.accesses[0]
-    if (axes := facts.axes(own, path)) is None:
+    if (axes := prover.axes(own, path)) is None:
         return "its loops or its threads are not of constant number"
-    ancestors = (
-        tree.at(stmt, own.path[len(path) : end]) for end in range(len(path), len(own.path))
-    )
+    inner = own.path[len(path) :]
+    ancestors = (tree.at(stmt, inner[:end]) for end in range(len(inner)))
     depth = sum(isinstance(each, tirx.IfThenElse) for each in ancestors)
-    guards = [*map(facts.inlined, own.scope.guards[len(own.scope.guards) - depth :])]
-    store = facts.inlined(transfer.store)
+    guards = [*map(prover.inlined, own.guards[len(own.guards) - depth :])]
+    store = prover.inlined(transfer.store)
     free = {axis.variable for axis in (*axes[0], *axes[1])}
     inside = {bind.var for bind in tree.found(stmt, tirx.Bind)}
     for part in (*guards, store.value, store.indices[0]):
         scalars = {v for v in tree.found(part, ir.Var) if not isinstance(v.ty, tirx.BufferType)}
-        agreed = all(v not in inside and facts.formulas.of(v).uniform for v in scalars - free)
-        if not agreed or not facts.is_invariant(part, but_for_shared=True):
+        agreed = all(v not in inside and prover.indices.of(v).uniform for v in scalars - free)
+        if not agreed or not prover.is_invariant(part, but_for_shared=True):
             return "it uses a thread's own values, or global memory that the kernel writes"
-    nest = Nest(*axes, guards, store, facts.inlined(far.index) * far.unit, far.width)
+    nest = Nest(*axes, guards, store, prover.inlined(far.index) * far.unit, far.width)
     if far.rows > 1:
-        return _by_lanes(nest, facts.inlined(far.pitch) * far.unit)
+        return _by_lanes(nest, prover.inlined(far.pitch) * far.unit)
     return nest
 
 
@@ -112,19 +112,14 @@ def _by_lanes(nest: Nest, pitch: Expr) -> Nest | str:
         scalars = tree.declared(buffer.name, count, dtype.with_lanes(1), scope)
         views.append(tirx.DeclBuffer(scalars, data=buffer.data))
         buffer, index = scalars, tirx.Ramp(index * dtype.lanes, 1, dtype.lanes)
-    index, value = lane(index, which.variable), lane(nest.store.value, which.variable)
-    if index is None or value is None:
+    at, value = lane(index, which.variable), lane(nest.store.value, which.variable)
+    if at is None or value is None:
         return "its vectors cannot be taken apart"
-    return replace(
-        nest,
-        loops=[*nest.loops, which],
-        store=tirx.BufferStore(buffer, value, [index]),
-        address=nest.address + pitch * which.variable,
-        views=tuple(views),
-    )
+    store, address = tirx.BufferStore(buffer, value, [at]), nest.address + pitch * which.variable
+    return replace(nest, loops=[*nest.loops, which], store=store, address=address, views=(*views,))
 
 
-def renumbered(number: Expr, digits: Sequence[Digit]) -> Expr:
+def renumbered(number: Any, digits: Sequence[Digit]) -> Any:
     """Return the point that takes the ``number``-th turn, if ``digits`` count fastest first.
 
     Any order of a number's digits gives each point one turn. It also works on arrays.
@@ -135,17 +130,17 @@ def renumbered(number: Expr, digits: Sequence[Digit]) -> Expr:
     return point
 
 
-def shared_out(
-    nest: Nest, order: Sequence[Axis], digits: Sequence[Digit], facts: IndexProver
+def remapped(
+    nest: Nest, order: Sequence[Axis], digits: Sequence[Digit], prover: IndexProver
 ) -> Stmt:
     """Points are numbered along ``order``, last axis fastest. Neighbouring threads take turns.
 
     The points past those that ``digits`` number must be ones where the guards fail.
     """
-    trip = Axis(ir.Var("trip", ir.PrimType("int32")), math.prod(a.extent for a in nest.loops))
-    facts.bound(trip)
+    iteration = Axis(ir.Var("trip", ir.PrimType("int32")), math.prod(a.extent for a in nest.loops))
+    prover.bound(iteration)
     turn = tirx.const(0, "int32")
-    for axis in (trip, *nest.threads):
+    for axis in (iteration, *nest.threads):
         turn = turn * axis.extent + tirx.Cast("int32", axis.variable)
     point, values = renumbered(turn, digits), dict[Var, Expr]()
     for axis in reversed(order):
@@ -153,13 +148,13 @@ def shared_out(
         point //= axis.extent
 
     def moved(expr: Expr) -> Expr:
-        return facts.simplified(tree.substituted(expr, values))
+        return prover.simplified(tree.substituted(expr, values))
 
     store = nest.store
-    body = tirx.BufferStore(store.buffer, moved(store.value), [moved(store.indices[0])])
+    body: Stmt = tirx.BufferStore(store.buffer, moved(store.value), [moved(store.indices[0])])
     for guard in reversed(nest.guards):
         body = tirx.IfThenElse(moved(guard), body, None)
     if (points := math.prod(d.radix for d in digits)) < math.prod(a.extent for a in order):
-        body = tirx.IfThenElse(facts.simplified(turn < points), body, None)
-    loop = tirx.For(trip.variable, 0, trip.extent, tirx.ForKind.SERIAL, body)
+        body = tirx.IfThenElse(prover.simplified(turn < points), body, None)
+    loop = tirx.For(iteration.variable, 0, iteration.extent, tirx.ForKind.SERIAL, body)
     return tree.sequence([*nest.views, loop])

@@ -1,9 +1,7 @@
-"""Evaluates real index expressions for a block's threads, on a sample of its loops' trips.
+"""Evaluates real index expressions for a block's threads, on a sample of its loops' iterations.
 
 What is not known at build time gets a stand-in, so these values are for counting, not for proofs.
 """
-
-from __future__ import annotations
 
 import math
 import random
@@ -13,12 +11,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from tvm import ir, tirx
+from tvm.ir import Expr
 
-from ..analysis.indices import IndexExpr, IndexExprs, in_types
-from ..analysis.outline import Definition
+from ..analysis.indices import Definition, Grid, IndexExpr, IndexExprs, in_types
+from ..analysis.outline import Access, Outline
 from ..analysis.proofs import Axis
-from ..analysis.survey import Access, Scope, Survey
-from ..ir.tree import Expr, key
+from ..devices import MemoryModel
+from ..ir.tree import key
 
 TYPICAL_PARAMETER, TYPICAL_ITERATIONS = 1024, 8
 # Fewer runs of an access are sampled in a block of many threads.
@@ -41,24 +40,17 @@ class _Guesses(IndexExprs):
         return in_types(function, *["int64"] * len(dtypes))
 
 
-def _is_small_constant(expr: Expr) -> bool:
-    return type(expr) is tirx.IntImm and abs(expr.value) < 1 << 31
-
-
 def _stand_in(variable: IndexExpr) -> int:
     return TYPICAL_PARAMETER if variable.op[0] == "parameter" else 0
 
 
 def guessed_on_grid(expr: Expr, axes: Sequence[Axis], definitions: Mapping[int, Definition]) -> Any:
-    """Return the value at every point of ``axes``, with other loops on their first trip."""
+    """Return the value at every point of ``axes``, with other loops on their first iteration."""
     free = {key(axis.variable) for axis in axes}
     guesses = _Guesses({name: value for name, value in definitions.items() if name not in free})
-    formula, shape = guesses.of(expr), [axis.extent for axis in axes]
-    known: dict[IndexExpr, Any] = {variable: _stand_in(variable) for variable in formula.variables}
-    variables = (guesses.of(axis.variable) for axis in axes)
-    known.update(zip(variables, np.ix_(*map(np.arange, shape)), strict=True))
-    with np.errstate(all="ignore"):
-        return np.broadcast_to(formula.evaluate(known), shape)
+    value, ranges = guesses.of(expr), {guesses.of(var): range(extent) for var, extent in axes}
+    grid = Grid(ranges, ((variable, _stand_in(variable)) for variable in value.variables))
+    return np.broadcast_to(grid.at(value), grid.shape)
 
 
 class Sample(NamedTuple):
@@ -75,57 +67,61 @@ class Sample(NamedTuple):
 
 
 class Sampler:
-    def __init__(self, survey: Survey) -> None:
-        extents = [int(survey.outline.extents.get(f"threadIdx.{axis}", 1)) for axis in "zyx"]
+    """Samples the accesses of one kernel, whose block must be of constant size."""
+
+    def __init__(self, outline: Outline, memory: MemoryModel) -> None:
+        self.memory = memory
+        extents = [int(outline.extents.get(f"threadIdx.{axis}", 1)) for axis in "zyx"]
         self.threads = math.prod(extents)
         ids = np.unravel_index(np.arange(self.threads), extents)
         self._ids = {f"threadIdx.{axis}": each for axis, each in zip("zyx", ids, strict=True)}
         self._runs = 1 << max(POINTS // self.threads, FEWEST_RUNS).bit_length() - 1
-        self._guesses = _Guesses(survey.outline.definitions)
-        self._known: dict[IndexExpr, Any] = {}
+        self._guesses = _Guesses(outline.definitions)
+        self._grid = Grid({})
 
     def samples(self, accesses: Sequence[Access]) -> Iterator[Sample]:
-        """Unrolled accesses differ by a constant, and are sampled like the trips of a loop."""
+        """Unrolled accesses differ by a constant, and are sampled like the iterations of a loop."""
         alike: dict[Any, tuple[Access, list[int]]] = {}
         for access in accesses:
             base, shift = access.index, 0
-            while type(base) is tirx.Add and _is_small_constant(term := base.b):
+            while type(base) is tirx.Add and type(term := base.b) is tirx.IntImm:
+                if abs(term.value) >= 1 << 31:
+                    break
                 base, shift = base.a, shift + term.value
             shape = access.unit, access.width, access.rows, access.form, access.lanes
             pitch = self._guesses.of(access.pitch) if access.rows > 1 else None
-            kind = self._guesses.of(base), pitch, self._surroundings(access.scope), shape
+            kind = self._guesses.of(base), pitch, self._surroundings(access), shape
             alike.setdefault(kind, (access, []))[1].append(shift)
-        for (base, pitch, (guards, trips), _), (access, shifts) in alike.items():
+        for (base, pitch, (guards, iterations), _), (access, shifts) in alike.items():
             indices = self._values(base) + (self._picks(shifts, -1) if shifts[1:] else shifts[0])
-            active = np.arange(self.threads)[None] % 32 < access.lanes
+            active = np.arange(self.threads)[None] % self.memory.warp < (access.lanes or math.inf)
             for guard in guards:
                 active = np.logical_and(active, self._values(guard))
             pitches = self._values(pitch) if pitch else 0
             indices, pitches, active = np.broadcast_arrays(indices, pitches, active)
-            yield Sample(access, indices, pitches, active, trips * len(shifts) / len(indices))
+            yield Sample(access, indices, pitches, active, iterations * len(shifts) / len(indices))
 
-    def _surroundings(self, scope: Scope) -> tuple[tuple[IndexExpr, ...], int]:
-        """Return the guards that are known at build time, and the trips. Other guards hold."""
-        guards = tuple(guard for guard in map(self._guesses.of, scope.guards) if guard.exact)
+    def _surroundings(self, access: Access) -> tuple[tuple[IndexExpr, ...], int]:
+        """Return the guards that are known at build time, and the iterations. Other guards hold."""
+        guards = tuple(guard for guard in map(self._guesses.of, access.guards) if guard.exact)
         ranges = (
             self._guesses.of(loop.loop_var).values if isinstance(loop, tirx.For) else None
-            for _, loop in scope.loops
+            for _, loop in access.scope.loops
         )
-        return guards, math.prod(
-            TYPICAL_ITERATIONS if each is None else len(each) for each in ranges
-        )
+        counts = (TYPICAL_ITERATIONS if each is None else len(each) for each in ranges)
+        return guards, math.prod(counts)
 
-    def _values(self, formula: IndexExpr) -> Any:
-        for variable in formula.variables - self._known.keys():
+    def _values(self, value: IndexExpr) -> Any:
+        known = self._grid.known
+        for variable in value.variables - known.keys():
             if variable.op in self._ids:
-                self._known[variable] = self._ids[variable.op]
+                known[variable] = self._ids[variable.op]
             elif variable.op[0] == "loop":
-                trips = variable.values or range(TYPICAL_ITERATIONS)
-                self._known[variable] = self._picks(trips, variable.depth or 0)
+                iterations = variable.values or range(TYPICAL_ITERATIONS)
+                known[variable] = self._picks(iterations, variable.depth or 0)
             else:
-                self._known[variable] = _stand_in(variable)
-        with np.errstate(all="ignore"):
-            return np.asarray(formula.evaluate(self._known)).astype(np.int64)
+                known[variable] = _stand_in(variable)
+        return self._grid.at(value).astype(np.int64)
 
     def _picks(self, values: Sequence[int], seed: int) -> Any:
         """Return a value for each run, all about equally often."""

@@ -1,7 +1,5 @@
 """A model of what accesses cost: wavefronts in shared memory, and sectors in global memory."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import product
@@ -9,15 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..analysis.survey import Access
+from ..analysis.outline import Access
+from ..devices import MemoryModel
 from .sampling import Sampler
 
-WARP, BANKS, WORD, SECTOR, WIDEST = 32, 32, 4, 32, 16
-ROW = BANKS * WORD
 IDLE = -1
+"""In place of an address, for a lane that makes no access."""
 
 
 class Count(NamedTuple):
+    """Wavefronts or sectors, and the fewest that the same bytes could take."""
+
     actual: float = 0
     ideal: float = 0
 
@@ -32,20 +32,22 @@ class Phases:
 
     words: Any
     weights: Any
+    memory: MemoryModel
 
     def wavefronts(self, moved: Callable[[Any], Any] = lambda address: address) -> Count:
         """A phase takes as many wavefronts as it has words in its busiest bank."""
-        banks = np.where(self.words == IDLE, BANKS, moved(self.words) // WORD % BANKS)
-        cells = (np.arange(len(banks))[:, None] * (BANKS + 1) + banks).ravel()
-        depths = np.bincount(cells, minlength=len(banks) * (BANKS + 1)).reshape(-1, BANKS + 1)
-        deepest = depths[:, :BANKS].max(axis=1, initial=0)
+        count = self.memory.banks
+        banks = np.where(self.words == IDLE, count, moved(self.words) // self.memory.word % count)
+        cells = (np.arange(len(banks))[:, None] * (count + 1) + banks).ravel()
+        depths = np.bincount(cells, minlength=len(banks) * (count + 1)).reshape(-1, count + 1)
+        deepest = depths[:, :count].max(axis=1, initial=0)
         return Count(float(deepest @ self.weights), float(self.weights.sum()))
 
     def strides(self) -> list[int]:
         """Return the commonest gaps between a phase's words. A row's length is often among them."""
         ordered = np.sort(self.words, axis=1)
         gaps = np.diff(ordered, axis=1)[ordered[:, :-1] != IDLE]
-        values, counts = np.unique(gaps[gaps > WORD], return_counts=True)
+        values, counts = np.unique(gaps[gaps > self.memory.word], return_counts=True)
         return values[np.argsort(-counts, kind="stable")][:3].tolist()
 
 
@@ -53,50 +55,53 @@ def requests(accesses: Sequence[Access], sampler: Sampler) -> Count:
     """Return the sectors that one block's accesses to global memory take."""
     total = np.zeros(2)
     for starts, width, weight in _instructions(accesses, sampler):
-        total += np.multiply(sectors(starts, width), weight)
+        total += np.multiply(sectors(starts, width, sampler.memory), weight)
     return Count(*map(float, total))
 
 
-def sectors(starts: Any, width: int) -> Count:
+def sectors(starts: Any, width: int, memory: MemoryModel) -> Count:
     """``starts`` has a column for each thread."""
-    warps = _in_groups(starts, WARP)
-    touched = _distinct(np.where(warps == IDLE, IDLE, warps // SECTOR)) != IDLE
+    warps = _in_groups(starts, memory.warp)
+    touched = _distinct(np.where(warps == IDLE, IDLE, warps // memory.sector)) != IDLE
     wanted = (_distinct(warps) != IDLE).sum(axis=1) * width
-    return Count(int(touched.sum()), int((-(-wanted // SECTOR)).sum()))
+    return Count(int(touched.sum()), int((-(-wanted // memory.sector)).sum()))
 
 
 def phases(accesses: Sequence[Access], sampler: Sampler) -> Phases:
-    rows, weights = [np.full(BANKS, IDLE)], [np.zeros(1)]
+    """Return the phases of one block's accesses to a shared buffer."""
+    banks, word = sampler.memory.banks, sampler.memory.word
+    rows, weights = [np.full(banks, IDLE)], [np.zeros(1)]
     for starts, width, weight in _instructions(accesses, sampler):
-        words = np.arange(0, width, WORD)
-        lanes = _in_groups(starts, BANKS // len(words))[:, :, None]
-        rows.append(np.where(lanes == IDLE, IDLE, lanes // WORD * WORD + words))
+        words = np.arange(0, width, word)
+        lanes = _in_groups(starts, banks // len(words))[:, :, None]
+        rows.append(np.where(lanes == IDLE, IDLE, lanes // word * word + words))
         weights.append(np.full(len(lanes), weight))
-    words = _distinct(np.concatenate([each.reshape(-1, BANKS) for each in rows]))
-    # Most phases come up on many trips and in many warps.
-    _, first, which = np.unique(words @ _MIXERS, return_index=True, return_inverse=True)
+    words = _distinct(np.concatenate([each.reshape(-1, banks) for each in rows]))
+    # Most phases come up on many iterations and in many warps.
+    _, first, which = np.unique(words @ _MIXERS[:banks], return_index=True, return_inverse=True)
     words, totals = words[first], np.bincount(which, np.concatenate(weights))
     is_used = (words != IDLE).any(axis=1)
-    return Phases(words[is_used], totals[is_used])
+    return Phases(words[is_used], totals[is_used], sampler.memory)
 
 
-_MIXERS = np.random.default_rng(0).integers(1 << 40, size=BANKS)
+_MIXERS = np.random.default_rng(0).integers(1 << 40, size=64)
 
 
 def _instructions(accesses: Sequence[Access], sampler: Sampler) -> Iterator[tuple[Any, int, float]]:
     """Yield each lane's first byte on sampled runs, the width, and what each run weighs."""
+    warp, widest = sampler.memory.warp, sampler.memory.widest
     for access, indices, pitches, active, weight in sampler.samples(accesses):
         starts, pitch = indices * access.unit, pitches * access.unit
         if access.form == "fragment":
             # As in the mma layouts, a phase takes 8 rows of operands or 4 rows of accumulators.
             width = min(access.width, 32 if access.unit == 4 else 16)
-            leaders = active & (np.arange(sampler.threads) % WARP == 0)
+            leaders = active & (np.arange(sampler.threads) % warp == 0)
             rows = starts[leaders][:, None] + pitch[leaders][:, None] * np.arange(access.rows)
             yield from ((rows + column, width, weight) for column in range(0, access.width, width))
             continue
-        width = min(access.width & -access.width, WIDEST)
+        width = min(access.width & -access.width, widest)
         if access.form == "plain" and (starts[active] % width).any():
-            width = min(access.unit, WIDEST)  # TVM loads a misaligned vector by lanes
+            width = min(access.unit, widest)  # TVM loads a misaligned vector by lanes
         for row, column in product(range(access.rows), range(0, access.width, width)):
             yield np.where(active, np.abs(starts + row * pitch + column), IDLE), width, weight
 

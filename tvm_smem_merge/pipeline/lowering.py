@@ -1,18 +1,14 @@
 """Lowers a module exactly as a build would, and stops before code generation."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tvm
-import tvm_ffi
 from tvm import tirx
 
-from .. import plugin
-
-plugin.install()
+from ..config import OPTIONS
+from ..ir.tree import found
 
 
 def as_target(target: Any) -> Any:
@@ -25,6 +21,7 @@ def as_target(target: Any) -> Any:
 
 
 def as_module(mod: Any) -> Any:
+    """Take a PrimFunc, a Schedule or an IRModule."""
     if isinstance(mod, tvm.s_tir.Schedule):
         return mod.mod
     if isinstance(mod, tirx.PrimFunc):
@@ -45,6 +42,7 @@ def entry_name(mod: Any) -> str:
 
 
 def is_model(mod: Any) -> bool:
+    """Return whether the module holds Relax functions."""
     return any(not isinstance(func, tirx.PrimFunc) for func in mod.functions.values())
 
 
@@ -63,7 +61,7 @@ def lower(
     host = target.host or tvm.target.Target("llvm" if tvm.runtime.enabled("llvm") else "c")
     config = {**outer.config, **(config or {})}
     if options:
-        config[plugin.OPTIONS] = {**config.get(plugin.OPTIONS, {}), **options}
+        config[OPTIONS] = {**config.get(OPTIONS, {}), **options}
     # Entering a context sets up its instruments again, so the outer ones are left out.
     passes = outer.required_pass, outer.disabled_pass
     with tvm.transform.PassContext(outer.opt_level, *passes, instruments, config):
@@ -84,9 +82,7 @@ def _prim_funcs_of_model(mod: Any, target: Any) -> Any:
 
 def _pipeline_for(mod: Any) -> str:
     """A build is told its pipeline. Only "tirx" can lower TIRx's own statements."""
-    keys: set[str] = set()
-    for func in mod.functions.values():
-        tvm_ffi.structural_walk(func.body, (tirx.AttrStmt, lambda attr: keys.add(attr.attr_key)))
+    keys = (a.attr_key for f in mod.functions.values() for a in found(f.body, tirx.AttrStmt))
     return "tirx" if "tirx.device_entry" in keys else "default"
 
 

@@ -1,8 +1,5 @@
 """The passes, and what they do about each function's target and each kernel's outcome."""
 
-from __future__ import annotations
-
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -12,27 +9,25 @@ from typing import Any
 import tvm
 import tvm_ffi
 from tvm import tirx
+from tvm.tirx import PrimFunc, Stmt
 
 from .. import devices
-from ..analysis.survey import aliases_in
+from ..analysis.table import aliases_in
+from ..analysis.walk import outline_of
+from ..config import OPTIONS
 from ..devices import Device
-from ..errors import CannotPool, SharedMemoryLimitError, nearest, warn
+from ..errors import CannotPool, SharedMemoryLimitError, Unverified, nearest, warn
 from ..ir import tree
+from ..optimize.driver import with_strided_copies_rolled
 from ..optimize.nests import may_be_unrolled
 from ..options import Options
-from ..plugin import require_supported_tvm
 from ..recursion import deep_recursion
-from ..report import text
-from ..report.describe import describe
 from ..rewrite import shield
-from .merge import Outcome, before_unrolling, merge_kernel
+from .merge import Outcome, analyzed, merge_kernel
 
 Pass = Any
-PrimFunc = Any
 
-NAME = "tir.MergeSharedMemory"
 _MERGED = "tir.shared_memory_merged"
-_log = logging.getLogger("tvm_smem_merge")
 _collected: ContextVar[list[Outcome] | None] = ContextVar("collected", default=None)
 
 # So that these keep their class on the way through TVM's pass manager and visitors.
@@ -40,17 +35,13 @@ for _error in (SharedMemoryLimitError, CannotPool):
     tvm_ffi.register_error(_error.__name__, _error)
 
 
-def MergeSharedMemory(**options: Any) -> Pass:
-    """Return the pass that packs each kernel's shared buffers into one pool.
+def merge_pass(
+    options: Mapping[str, Any], diagnose: Callable[[list[Outcome]], None], stock: Pass | None
+) -> Pass:
+    """Return the merge. ``diagnose`` tells the user of a module's outcomes, and may raise.
 
-    It takes flattened TIR whose barriers are in place, and goes just before ``SplitHostDevice``.
+    ``stock`` is run on the functions that we cannot merge, such as those of other targets.
     """
-    require_supported_tvm()
-    return merge_pass(options)
-
-
-def merge_pass(options: Mapping[str, Any], stock: Pass | None = None) -> Pass:
-    """``stock`` is run on the functions that we cannot merge, such as those of other targets."""
     parsed = Options.parse(options)
 
     def left_to_tvm(var: Any, func: PrimFunc) -> PrimFunc:
@@ -77,10 +68,13 @@ def merge_pass(options: Mapping[str, Any], stock: Pass | None = None) -> Pass:
         for kind in sorted(unserved):
             warn(f"tvm_smem_merge does not support {kind}, so it is built as stock TVM builds it")
         _check_pool_names(parsed, outcomes)
-        _deliver(outcomes)
+        if (collected := _collected.get()) is None:
+            diagnose(outcomes)
+        else:
+            collected += outcomes
         return merged
 
-    return tvm.transform.module_pass(merge_module, 0, NAME)
+    return tvm.transform.module_pass(merge_module, 0, OPTIONS)
 
 
 @deep_recursion()
@@ -92,7 +86,7 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
         if not (device := _device_of(func)):
             return func
         if parsed.coalesce_copies and may_be_unrolled(func.body):
-            with suppress(CannotPool):  # the merge will warn
+            with suppress(CannotPool, Unverified):  # the merge will warn
                 func = _with_copies_rolled(func, device, parsed)
         return tree.map_kernels(func, shield.shielded)
 
@@ -105,8 +99,14 @@ def _with_copies_rolled(func: PrimFunc, device: Device, options: Options) -> Pri
     """Vector indices are plain only once simplified, but a kernel with no gain stays as it is."""
     simple = tirx.transform.StmtSimplify()(tvm.IRModule({"main": func}))["main"]
     aliases = aliases_in(simple)
-    rolled = tree.map_kernels(simple, lambda each: before_unrolling(each, aliases, device, options))
-    return func if rolled.same_as(simple) else rolled
+
+    def rolled(stmt: Stmt) -> Stmt:
+        outline = outline_of(stmt)
+        kernel = analyzed(stmt, outline, aliases, device) if outline.allocations else ""
+        return stmt if isinstance(kernel, str) else with_strided_copies_rolled(kernel, options)
+
+    changed = tree.map_kernels(simple, rolled)
+    return func if changed.same_as(simple) else changed
 
 
 @contextmanager
@@ -140,7 +140,7 @@ def _merge_function(
     prefix, outcomes = f"{func.attrs.get('global_symbol', name)}_kernel", list[Outcome]()
     aliases = cache(partial(aliases_in, func))
 
-    def merge(kernel: tree.Stmt) -> tree.Stmt:
+    def merge(kernel: Stmt) -> Stmt:
         number = len(outcomes)
         name = f"{prefix}_{number}" if number else prefix  # as SplitHostDevice will name it
         outcomes.append(merge_kernel(name, kernel, aliases, device, options))
@@ -150,22 +150,8 @@ def _merge_function(
 
 
 def _check_pool_names(options: Options, outcomes: list[Outcome]) -> None:
-    names = sorted({b.name for outcome in outcomes for b in outcome.reading.kernel.buffers})
+    names = sorted({b.name for outcome in outcomes for b in outcome.given.kernel.buffers})
     for name in options.pools if outcomes else ():
         if name not in names:
             hint = f" Did you mean {nearest(name, names)!r}?" if names else ""
             warn(f"pools names {name!r}, but no shared buffer has that name.{hint}")
-
-
-def _deliver(outcomes: list[Outcome]) -> None:
-    if (collected := _collected.get()) is not None:
-        collected += outcomes
-        return
-    for outcome in outcomes:
-        if not outcome.builds:
-            raise SharedMemoryLimitError(text.kernel_text(describe(outcome)))
-        if not outcome.fits:
-            name, budget = outcome.reading.kernel.name, outcome.budget
-            warn(f"kernel {name!r} may not fit {budget.limit:,} bytes ({budget.limit_source})")
-        if _log.isEnabledFor(logging.INFO):
-            _log.info("%s", text.summary(describe(outcome, counting=False)))

@@ -1,14 +1,12 @@
-"""Which pairs the barriers part, and the cheapest barriers that part given pairs."""
+"""Which pairs of buffers the barriers separate, and the cheapest that separate given pairs."""
 
-from __future__ import annotations
-
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Hashable, Iterable
 from operator import or_
 
 from .bits import Relation, members, relate
 from .graph import BackEdge, Graph
-from .liveness import Liveness
-from .model import Barrier, BarrierSite
+from .liveness import Liveness, analyse
+from .model import Barrier, BarrierSite, Ordering
 
 ASSUMED_ITERATIONS = 8
 
@@ -21,6 +19,7 @@ def sites(graph: Graph) -> list[int]:
 
 
 def cost(graph: Graph, added: Iterable[int]) -> int:
+    """Return how many times the barriers run, by a guess."""
     return sum(ASSUMED_ITERATIONS ** graph.depths[site] for site in added)
 
 
@@ -34,14 +33,26 @@ def unsynchronised(graph: Graph, liveness: Liveness, added: Collection[int]) -> 
 def place(
     graph: Graph, liveness: Liveness, overlaps: Relation, candidates: Collection[int]
 ) -> Placement:
-    """Choose barriers among ``candidates``, which together must part all ``overlaps``.
+    """Choose barriers among ``candidates``, which together must separate all ``overlaps``.
+
+    A use of buffer ``i`` must follow a barrier after any use of one of ``overlaps[i]``.
 
     Start with all of them, and drop each that can be spared: the most deeply nested first, so
     that barriers leave loops, and the earliest first, so that a late one serves many pairs.
     """
     flow = _Hazards(graph, liveness, overlaps, _stops(graph, candidates))
-    order = sorted(candidates, key=lambda site: (-graph.depths[site], site))
-    return dict(sorted((site, pair) for site in order if (pair := flow.try_without(site))))
+    in_turn = sorted(candidates, key=lambda site: (-graph.depths[site], site))
+    return dict(sorted((site, pair) for site in in_turn if (pair := flow.try_without(site))))
+
+
+def order(ordering: Ordering) -> list[Hashable]:
+    """Return the sites that an ordering needs."""
+    graph, earlier = Graph(ordering.kernel), [0] * ordering.count
+    for first, second in ordering.pairs:
+        earlier[second] |= 1 << first
+    placed = place(graph, analyse(graph), earlier, sites(graph))
+    points = (graph.points[index] for index in placed)
+    return [point.site for point in points if isinstance(point, BarrierSite)]
 
 
 def _stops(graph: Graph, added: Collection[int]) -> set[int]:
@@ -101,4 +112,5 @@ class _Hazards:
         across_back_edge, earlier = divmod(next(members(hazards)), self.graph.buffer_count)
         if across_back_edge:
             return earlier, earlier
-        return earlier, next(members(self.overlaps[earlier] & self.graph.accessed[point]))
+        accessed = members(self.graph.accessed[point])
+        return earlier, next(later for later in accessed if self.overlaps[later] >> earlier & 1)

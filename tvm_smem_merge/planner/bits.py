@@ -27,7 +27,3 @@ def relate(count: int, pairs: Iterable[tuple[int, int]]) -> Relation:
             for index in members(right):
                 relation[index] |= left
     return [related & ~(1 << index) for index, related in enumerate(relation)]
-
-
-def union(first: Relation, second: Relation) -> Relation:
-    return [a | b for a, b in zip(first, second, strict=True)]

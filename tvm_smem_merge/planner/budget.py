@@ -1,7 +1,5 @@
 """How many bytes a kernel may have, how many are worth a barrier, and where its pool lives."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 
 from ..devices import GUESSED_ARCH, Device
@@ -28,7 +26,8 @@ class Budget:
     @property
     def limit(self) -> int:
         limit = max(0, self._total - self._taken)
-        return min(limit, self.device.static_limit) if self._is_static else limit
+        is_static = self.options.scope == "static" or self.own_bytes is not None
+        return min(limit, self.device.static_limit) if is_static else limit
 
     @property
     def is_overdrawn(self) -> bool:
@@ -44,10 +43,6 @@ class Budget:
     @property
     def _total(self) -> int:
         return self.options.limit_bytes or self.device.limit
-
-    @property
-    def _is_static(self) -> bool:
-        return self.options.scope == "static" or self.own_bytes is not None
 
     @property
     def _taken(self) -> int:
@@ -94,9 +89,8 @@ class Budget:
     @property
     def limit_source(self) -> str:
         if self.is_overdrawn:
-            return (
-                f"the author's own {self._taken:,} bytes are over {self._total:,}, {self._source}"
-            )
+            own = f"the author's own {self._taken:,} bytes"
+            return f"{own} are over {self._total:,}, {self._source}"
         if self.own_bytes is not None and not self.is_assumed:
             return f"what can be static beside the author's own {self.own_bytes:,} bytes"
         if self.limit < self._total and self.options.scope == "static":

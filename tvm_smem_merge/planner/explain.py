@@ -1,7 +1,5 @@
 """A plan in terms that users can follow: when buffers live, and why pairs cannot share."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from itertools import accumulate, combinations, groupby
 from operator import or_
@@ -28,15 +26,12 @@ class Explanation:
 
 
 def explain(kernel: Kernel, plan: Plan) -> Explanation:
+    """Work a plan's reasons out again from its kernel."""
     graph = Graph(kernel)
     life, points = liveness.analyse(graph), graph.points
     sites = {barrier.site for barrier in plan.barriers}
     own = [i for i, point in enumerate(points) if isinstance(point, Barrier)]
-    added = [
-        i
-        for i, point in enumerate(points)
-        if isinstance(point, BarrierSite) and point.site in sites
-    ]
+    added = [i for i, p in enumerate(points) if isinstance(p, BarrierSite) and p.site in sites]
     shown = sorted({*own, *added, *(i for i, accessed in enumerate(graph.accessed) if accessed)})
     is_shown = set(shown)
     steps_before = [0, *accumulate(i in is_shown for i in range(len(points)))]
@@ -71,9 +66,8 @@ def _reasons(
         if culprit != other and buffers[culprit].size and buffers[other].size:
             found.setdefault((min(culprit, other), max(culprit, other)), (reason, culprit))
 
-    within_an_iteration = list(
-        map(or_, graph.accessed, liveness.analyse(graph, across_iterations=False).held)
-    )
+    held_within = liveness.analyse(graph, across_iterations=False).held
+    within_an_iteration = list(map(or_, graph.accessed, held_within))
     for reason, occupants in (
         ("live-together", within_an_iteration),
         ("copy-in-flight", life.in_flight),

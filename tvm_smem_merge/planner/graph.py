@@ -1,7 +1,5 @@
 """The control-flow graph of a whole block, and a solver for data flow on it."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -11,7 +9,7 @@ from .model import Body, Branch, Exit, Kernel, Loop, Node, Use
 
 @dataclass(frozen=True)
 class BackEdge:
-    """The end of a trip of the loop whose test is at ``head``."""
+    """The end of an iteration of the loop whose test is at ``head``."""
 
     head: int
     unguarded: bool

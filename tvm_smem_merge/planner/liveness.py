@@ -1,7 +1,5 @@
 """When each buffer needs its bytes, and so which buffers can never share them."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from operator import or_
 

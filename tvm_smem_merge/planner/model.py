@@ -73,10 +73,10 @@ class Exit:
 
 @dataclass(frozen=True)
 class Loop:
-    """``test`` runs before each trip and after the last.
+    """``test`` runs before each iteration and after the last.
 
     TVM puts no barrier on the back edge of a ``while``. Where the whole block runs one, it is
-    ``unguarded``, and a plan must also part each buffer from itself across that edge.
+    ``unguarded``, and a plan must also separate each buffer from itself across that edge.
     """
 
     body: Body
@@ -135,6 +135,23 @@ class Plan:
     lower_bound: int = 0
     peak: tuple[int, ...] = ()
     above: tuple[tuple[int, ...], ...] | None = None
+
+
+@dataclass(frozen=True)
+class Ordering:
+    """What an optimisation asks of the planner: sites at which to synchronise.
+
+    The uses in ``body`` name ``count`` tokens in place of buffers. For each of ``pairs``, every
+    path from a use of the first to a use of the second must pass a barrier or a chosen site.
+    """
+
+    body: Body
+    count: int
+    pairs: frozenset[tuple[int, int]]
+
+    @property
+    def kernel(self) -> Kernel:
+        return Kernel("", tuple(Buffer(f"token {i}", 0) for i in range(self.count)), self.body)
 
 
 def walk(body: Body) -> Iterator[Node]:

@@ -1,7 +1,5 @@
 """Offsets for buffers, given which pairs must lie apart."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -66,6 +64,7 @@ def side_by_side(buffers: Sequence[Buffer]) -> Packing:
 
 
 def overlaps(buffers: Sequence[Buffer], offsets: Sequence[int]) -> Relation:
+    """Return the pairs that share bytes."""
     relation = [0] * len(buffers)
     rising = sorted((i for i in range(len(buffers)) if buffers[i].size), key=offsets.__getitem__)
     for position, low in enumerate(rising):
@@ -102,9 +101,8 @@ def _cliques(apart: Relation) -> list[int]:
         if not candidates | excluded:
             found.append(clique)
             continue
-        pivot = max(
-            members(candidates | excluded), key=lambda i: (apart[i] & candidates).bit_count()
-        )
+        others = members(candidates | excluded)
+        pivot = max(others, key=lambda i: (apart[i] & candidates).bit_count())
         for i in members(candidates & ~apart[pivot]):
             work.append((clique | 1 << i, candidates & apart[i], excluded & apart[i]))
             candidates, excluded = candidates & ~(1 << i), excluded | 1 << i

@@ -1,13 +1,12 @@
 """The planner's driver: it weighs bytes against barriers."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
+from operator import or_
 
 from . import barriers, liveness, packing
-from .bits import members, union
+from .bits import members
 from .graph import Graph
 from .model import AddedBarrier, BarrierSite, Kernel, Plan
 from .packing import Packing
@@ -51,7 +50,8 @@ class _Planner:
         self.interference = liveness.interference(self.buffers, self.graph, self.liveness)
 
     def apart(self, added: Collection[int]) -> list[int]:
-        return union(self.interference, barriers.unsynchronised(self.graph, self.liveness, added))
+        unsynchronised = barriers.unsynchronised(self.graph, self.liveness, added)
+        return [*map(or_, self.interference, unsynchronised)]
 
     def guard(self, layout: Packing, sites: Collection[int]) -> _Candidate:
         overlaps = packing.overlaps(self.buffers, layout.offsets)
@@ -90,9 +90,8 @@ class _Planner:
             # Another layout may need other barriers: try small sets of all that could be of use.
             may_share = [~mask & (1 << count) - 1 for mask in self.apart(self.sites)]
             may_share = [mask & ~(1 << i) for i, mask in enumerate(may_share)]
-            useful = sorted(
-                {*barriers.place(graph, self.liveness, may_share, self.sites), *best.barriers}
-            )
+            serving = barriers.place(graph, self.liveness, may_share, self.sites)
+            useful = sorted({*serving, *best.barriers})
             subsets = (s for size in range(1, 5) for s in combinations(useful, size))
             for subset in sorted(islice(subsets, 500), key=lambda s: barriers.cost(graph, s)):
                 if barriers.cost(graph, subset) < best.cost:
@@ -113,6 +112,5 @@ class _Planner:
             above = tuple(
                 tuple(j for j in members(apart[i]) if ranks[j] < ranks[i]) for i in range(count)
             )
-        return Plan(
-            layout.offsets, layout.size, tuple(added), layout.lower_bound, layout.peak, above
-        )
+        bound = layout.lower_bound, layout.peak
+        return Plan(layout.offsets, layout.size, tuple(added), *bound, above)

@@ -1,7 +1,5 @@
 """A search for the smallest packing. It is bounded by steps, so builds are reproducible."""
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass

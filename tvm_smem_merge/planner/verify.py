@@ -3,25 +3,11 @@
 It shares the model with the planner and nothing else: no graph, no liveness, no interference.
 """
 
-from __future__ import annotations
-
+from collections.abc import Collection, Hashable, Iterable
 from itertools import combinations
 
-from .model import (
-    Barrier,
-    BarrierSite,
-    Body,
-    Branch,
-    Commit,
-    Exit,
-    Kernel,
-    Kill,
-    Loop,
-    Plan,
-    Use,
-    Wait,
-    walk,
-)
+from . import model
+from .model import Body, Kernel, Loop, Ordering, Plan, Use
 
 Facts = frozenset[tuple[str, int]]
 """What may be true of each buffer, on some path to here."""
@@ -32,18 +18,32 @@ State = tuple[Facts, Copies] | None
 
 _SURVIVES_BARRIER = ("filled", "spoilt")
 _AFTER_BACK_EDGE = {
-    "read": "read last trip",
-    "written": "written last trip",
-    "landed": "written last trip",
+    "read": "read last iteration",
+    "written": "written last iteration",
+    "landed": "written last iteration",
 }
 
 
 def objections(kernel: Kernel, plan: Plan) -> list[str]:
     """Return all that is wrong with the plan; nothing, if it is sound."""
-    verifier = _Verifier(kernel, plan)
-    verifier.check_layout()
-    verifier.run(kernel.body, (frozenset(), frozenset()), {})
-    return sorted(verifier.found)
+    everyone = combinations(range(len(kernel.buffers)), 2)
+    pairs = [pair for pair in everyone if _may_overlap(kernel, plan, *pair)]
+    sites = {barrier.site for barrier in plan.barriers}
+    verifier = _Verifier(kernel, sites, [*pairs, *(pair[::-1] for pair in pairs)])
+    verifier.check_layout(plan)
+    return verifier.verdict(kernel.body)
+
+
+def unordered(ordering: Ordering, sites: Collection[Hashable]) -> list[str]:
+    """Return all that synchronising at ``sites`` leaves out of order."""
+    return _Verifier(ordering.kernel, {*sites}, ordering.pairs).verdict(ordering.body)
+
+
+def _may_overlap(kernel: Kernel, plan: Plan, a: int, b: int) -> bool:
+    if plan.above is not None:
+        return a not in plan.above[b] and b not in plan.above[a]
+    ends = (plan.offsets[i] + kernel.buffers[i].size for i in (a, b))
+    return max(plan.offsets[a], plan.offsets[b]) < min(ends)
 
 
 def _join(*states: State) -> State:
@@ -55,37 +55,35 @@ def _join(*states: State) -> State:
 
 
 class _Verifier:
-    def __init__(self, kernel: Kernel, plan: Plan) -> None:
-        self.buffers, self.plan = kernel.buffers, plan
+    def __init__(
+        self, kernel: Kernel, sites: set[Hashable], pairs: Iterable[tuple[int, int]]
+    ) -> None:
+        self.buffers, self.sites = kernel.buffers, sites
         self.found: set[str] = set()
-        self.sites = {barrier.site for barrier in plan.barriers}
-        nodes = list(walk(kernel.body))
-        if not self.sites <= {node.site for node in nodes if isinstance(node, BarrierSite)}:
+        nodes = list(model.walk(kernel.body))
+        if not self.sites <= {node.site for node in nodes if isinstance(node, model.BarrierSite)}:
             self.found.add("a barrier stands where the whole block may not arrive")
-        self.most_commits = 1 + max((n.in_flight for n in nodes if isinstance(n, Wait)), default=0)
+        self.most_commits = 1 + max(
+            (n.in_flight for n in nodes if isinstance(n, model.Wait)), default=0
+        )
         self.sharers: list[set[int]] = [set() for _ in self.buffers]
-        for a, b in combinations(range(len(self.buffers)), 2):
-            if self._may_overlap(a, b):
-                self.sharers[a].add(b)
-                self.sharers[b].add(a)
+        for earlier, later in pairs:
+            self.sharers[earlier].add(later)
         # By position, since equal loops may stand in several places: the state before and after.
         self.loops: dict[tuple[int, ...], tuple[State, State]] = {}
 
-    def _may_overlap(self, a: int, b: int) -> bool:
-        plan, sizes = self.plan, (self.buffers[a].size, self.buffers[b].size)
-        if plan.above is not None:
-            return a not in plan.above[b] and b not in plan.above[a]
-        start = max(plan.offsets[a], plan.offsets[b])
-        return start < min(plan.offsets[a] + sizes[0], plan.offsets[b] + sizes[1])
+    def verdict(self, body: Body) -> list[str]:
+        self.run(body, (frozenset(), frozenset()), {})
+        return sorted(self.found)
 
     def _object(self, text: str, *buffers: int) -> None:
         self.found.add(text.format(*(repr(self.buffers[i].name) for i in buffers)))
 
-    def check_layout(self) -> None:
-        for i, (buffer, offset) in enumerate(zip(self.buffers, self.plan.offsets, strict=True)):
+    def check_layout(self, plan: Plan) -> None:
+        for i, (buffer, offset) in enumerate(zip(self.buffers, plan.offsets, strict=True)):
             if offset % buffer.alignment:
                 self._object("{} is misaligned", i)
-            if offset < 0 or offset + buffer.size > self.plan.size:
+            if offset < 0 or offset + buffer.size > plan.size:
                 self._object("{} lies outside the pool", i)
             for j in self.sharers[i]:
                 if buffer.pinned or buffer.group != self.buffers[j].group:
@@ -102,21 +100,21 @@ class _Verifier:
             match node:
                 case Use():
                     state = self._access(node, facts, copies)
-                case BarrierSite() if node.site not in self.sites:
+                case model.BarrierSite() if node.site not in self.sites:
                     pass
-                case Barrier() | BarrierSite():
+                case model.Barrier() | model.BarrierSite():
                     state = frozenset(f for f in facts if f[0] in _SURVIVES_BARRIER), copies
-                case Kill(buffer):
+                case model.Kill(buffer):
                     state = facts - {("filled", buffer), ("spoilt", buffer)}, copies
-                case Commit():
+                case model.Commit():
                     state = facts, frozenset((b, min(n + 1, self.most_commits)) for b, n in copies)
-                case Wait(in_flight):
+                case model.Wait(in_flight):
                     landed = {(b, n) for b, n in copies if n > in_flight}
                     state = facts | {("landed", b) for b, _ in landed}, copies - landed
-                case Exit(kind, everyone):
+                case model.Exit(kind, everyone):
                     jumps[kind] = _join(jumps.get(kind), state)
                     state = None if everyone else state
-                case Branch(then, otherwise, uniform):
+                case model.Branch(then, otherwise, uniform):
                     first = self.run(then, state, jumps, (*at, position, 0))
                     before = state if uniform else _join(state, first)
                     second = self.run(otherwise, before, jumps, (*at, position, 1))
@@ -147,9 +145,8 @@ class _Verifier:
         touched = access.reads | writes
         new = {("read", b) for b in access.reads}
         for b in touched:
-            if ("written last trip", b) in facts or (
-                b in writes and ("read last trip", b) in facts
-            ):
+            was_read = ("read last iteration", b) in facts
+            if ("written last iteration", b) in facts or (b in writes and was_read):
                 self._object("{} races with itself across the back edge of a while loop", b)
             if b in access.reads and ("spoilt", b) in facts:
                 self._object("{} is read after another buffer has overwritten it", b)
@@ -161,7 +158,7 @@ class _Verifier:
                 if fact == "in flight":
                     self._object("{} is used while a copy into {} is in flight", b, other)
                 elif fact in ("read", "written", "landed"):
-                    self._object("no barrier parts {} from {}", other, b)
+                    self._object("no barrier separates {} from {}", other, b)
                 elif fact == "filled" and b in writes:
                     new.add(("spoilt", other))
         return facts | new, copies | {(b, 0) for b in access.copies}

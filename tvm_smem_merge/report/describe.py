@@ -1,29 +1,28 @@
 """Turns a kernel's outcome into its figures."""
 
-from __future__ import annotations
-
 from dataclasses import asdict
 from typing import Any
 
-from ..optimize.analyzed import AnalyzedKernel
-from ..pipeline.merge import Outcome
+from tvm.tirx import Buffer
+
+from ..pipeline.merge import Outcome, analyzed
 from ..planner.explain import explain
 from .records import BarrierReport, BufferReport, Bytes, Change, KernelReport, Separation, Traffic
 
 
 def describe(outcome: Outcome, counting: bool = True) -> KernelReport:
     """Without ``counting``, no time is spent on wavefronts and sectors."""
-    reading, plan, pool, budget = outcome.reading, outcome.plan, outcome.pool, outcome.budget
-    kernel = reading.kernel
+    given, plan, pool, budget = outcome.given, outcome.plan, outcome.pool, outcome.budget
+    kernel = given.kernel
     story = explain(kernel, plan)
-    size, unmerged = _plain(pool.size), _plain(sum(reading.sizes))
-    drawn = plan.offsets if kernel.symbolic else pool.offsets
+    size, unmerged = _plain(pool.size), _plain(sum(given.sizes))
+    drawn = plan.offsets if kernel.symbolic else [*map(int, pool.offsets)]
     buffers = [
         BufferReport(
             buffer.name,
             buffer.dtype,
             _plain(pool.offsets[i]),
-            _plain(reading.sizes[i]),
+            _plain(given.sizes[i]),
             buffer.alignment,
             ((0, story.steps - 1),) if buffer.pinned and buffer.size else tuple(story.live[i]),
             (drawn[i], drawn[i] + buffer.size),
@@ -61,27 +60,27 @@ def describe(outcome: Outcome, counting: bool = True) -> KernelReport:
         loops=tuple(story.loops),
         own_barriers=tuple(story.own_barriers),
         added_barriers=tuple(BarrierReport(step, b.earlier, b.later) for step, b in added),
-        traffic=_traffic(outcome) if counting and kernel.buffers and not outcome.unmodelled else (),
+        traffic=_traffic(outcome) if counting and kernel.buffers else (),
         changes=tuple(Change(**asdict(note)) for note in outcome.notes),
     )
 
 
 def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:
-    after = AnalyzedKernel(outcome.tuned, outcome.reading.outline, outcome.aliases())
-    before = after.of(outcome.given)
+    device = outcome.budget.device
+    after = analyzed(outcome.optimized, outcome.given.outline, outcome.aliases(), device)
+    if isinstance(after, str):
+        return ()
+    before = after.of(outcome.original)
     # A new layout makes a new buffer, so shared ones go by their position.
     pairs = [*zip(before.positions, after.positions, strict=True)]
-    used = dict.fromkeys(access.buffer for access in before.survey.accesses)
+    used = dict.fromkeys(access.buffer for access in before.table.accesses)
     pairs += [(buffer, buffer) for buffer in used if buffer not in before.positions]
-    return tuple(
-        Traffic(
-            str(old.name),
-            before.positions.get(old),
-            *map(round, (*before.count(old), *after.count(new))),
-        )
-        for old, new in pairs
-        if old in used
-    )
+
+    def row(old: Buffer, new: Buffer) -> Traffic:
+        counts = map(round, (*before.count(old), *after.count(new)))
+        return Traffic(str(old.name), before.positions.get(old), *counts)
+
+    return tuple(row(old, new) for old, new in pairs if old in used)
 
 
 def _plain(value: Any) -> Bytes:

@@ -1,7 +1,5 @@
 """The figures of one kernel. Their names are those of the JSON format; see docs/report.md."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass
 
@@ -55,6 +53,8 @@ class Change:
 
 @dataclass(frozen=True)
 class KernelReport:
+    """One kernel's plan. Buffers are referred to by their position in ``buffers``."""
+
     name: str
     device: str
     scope: str

@@ -7,16 +7,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from ..config import FLAG
 from ..pipeline.lowering import as_module, is_model, lower
 from ..pipeline.passes import collecting
-from ..plugin import FLAG
 from ..recursion import deep_recursion
 from . import svg, text
 from .describe import describe
 from .records import BarrierReport, BufferReport, Change, KernelReport, Separation, Traffic
 
 FORMAT = "tvm-smem-merge-report"
-FORMAT_VERSION = 1
+VERSION = 1
 NO_KERNELS = "no kernel to merge: no loop is bound to threads, or the target is not supported"
 
 
@@ -50,17 +50,15 @@ class Report:
     _repr_svg_ = to_svg
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": FORMAT_VERSION, **asdict(self)}, indent=1)
+        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
 
     @classmethod
     def from_json(cls, stored: str | bytes) -> Report:
         document = json.loads(stored)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'not a report: it lacks "format": "{FORMAT}"')
-        if (version := document.get("version")) != FORMAT_VERSION:
-            raise ValueError(
-                f"the report has version {version}; this release reads {FORMAT_VERSION}"
-            )
+        if (version := document.get("version")) != VERSION:
+            raise ValueError(f"the report has version {version}; this release reads {VERSION}")
         try:
             return cls(tuple(_record(KernelReport, kernel) for kernel in document["kernels"]))
         except (KeyError, TypeError, AttributeError) as error:

@@ -1,7 +1,5 @@
 """The map: program order across, bytes down. It has its own background, so any page will do."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
@@ -12,17 +10,14 @@ from .text import summary
 
 WIDTH, LEFT, RIGHT, LINE = 900, 76, 20, 18
 PLOT_HEIGHT = 220
-CHARACTER = 7.3
+FONT, CHARACTER = "DejaVu Sans Mono, Menlo, Consolas, monospace", 7.3
 INK, FAINT, PAPER, ADDED, LIMIT = "#1f2328", "#6e7781", "#ffffff", "#0550ae", "#cf222e"
 FILLS = ["#a6cee3", "#b2df8a", "#fdd49e", "#cab2d6", "#fbb4c4", "#8dd3c7", "#ece77a", "#d0d7de"]
 
 
 def draw(kernels: Sequence[KernelReport]) -> str:
     root = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "role": "img"})
-    root.attrib |= {
-        "font-family": "DejaVu Sans Mono, Menlo, Consolas, monospace",
-        "font-size": "12",
-    }
+    root.attrib |= {"font-family": FONT, "font-size": "12"}
     paper, bottom = _add(root, "rect", width=WIDTH, rx=6, fill=PAPER), 0.0
     for kernel in kernels:
         bottom += 26
@@ -36,10 +31,8 @@ def draw(kernels: Sequence[KernelReport]) -> str:
 
 
 def _add(parent: Element, tag: str, **attributes: Any) -> Element:
-    values = {
-        name.replace("_", "-"): f"{value:.1f}" if isinstance(value, float) else str(value)
-        for name, value in attributes.items()
-    }
+    texts = (f"{v:.1f}" if isinstance(v, float) else str(v) for v in attributes.values())
+    values = dict(zip((name.replace("_", "-") for name in attributes), texts, strict=True))
     return SubElement(parent, tag, values)
 
 
@@ -67,9 +60,8 @@ class _Map:
         """Bands are in proportion, but none is too thin for a label, and free room is cut short."""
         edges = {0, *(edge for buffer in self.kernel.buffers for edge in buffer.drawn_at)}
         used, y = max(edges), {0: self.top}
-        for low, high in pairwise(
-            sorted(edges | ({self.kernel.limit} if self.is_exact else set()))
-        ):
+        limit = {self.kernel.limit} if self.is_exact else set()
+        for low, high in pairwise(sorted(edges | limit)):
             share = PLOT_HEIGHT * (high - low) / used if high <= used else 1.5 * LINE
             y[high] = y[low] + max(share, LINE)
         return y
@@ -88,13 +80,8 @@ class _Map:
             self._label(index)
         if self.is_exact:
             y = self.y[self.kernel.limit]
-            _add(
-                self.root,
-                "path",
-                d=f"M{LEFT} {y:.1f}H{WIDTH - RIGHT}",
-                stroke=LIMIT,
-                stroke_width=2,
-            )
+            line = f"M{LEFT} {y:.1f}H{WIDTH - RIGHT}"
+            _add(self.root, "path", d=line, stroke=LIMIT, stroke_width=2)
             _text(self.root, WIDTH - RIGHT - 4, y - 5, "limit", 99, fill=LIMIT, text_anchor="end")
         return self._legend(self.bottom + 2 * LINE + 6)
 
@@ -103,20 +90,15 @@ class _Map:
             _add(self.root, "path", d=f"M{LEFT - 4} {y:.1f}H{WIDTH - RIGHT}", stroke="#e6e9ed")
             if self.is_exact:
                 _text(self.root, LEFT - 8, y + 4, f"{edge:,}", LEFT, fill=FAINT, text_anchor="end")
+        y = self.bottom + LINE - 2
         for step in range(0, self.kernel.steps, 1 + int(36 / self.step)):
-            centre, y = self.x(step + 0.5), self.bottom + LINE - 2
-            _text(self.root, centre, y, str(step), 99, fill=FAINT, text_anchor="middle")
-        _text(
-            self.root, LEFT - 8, self.bottom + LINE - 2, "step", LEFT, fill=FAINT, text_anchor="end"
-        )
+            _text(self.root, self.x(step + 0.5), y, str(step), 99, fill=FAINT, text_anchor="middle")
+        _text(self.root, LEFT - 8, y, "step", LEFT, fill=FAINT, text_anchor="end")
 
     def _loops(self) -> None:
         for (first, last), depth in zip(self.kernel.loops, self.depths, strict=True):
-            left, right, y = (
-                self.x(first) + 1,
-                self.x(last + 1) - 1,
-                self.loops_top + 14 * depth + 11,
-            )
+            left, right = self.x(first) + 1, self.x(last + 1) - 1
+            y = self.loops_top + 14 * depth + 11
             bracket = f"M{left:.1f} {y + 5:.1f}v-5H{right:.1f}v5"
             _add(self.root, "path", d=bracket, fill="none", stroke=FAINT)
             if right - left > 32:
@@ -141,15 +123,8 @@ class _Map:
             if (width := len(label) * CHARACTER) <= room:
                 centre, fill = self.x((first + last + 1) / 2), FILLS[index % len(FILLS)]
                 # A patch of the box's colour, so that no barrier runs through the text.
-                _add(
-                    self.root,
-                    "rect",
-                    x=centre - width / 2,
-                    y=middle - 11,
-                    width=width,
-                    height=14,
-                    fill=fill,
-                )
+                left = centre - width / 2
+                _add(self.root, "rect", x=left, y=middle - 11, width=width, height=14, fill=fill)
                 _text(self.root, centre, middle, label, room, text_anchor="middle")
 
     def _barriers(self) -> None:
@@ -159,11 +134,8 @@ class _Map:
                 self._barrier(self.x(step + 0.5), self.top - 4, self.bottom + 3, is_added)
 
     def _barrier(self, x: float, top: float, bottom: float, is_added: bool) -> None:
-        style = (
-            {"stroke": ADDED, "stroke_width": 2}
-            if is_added
-            else {"stroke": FAINT, "stroke_dasharray": "3 3"}
-        )
+        dashed = {"stroke": FAINT, "stroke_dasharray": "3 3"}
+        style = {"stroke": ADDED, "stroke_width": 2} if is_added else dashed
         _add(self.root, "path", d=f"M{x:.1f} {top:.1f}V{bottom:.1f}", **style)
 
     def _caption(self, index: int) -> str:
@@ -173,22 +145,13 @@ class _Map:
 
     def _legend(self, y: float) -> float:
         column = (WIDTH - LEFT - RIGHT) / 2
-        for x, text, is_added in (
-            (LEFT, "the kernel's own barrier", False),
-            (LEFT + column, "added barrier", True),
-        ):
+        for is_added, text in ((False, "the kernel's own barrier"), (True, "added barrier")):
+            x = LEFT + column if is_added else LEFT
             self._barrier(x + 6, y - 11, y + 3, is_added)
             _text(self.root, x + 18, y, text, column)
         for index in range(len(self.names)):
             x, line = LEFT + index % 2 * column, y + LINE * (1 + index // 2)
-            _add(
-                self.root,
-                "rect",
-                x=x,
-                y=line - 10,
-                width=12,
-                height=12,
-                fill=FILLS[index % len(FILLS)],
-            )
+            fill = FILLS[index % len(FILLS)]
+            _add(self.root, "rect", x=x, y=line - 10, width=12, height=12, fill=fill)
             _text(self.root, x + 18, line, f"{index} {self._caption(index)}", column - 24)
         return line

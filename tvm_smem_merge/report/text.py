@@ -1,7 +1,5 @@
 """A kernel's figures as text."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 from ..devices import OPT_IN_BYTES
@@ -20,6 +18,7 @@ _REASONS = {
 
 
 def summary(kernel: KernelReport) -> str:
+    """Return a kernel's first line."""
     name = f"{printable(kernel.name)} on {printable(kernel.device)}"
     own = f"; the author's own {kernel.own_bytes:,} bytes are left alone" * (kernel.own_bytes > 0)
     if not kernel.buffers:
@@ -30,6 +29,7 @@ def summary(kernel: KernelReport) -> str:
 
 
 def kernel_text(kernel: KernelReport) -> str:
+    """Return all that is reported of a kernel."""
     if not kernel.buffers:
         over = [] if kernel.fits else [f"  DOES NOT FIT: {kernel.limit_source}"]
         return "\n".join([summary(kernel), *over])
@@ -81,9 +81,8 @@ def _table(kernel: KernelReport, names: list[str]) -> Iterator[str]:
     for name, buffer in zip(names, kernel.buffers, strict=True):
         spans = [str(a) if a == b else f"{a}-{b}" for a, b in buffer.live]
         live = ", ".join(spans if len(spans) <= 6 else [*spans[:4], "...", spans[-1]])
-        rows.append(
-            (name, buffer.dtype, figure(buffer.offset), figure(buffer.size), live or "never")
-        )
+        place = figure(buffer.offset), figure(buffer.size)
+        rows.append((name, buffer.dtype, *place, live or "never"))
     yield from _aligned(rows, "<<>><")
 
 
@@ -119,7 +118,7 @@ def _barriers(kernel: KernelReport, names: list[str]) -> Iterator[str]:
         depth = sum(first <= barrier.step <= last for first, last in kernel.loops)
         place = f"barrier at step {barrier.step}{', in a loop' * (depth > 0)}"
         if barrier.earlier == barrier.later:
-            yield f"{place}: parts one trip's use of {later} from the next"
+            yield f"{place}: separates one iteration's use of {later} from the next"
         else:
             yield f"{place}: {later} reuses bytes of {earlier}"
 

@@ -1,42 +1,41 @@
 """Makes each shared access index the pool itself, for back ends with no typed pointers into it."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
+from tvm.ir import Expr, Var
+from tvm.tirx import Buffer, Stmt
 
-from ..analysis.accesses import whole_bytes
 from ..analysis.planner_input import PlannerInput
 from ..errors import CannotPool
 from ..ir import tree
-from ..ir.effects import name_of
-from ..ir.sizes import element_bits
-from ..ir.tree import Expr, Stmt, Var
+from ..ir.dtypes import element_bits
+from ..ir.pointers import resolve
 from ..planner.model import Plan
 from .pointers import barrier_edits
 from .pool import Pool
 
 
-def with_indices(kernel: Stmt, reading: PlannerInput, plan: Plan, pool: Pool) -> Stmt:
-    allocations = reading.outline.allocations
+def with_indices(kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool) -> Stmt:
+    """Return the kernel with its pool and its barriers."""
+    allocations = given.outline.allocations
     arrays = [pool.declare(array) for array in pool.arrays]
-    places = {
-        each.buffer: _Place(arrays[home], (offset - pool.arrays[home].start) // _size(arrays[home]))
+    places: dict[Var, _Slot] = {
+        each.buffer: _Slot(arrays[home], (offset - pool.arrays[home].start) // _size(arrays[home]))
         for each, home, offset in zip(allocations, pool.homes, pool.offsets, strict=True)
     }
     # These back ends have no volatile accesses, only volatile arrays.
     notes = {"tirx.volatile": True} if any(each.volatile for each in allocations) else {}
     head = [tirx.AllocBuffer(array, annotations=notes) for array in arrays]
-    dropped = ((path, lambda _: ()) for each in allocations for path in each.paths)
-    kernel = tree.edited(kernel, [*dropped, *barrier_edits(reading, plan)])
-    body = _Indexer(places).rewritten(kernel.body)
+    dropped = (tree.replacing(path) for each in allocations for path in each.paths)
+    kernel = tree.edited(kernel, [*dropped, *barrier_edits(given, plan)])
+    body = _Indexer(places).rewritten(tree.at(kernel, (0,)))
     return tree.with_children(kernel, [tree.sequence([*head, body])])
 
 
-def _size(buffer: Var) -> int:
+def _size(buffer: Buffer) -> int:
     """Return the bytes in an element, or 0 if it does not fill whole bytes."""
     dtype = buffer.ty.dtype.dtype
     bits = dtype.bits * dtype.lanes
@@ -44,10 +43,10 @@ def _size(buffer: Var) -> int:
 
 
 @dataclass(frozen=True)
-class _Place:
+class _Slot:
     """An element of one of the pool's arrays."""
 
-    array: Var
+    array: Buffer
     index: int | Expr
 
     def span(self, size: int, name: str) -> int:
@@ -56,14 +55,13 @@ class _Place:
             raise CannotPool(f"an access to {name!r} is not to whole elements of the pool")
         return size // _size(self.array)
 
-    def moved(self, count: Expr, size: int, name: str) -> _Place:
+    def moved(self, count: Expr, size: int, name: str) -> "_Slot":
         return replace(self, index=self.index + count * self.span(size, name))
 
-    def load(self, size: int) -> Expr:
+    def load(self, size: int) -> ir.TensorLoad:
         count = size // _size(self.array)
-        return tirx.BufferLoad(
-            self.array, [tirx.Ramp(self.index, 1, count) if count > 1 else self.index]
-        )
+        index = tirx.Ramp(self.index, 1, count) if count > 1 else self.index
+        return tirx.BufferLoad(self.array, [index])
 
     def address(self) -> Expr:
         return tirx.address_of(tirx.BufferLoad(self.array, [self.index]))
@@ -72,21 +70,15 @@ class _Place:
 class _Indexer:
     """``places`` has where each buffer starts. It gains their views and bound pointers."""
 
-    def __init__(self, places: dict[Var, _Place]) -> None:
+    def __init__(self, places: dict[Var, _Slot]) -> None:
         self.places = places
 
     def rewritten(self, stmt: Stmt) -> Stmt:
-        return tvm_ffi.structural_mutate(
-            stmt,
-            [
-                (ir.TensorLoad, self._load),
-                (tirx.BufferStore, self._store),
-                ((tirx.DeclBuffer, tirx.Bind), self._name),
-                ((ir.Call, ir.Var), self._pointer),
-            ],
-        )
+        accesses = [(ir.TensorLoad, self._load), (tirx.BufferStore, self._store)]
+        pointers = [((tirx.DeclBuffer, tirx.Bind), self._name), ((ir.Call, ir.Var), self._pointer)]
+        return tvm_ffi.structural_mutate(stmt, [*accesses, *pointers])
 
-    def _parts(self, buffer: Var, index: Expr) -> list[tuple[_Place, int]]:
+    def _parts(self, buffer: Buffer, index: Expr) -> list[tuple[_Slot, int]]:
         """Return where each contiguous part of an access starts, and its bytes."""
         size, lanes = _size(buffer), index.ty.dtype.lanes
         if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1):
@@ -97,7 +89,7 @@ class _Indexer:
             starts, width = [_lanes(index, i, 1) for i in range(lanes)], size
         return [(self.places[buffer].moved(start, size, buffer.name), width) for start in starts]
 
-    def _load(self, load: Expr, mutator: Any) -> Expr:
+    def _load(self, load: ir.TensorLoad, mutator: Any) -> Expr:
         if load.source not in self.places:
             return mutator.default_mutate(load)
         parts = self._parts(load.source, mutator.mutate(load.indices[0]))
@@ -106,18 +98,18 @@ class _Indexer:
         values = [_as(part_type, place.load(size)) for place, size in parts]
         return tirx.Shuffle(values, [*range(dtype.lanes)]) if values[1:] else values[0]
 
-    def _store(self, store: Stmt, mutator: Any) -> Stmt:
+    def _store(self, store: tirx.BufferStore, mutator: Any) -> Stmt:
         if store.buffer not in self.places:
             return mutator.default_mutate(store)
         index, value = mutator.mutate(store.indices[0]), mutator.mutate(store.value)
         # TVM narrows a vector of int64 constants to int32, whatever it is stored to.
         if value.ty.dtype.bits != (dtype := store.buffer.ty.dtype.dtype).bits:
             value = tirx.Cast(dtype.with_lanes(value.ty.dtype.lanes), value)
-        parts, statements = self._parts(store.buffer, index), []
+        parts, statements = self._parts(store.buffer, index), list[Stmt]()
         if parts[1:]:
             # Both are worked out before any lane is stored, as they may read those lanes.
-            statements = [tirx.Bind(ir.Var(n, e.ty), e) for n, e in (("at", index), ("v", value))]
-            index, value = (bind.var for bind in statements)
+            binds = [tirx.Bind(ir.Var(n, e.ty), e) for n, e in (("at", index), ("v", value))]
+            statements, (index, value) = [*binds], (bind.var for bind in binds)
             parts = self._parts(store.buffer, index)
         lanes = value.ty.dtype.lanes // len(parts)
         for i, (place, size) in enumerate(parts):
@@ -126,9 +118,9 @@ class _Indexer:
             statements.append(tirx.BufferStore(place.array, bits, slot.indices))
         return tree.sequence(statements)
 
-    def _name(self, stmt: Stmt, mutator: Any) -> Stmt:
-        is_view = isinstance(stmt, tirx.DeclBuffer)
-        name, value = (stmt.buffer, stmt.data) if is_view else (stmt.var, stmt.value)
+    def _name(self, stmt: tirx.DeclBuffer | tirx.Bind, mutator: Any) -> Stmt:
+        name = stmt.var if isinstance(stmt, tirx.Bind) else stmt.buffer
+        value = stmt.value if isinstance(stmt, tirx.Bind) else stmt.data
         if (place := self._place(value, mutator)) is None:
             return mutator.default_mutate(stmt)
         if isinstance(place.index, int | tirx.IntImm):
@@ -142,25 +134,16 @@ class _Indexer:
         place = self._place(expr, mutator)
         return mutator.default_mutate(expr) if place is None else place.address()
 
-    def _place(self, expr: Expr, mutator: Any) -> _Place | None:
+    def _place(self, expr: Expr, mutator: Any) -> _Slot | None:
         """Return the place that ``expr`` points at, if it points into the pool."""
-        if not isinstance(expr, ir.Call):
-            return self.places.get(expr) if isinstance(expr, ir.Var) else None
-        args = tree.listed(expr.args)
-        match name_of(expr):
-            case "tirx.buffer_data" | "tirx.reinterpret" if isinstance(expr.ty, ir.PointerType):
-                return self._place(args[0], mutator)
-            case "tirx.address_of" if isinstance(args[0], ir.TensorLoad):
-                if args[0].source in self.places:
-                    return self._parts(args[0].source, mutator.mutate(args[0].indices[0]))[0][0]
-            case "tirx.tvm_access_ptr":
-                if place := self._place(args[1], mutator):
-                    size = whole_bytes(args[0].ty.dtype)
-                    return place.moved(mutator.mutate(args[2]), size, "a pointer")
-            case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset":
-                if place := self._place(args[0], mutator):
-                    return place.moved(mutator.mutate(args[1]), 1, "a pointer")
-        return None
+        if (pointer := resolve(expr, self.places.__contains__)) is None:
+            return None
+        if pointer.offset is None:
+            raise CannotPool(f"a pointer into {pointer.base.name!r} is not to whole bytes")
+        place = self.places[pointer.base]
+        for count, size in pointer.offset:
+            place = place.moved(mutator.mutate(count), size, pointer.base.name)
+        return place
 
 
 def _lanes(value: Expr, first: int, count: int) -> Expr:

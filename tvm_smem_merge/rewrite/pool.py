@@ -1,20 +1,20 @@
 """A plan's offsets as the generated code has them: in whole words, and maybe as expressions."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 import tvm
 from tvm import tirx
+from tvm.ir import Expr
+from tvm.tirx import Buffer
 
 from ..analysis.outline import Allocation
 from ..analysis.planner_input import PlannerInput
 from ..devices import Backend
 from ..errors import CannotPool
-from ..ir.sizes import element_bits
-from ..ir.tree import Expr, Var, declared
+from ..ir.dtypes import element_bits
+from ..ir.tree import declared
 from ..planner.model import Plan
 from ..planner.search import align
 
@@ -49,7 +49,7 @@ class Pool:
     def size(self) -> int | Expr:
         return self.arrays[-1].start + self.arrays[-1].size if self.arrays else 0
 
-    def declare(self, array: Array) -> Var:
+    def declare(self, array: Array) -> Buffer:
         count = array.size // array.unit
         return declared(array.name, count, array.dtype, self.scope, self.alignment)
 
@@ -58,22 +58,23 @@ class Pool:
         return "shared.dyn" if self.dynamic else "shared"
 
 
-def lay_out(reading: PlannerInput, plan: Plan, dynamic: bool, backend: Backend) -> Pool:
-    alignment = max(16, *(buffer.alignment for buffer in reading.kernel.buffers))
+def lay_out(given: PlannerInput, plan: Plan, dynamic: bool, backend: Backend) -> Pool:
+    """Return a pool of one array."""
+    alignment = max(16, *(buffer.alignment for buffer in given.kernel.buffers))
     word = min(alignment, backend.widest_word)
     if backend.access == "words":
-        word = min(word, *map(_narrowest_access, reading.outline.allocations))
-    granule = word if reading.outline.own_bytes is None else max(alignment, _granule(reading))
+        word = min(word, *map(_narrowest_access, given.outline.allocations))
+    granule = word if given.outline.own_bytes is None else max(alignment, _granule(given))
     # TVM cannot allocate nothing, and a pointer to an unused buffer may still be taken.
     constant = plan.offsets, align(max(plan.size, 1), granule)
-    offsets, size = constant if plan.above is None else _stacked(reading, plan.above)
+    offsets, size = constant if plan.above is None else _stacked(given, plan.above)
     array = Array(NAME, f"uint32x{word // 4}" if word > 4 else f"uint{word * 8}", 0, size)
     return Pool([array], [0] * len(offsets), offsets, alignment, dynamic)
 
 
-def _granule(reading: PlannerInput) -> int:
+def _granule(given: PlannerInput) -> int:
     """The author's own pool starts where ours ends, and must be no less aligned than it was."""
-    unmerged = sum(buffer.size for buffer in reading.kernel.buffers)
+    unmerged = sum(buffer.size for buffer in given.kernel.buffers)
     return min(unmerged & -unmerged, 1024)
 
 
@@ -92,9 +93,9 @@ def array_kind(allocation: Allocation) -> str:
     return str(dtype if dtype.bits == 8 else dtype.with_lanes(1))  # WGSL has int8x4, but no int8
 
 
-def lay_out_by_kind(reading: PlannerInput, plan: Plan, kinds: Sequence[str]) -> Pool:
+def lay_out_by_kind(given: PlannerInput, plan: Plan, kinds: Sequence[str]) -> Pool:
     """Each kind gets an array. Kinds share no bytes, so closing up the gaps changes no overlap."""
-    buffers, distinct = reading.kernel.buffers, list(dict.fromkeys(kinds))
+    buffers, distinct = given.kernel.buffers, list(dict.fromkeys(kinds))
     arrays: list[Array] = []
     offsets, start = list(plan.offsets), 0
     for kind in distinct:
@@ -106,24 +107,25 @@ def lay_out_by_kind(reading: PlannerInput, plan: Plan, kinds: Sequence[str]) -> 
             offsets[i] += start - shift
         name = f"{NAME}_{kind}" if distinct[1:] else NAME
         # WebGPU rounds each array up to 16 bytes.
-        arrays.append(Array(name, kind, start, align(max(end, 1), 16)))
-        start += arrays[-1].size
+        size = align(max(end, 1), 16)
+        arrays.append(Array(name, kind, start, size))
+        start += size
     return Pool(arrays, [*map(distinct.index, kinds)], offsets, 16, dynamic=False)
 
 
 def _stacked(
-    reading: PlannerInput, above: Sequence[Sequence[int]]
-) -> tuple[list[int | Expr], Expr]:
+    given: PlannerInput, above: Sequence[Sequence[int]]
+) -> tuple[list[int | Expr], int | Expr]:
     """Return the offsets and the size, each the top of a stack of buffers."""
-    buffers, analyzer = reading.kernel.buffers, tvm.sym.Analyzer()
+    buffers, analyzer = given.kernel.buffers, tvm.sym.Analyzer()
     offsets: dict[int, int | Expr] = {}
 
     def top(indices: Sequence[int]) -> int | Expr:
         # One that another of them lies above cannot be the highest.
         highest = set(indices).difference(*(above[i] for i in indices))
-        ends = [offset(i) + reading.sizes[i] for i in sorted(highest)]
-        if all(isinstance(end, int) for end in ends):
-            return max(ends, default=0)
+        ends = [offset(i) + given.sizes[i] for i in sorted(highest)]
+        if len(constants := [end for end in ends if isinstance(end, int)]) == len(ends):
+            return max(constants, default=0)
         return analyzer.simplify(reduce(tirx.max, ends))
 
     def offset(index: int) -> int | Expr:

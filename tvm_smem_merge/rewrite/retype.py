@@ -1,14 +1,13 @@
 """Changes the types of shared buffers, for back ends that mistreat a scope or lack a dtype."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
+from tvm.tirx import Stmt
 
 from ..ir.sizes import size_in_bytes
-from ..ir.tree import Stmt, declared, found, is_shared, substituted
+from ..ir.tree import declared, found, is_shared, substituted
 
 
 def all_static(kernel: Stmt) -> Stmt:
@@ -18,19 +17,15 @@ def all_static(kernel: Stmt) -> Stmt:
         if old.storage_scope != "shared.dyn":
             return old
         placement = {"strides": old.strides, "elem_offset": old.elem_offset, "layout": None}
-        alignment = old.data_alignment
-        return tirx.decl_buffer(
-            old.shape, old.dtype, scope="shared", data_alignment=alignment, **placement
-        ).ty
+        placement["data_alignment"] = old.data_alignment
+        return tirx.decl_buffer(old.shape, old.dtype, scope="shared", **placement).ty
 
     def pointer_type(old: Any) -> Any:
-        return (
-            ir.PointerType(old.element_type, "shared") if old.storage_scope == "shared.dyn" else old
-        )
+        is_dynamic = old.storage_scope == "shared.dyn"
+        return ir.PointerType(old.element_type, "shared") if is_dynamic else old
 
-    return tvm_ffi.structural_map(
-        kernel, [(tirx.BufferType, buffer_type), (ir.PointerType, pointer_type)]
-    )
+    callbacks = [(tirx.BufferType, buffer_type), (ir.PointerType, pointer_type)]
+    return tvm_ffi.structural_map(kernel, callbacks)
 
 
 def nibbles_as_bytes(kernel: Stmt) -> Stmt:
@@ -41,8 +36,6 @@ def nibbles_as_bytes(kernel: Stmt) -> Stmt:
         return kernel
     narrow -= {load.source for load in found(kernel, ir.TensorLoad)}
     narrow -= {store.buffer for store in found(kernel, tirx.BufferStore)}
-    as_bytes = {
-        old: declared(old.name, size_in_bytes(old, kernel), "uint8", old.ty.storage_scope)
-        for old in narrow
-    }
+    sizes = {old: size_in_bytes(old, kernel) for old in narrow}
+    as_bytes = {b: declared(b.name, size, "uint8", b.ty.storage_scope) for b, size in sizes.items()}
     return substituted(kernel, as_bytes)

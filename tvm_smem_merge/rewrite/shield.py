@@ -5,41 +5,40 @@ are then live throughout. The move also keeps UnrollLoop from cloning one that c
 A cross-thread reduction's result counts as shared, as it is about to be.
 """
 
-from __future__ import annotations
-
-from typing import Any
-
 import tvm_ffi
 from tvm import ir, tirx
+from tvm.ir import Expr, Var
+from tvm.tirx import Buffer, Stmt
 
 from ..ir import tree
 from ..ir.effects import name_of
 from ..ir.sizes import element_count, is_symbolic
-from ..ir.tree import Expr, Stmt, Var
 
 _MARK = "tvm_smem_merge.keep_alive"
 
 
 def shielded(kernel: Stmt) -> Stmt:
-    allocations: dict[Var, Stmt] = {}
+    """Return the kernel as StorageRewrite is to see it."""
+    allocations: dict[Buffer, Stmt] = {}
     addressed: set[Var] = set()
-    reductions: list[Expr] = []
+    reductions: list[ir.Call] = []
     results: set[Var] = set()
 
-    def lift(allocation: Stmt) -> Stmt:
+    def lift(allocation: tirx.AllocBuffer) -> Stmt:
         if not tree.is_shared(allocation.buffer) and allocation.buffer not in results:
             return allocation
         allocations[allocation.buffer] = allocation
         return tirx.Evaluate(0)
 
-    def note(call: Expr) -> Expr:
+    def note(call: ir.Call) -> Expr:
         if (name := name_of(call)) == "tirx.buffer_data":
             addressed.add(call.args[0])
         elif name == "tirx.tvm_thread_allreduce":
             reductions.append(call)
         return call
 
-    body = tvm_ffi.structural_map(kernel.body, [(tirx.AllocBuffer, lift), (ir.Call, note)])
+    body = tree.at(kernel, (0,))
+    body = tvm_ffi.structural_map(body, [(tirx.AllocBuffer, lift), (ir.Call, note)])
     if reductions:
         results = _results(reductions, kernel)
         body = tvm_ffi.structural_map(body, [(tirx.AllocBuffer, lift), (tirx.For, _kept_whole)])
@@ -47,7 +46,8 @@ def shielded(kernel: Stmt) -> Stmt:
         return kernel
     # A bare mention lets StorageRewrite give a buffer a vector type, as it would have anyway.
     # An element's address stops that where it would spoil offsets, or bloat viewed int4 eightfold.
-    mentions = [_first_element(buffer) if buffer in addressed else buffer for buffer in allocations]
+    firsts = {b: tirx.BufferLoad(b, [0] * len(b.ty.shape)) for b in allocations if b in addressed}
+    mentions = [tirx.address_of(firsts[b]) if b in firsts else b for b in allocations]
     mark = ir.Call("tirx.call_extern", [ir.StringImm(_MARK), *mentions], ret_ty="int32")
     # Two statement objects, as StorageRewrite tells statements apart by identity.
     body = tree.sequence([*allocations.values(), tirx.Evaluate(mark), body, tirx.Evaluate(mark)])
@@ -56,18 +56,20 @@ def shielded(kernel: Stmt) -> Stmt:
     return tree.with_children(kernel, [body])
 
 
-def unshielded(func: Any) -> Any:
-    def drop_mark(stmt: Stmt) -> Stmt:
-        call = stmt.value
-        is_extern = isinstance(call, ir.Call) and name_of(call) == "tirx.call_extern"
-        return tirx.Evaluate(0) if is_extern and call.args[0].value == _MARK else stmt
+def unshielded(func: tirx.PrimFunc) -> tirx.PrimFunc:
+    """Remove the mentions again."""
+
+    def drop_mark(stmt: tirx.Evaluate) -> Stmt:
+        if isinstance(call := stmt.value, ir.Call) and name_of(call) == "tirx.call_extern":
+            return tirx.Evaluate(0) if call.args[0].value == _MARK else stmt
+        return stmt
 
     return tvm_ffi.structural_map(func, (tirx.Evaluate, drop_mark))
 
 
-def _results(reductions: list[Expr], kernel: Stmt) -> set[Var]:
+def _results(reductions: list[ir.Call], kernel: Stmt) -> set[Var]:
     """Return the locals that receive the reductions, which LowerThreadAllreduce may make shared."""
-    results = set()
+    results: set[Var] = set()
     for call in reductions:
         count = call.args[0].value
         loads = tree.found(call.args[2 + count : 2 + 2 * count], ir.TensorLoad)
@@ -78,7 +80,7 @@ def _results(reductions: list[Expr], kernel: Stmt) -> set[Var]:
     return results
 
 
-def _kept_whole(loop: Stmt) -> Stmt:
+def _kept_whole(loop: tirx.For) -> Stmt:
     """HoistIfThenElse would clone a loop that is left with one ``if``, and TVM cannot lower a
     cloned reduction. It does not look into a sequence."""
     calls = tree.found(loop.body, ir.Call) if isinstance(loop.body, tirx.IfThenElse) else ()
@@ -87,11 +89,7 @@ def _kept_whole(loop: Stmt) -> Stmt:
     return tree.with_children(loop, [tree.sequence([tirx.Evaluate(1), loop.body])])
 
 
-def _first_element(buffer: Var) -> Expr:
-    return tirx.address_of(tirx.BufferLoad(buffer, [0] * len(buffer.ty.shape)))
-
-
-def _at_its_largest(buffer: Var, kernel: Stmt) -> Var:
+def _at_its_largest(buffer: Buffer, kernel: Stmt) -> Buffer:
     """Return a stand-in whose size is valid at the top of the kernel."""
     count, kind = element_count(buffer, kernel), buffer.ty
     return tree.declared(buffer.name, count, kind.dtype, kind.storage_scope, kind.data_alignment)

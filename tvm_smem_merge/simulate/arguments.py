@@ -1,15 +1,13 @@
 """Binds the caller's arrays and numbers to a function's parameters and symbolic sizes."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import ir, tirx
 
+from ..ir.tree import found, is_buffer, substituted
 from .expressions import bits_of
 from .memory import Memory, Pointer
 from .values import constant, element, element_of
@@ -18,21 +16,10 @@ ADDRESS = 256
 """Each array lies as a fresh allocation on a GPU would."""
 
 
-def is_buffer(parameter: Any) -> bool:
-    return isinstance(parameter.ty, tirx.BufferType)
-
-
-def free_variables(expr: Any) -> list[Any]:
-    found: dict[Any, None] = {}
-    tvm_ffi.structural_walk(expr, (ir.Var, lambda var: found.setdefault(var)))
-    return list(found)
-
-
 def evaluated(expr: Any, sizes: dict[Any, int]) -> Any:
-    def known(var: Any) -> Any:
-        return tirx.const(sizes[var], var.ty.dtype) if var in sizes else var
-
-    return tvm.sym.Analyzer().simplify(tvm_ffi.structural_map(expr, (ir.Var, known)))
+    """Return an extent, given the symbolic sizes in it."""
+    known = {var: tirx.const(size, var.ty.dtype) for var, size in sizes.items()}
+    return tvm.sym.Analyzer().simplify(substituted(expr, known))
 
 
 def bind(parameters: Sequence[Any], arguments: Sequence[Any]) -> dict[Any, Any]:
@@ -74,9 +61,8 @@ def _pointer(parameter: Any, array: Any) -> Pointer:
     memory = Memory(array.nbytes, ADDRESS)
     memory.data[: array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     memory.taint[:], memory.is_argument = 0, True
-    return Pointer.to(
-        memory, str(parameter.name), bits_of(parameter) if is_buffer(parameter) else 8
-    )
+    bits = bits_of(parameter) if is_buffer(parameter) else 8
+    return Pointer.to(memory, str(parameter.name), bits)
 
 
 def _equations(parameter: Any, array: Any) -> list[tuple[Any, int, str]]:
@@ -85,32 +71,24 @@ def _equations(parameter: Any, array: Any) -> list[tuple[Any, int, str]]:
     if dtype.bits < 8 and str(dtype) != "bool":  # numpy has no such arrays, so they come packed
         return []
     wanted = [*kind.shape, *([tirx.const(dtype.lanes)] if dtype.lanes > 1 else [])]
-    shape = ", ".join(extent.script().splitlines()[-1] for extent in wanted)
-    complaint = f"argument {parameter.name!r} must have shape ({shape}), not {array.shape}"
+    extents = ", ".join(extent.script().splitlines()[-1] for extent in wanted)
+    complaint = f"argument {parameter.name!r} must have shape ({extents}), not {array.shape}"
     if len(wanted) != array.ndim:
         raise ValueError(complaint)
-    strides = [
-        int(np.prod(array.shape[axis + 1 : len(kind.shape)])) for axis in range(len(kind.strides))
-    ]
-    pairs = zip(
-        [*wanted, *kind.strides, kind.elem_offset], [*array.shape, *strides, 0], strict=True
-    )
+    shape = array.shape[: len(kind.shape)]
+    strides = [int(np.prod(shape[axis + 1 :])) for axis in range(len(kind.strides))]
+    exprs = [*wanted, *kind.strides, kind.elem_offset]
+    pairs = zip(exprs, [*array.shape, *strides, 0], strict=True)
     return [(expr, value, complaint) for expr, value in pairs]
 
 
 def _solve(equations: list[tuple[Any, int, str]], sizes: dict[Any, int]) -> None:
     """Find each size from an extent that is linear in it, the plainest extents first."""
-    for expr, value, complaint in sorted(
-        equations, key=lambda each: not isinstance(each[0], ir.Var)
-    ):
-        for var in [var for var in free_variables(expr) if var not in sizes][:1]:
+    for expr, value, complaint in sorted(equations, key=lambda e: not isinstance(e[0], ir.Var)):
+        for var in [var for var in found(expr, ir.Var) if var not in sizes][:1]:
             at_zero, at_one = (evaluated(expr, sizes | {var: point}) for point in (0, 1))
             if isinstance(at_zero, tirx.IntImm) and at_one.value != at_zero.value:
                 sizes[var] = (value - at_zero.value) // (at_one.value - at_zero.value)
-        if (
-            getattr(
-                expr if isinstance(expr, tirx.IntImm) else evaluated(expr, sizes), "value", None
-            )
-            != value
-        ):
+        solved = expr if isinstance(expr, tirx.IntImm) else evaluated(expr, sizes)
+        if getattr(solved, "value", None) != value:
             raise ValueError(complaint)

@@ -1,7 +1,5 @@
 """A thread block as it runs: who is active, and its loads, stores, copies and barriers."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -149,9 +147,8 @@ class Block:
         data = memory.data.view(kind.dtype)[places]
         taint = memory.taint.view(f"u{size}")[places]
         if memory.hazards:
-            access = self._access(
-                "atomic" if atomic else "read", pointer, threads, places, size, inside
-            )
+            how = "atomic" if atomic else "read"
+            access = self._access(how, pointer, threads, places, size, inside)
             if (foreign := memory.hazards.read(access)).any():
                 taint[inside] |= foreign.reshape(-1, size).any(1) * taint.dtype.type(NEVER_WRITTEN)
         if not taint.any():
@@ -161,9 +158,8 @@ class Block:
             row, column = np.argwhere(fresh)[0]
             run = self.run
             number = run.origins.setdefault(self.site, min(len(run.origins) + 1, NEVER_WRITTEN - 1))
-            first = _UndefinedRead(
-                self.site, pointer.buffer, threads[row], offsets[row, column], size
-            )
+            where = pointer.buffer, threads[row], offsets[row, column]
+            first = _UndefinedRead(self.site, *where, size)
             run.undefined_reads.setdefault(number, first)
             taint[fresh] = number
         return Value(data, taint)
@@ -184,9 +180,8 @@ class Block:
                 self.run.stored_by |= dict.fromkeys(np.unique(taint).tolist(), self.site)
         memory.taint.reshape(-1, size)[where] = taint
         if memory.hazards and old is not None:
-            access = self._access(
-                "atomic" if atomic else "write", pointer, threads, places, size, inside
-            )
+            how = "atomic" if atomic else "write"
+            access = self._access(how, pointer, threads, places, size, inside)
             memory.hazards.write(access, *(a.view(np.uint8) for a in (old, new, cells[where])))
 
     def start_copy(self, target: Pointer, offsets: Array, value: Value) -> None:
@@ -210,9 +205,8 @@ class Block:
         """Land the active threads' copies, but for their latest ``in_flight`` groups."""
         waiting = self.site
         for copy in self._copies:
-            due = self.active[copy.threads] & (
-                copy.groups < self._commits[copy.threads] - in_flight
-            )
+            is_old = copy.groups < self._commits[copy.threads] - in_flight
+            due = self.active[copy.threads] & is_old
             if due.any() and (hazards := copy.target.memory.hazards):
                 hazards.finish_copy(copy.access, copy.threads[due])
                 self.site = copy.site
@@ -228,9 +222,8 @@ class Block:
         self, pointer: Pointer, threads: Array, offsets: Array, size: int
     ) -> tuple[Array, Array]:
         """Return the elements' indices in memory, and which of them are in bounds."""
-        inside = (offsets >= pointer.low) & (
-            offsets <= min(pointer.high, pointer.memory.size) - size
-        )
+        last = min(pointer.high, pointer.memory.size) - size
+        inside = (offsets >= pointer.low) & (offsets <= last)
         if not inside.all():
             self._report("out-of-bounds", pointer, threads, offsets, ~inside, size)
             offsets = offsets * inside

@@ -3,8 +3,6 @@
 Each takes the block, the name of its result's type, and its evaluated arguments.
 """
 
-from __future__ import annotations
-
 import math
 import operator
 from collections.abc import Callable
@@ -20,17 +18,12 @@ from .values import Array, Value, chosen, constant, element, joint_taint, rearra
 
 Call = Callable[..., Any]
 
-_NUMPY_NAMES = "exp exp2 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh floor ceil trunc fabs"
+_AS_IN_NUMPY = "exp exp2 log log2 log10 log1p sqrt sin cos tan sinh cosh tanh floor ceil trunc fabs"
+_AS_IN_NUMPY += " fmod hypot copysign isnan isinf isfinite"
+_HAVE_INVERSES = "sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh"
 _REAL: dict[str, Call] = {
-    **{name: getattr(np, name) for name in _NUMPY_NAMES.split()},
-    **{
-        name: getattr(np, name)
-        for name in ("fmod", "hypot", "copysign", "isnan", "isinf", "isfinite")
-    },
-    **{
-        f"a{name}": getattr(np, f"arc{name}")
-        for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")
-    },
+    **{name: getattr(np, name) for name in _AS_IN_NUMPY.split()},
+    **{f"a{name}": getattr(np, f"arc{name}") for name in _HAVE_INVERSES},
     "exp10": lambda x: 10**x,
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
@@ -72,9 +65,7 @@ def _address(_: Block, result: str, pointer: Pointer) -> Value:
     return Value((pointer.offset + pointer.memory.address).astype(element(result).dtype))
 
 
-def _access_ptr(
-    block: Block, _: str, bits: int, base: Pointer, offset: Value, *rest: Value
-) -> Pointer:
+def _access_ptr(block: Block, _: str, bits: int, base: Pointer, offset: Value, *__: Any) -> Pointer:
     return replace(base, bits=bits).moved(block.defined(offset))
 
 
@@ -83,9 +74,7 @@ def _byte_offset(block: Block, _: str, base: Pointer, offset: Value, bits: int =
 
 
 def _dp4a(_: Block, result: str, a: Value, b: Value, total: Value) -> Value:
-    x, y = (
-        np.ascontiguousarray(v.data).view(f"{v.data.dtype.kind}1").astype(np.int32) for v in (a, b)
-    )
+    x, y = (np.ascontiguousarray(v.data).view(f"{v.data.dtype.kind}1").astype("i4") for v in (a, b))
     data = total.data + (x * y).sum(1, keepdims=True).astype(total.data.dtype)
     taint = joint_taint(a.taint, b.taint, total.taint)
     return Value(data, None if taint is None else taint.max(1, keepdims=True))
@@ -120,9 +109,8 @@ def _exchange(_: Any, new: Any) -> Any:
 def _shuffle(source: Callable[[Array, Array, Array], Array]) -> Call:
     """``source`` gives the lane to read, given one's own within its segment of ``width``."""
 
-    def call(
-        block: Block, _: str, mask: Value, value: Value, by: Value, width: Value, *rest: Value
-    ) -> Value:
+    def call(block: Block, _: str, mask: Value, value: Value, *args: Value) -> Value:
+        by, width = args[:2]
         lane = block.everyone[:, None] % width.data
         wanted = source(lane, block.defined(by).astype(np.int64), width.data)
         picked = np.where((wanted >= 0) & (wanted < width.data), wanted - lane, 0)[:, 0]
@@ -167,24 +155,14 @@ def _copy(block: Block, target: Pointer, source: Pointer, size: int, wanted: Arr
 _ALWAYS = constant(True, bool)
 
 
-def _raw_copy(
-    block: Block,
-    result: str,
-    target: Pointer,
-    to: Value,
-    source: Pointer,
-    at: Value,
-    size: Value,
-    wanted: Value = _ALWAYS,
-) -> None:
+def _raw_copy(block: Block, result: str, *args: Any) -> None:
+    target, to, source, at, size, wanted, *_ = *args, _ALWAYS
     bits = element(result).bits
     ends = target.moved(block.defined(to), bits), source.moved(block.defined(at), bits)
     _copy(block, *ends, block.uniform(size, "a copy's size"), block.defined(wanted) != 0)
 
 
-def _ptx_copy(
-    block: Block, _: str, target: Pointer, source: Pointer, size: Value, *rest: Any
-) -> None:
+def _ptx_copy(block: Block, _: str, target: Pointer, source: Pointer, size: Value) -> None:
     _copy(block, target, source, block.uniform(size, "a copy's size"), _ALWAYS.data)
 
 

@@ -1,7 +1,5 @@
 """Lowers a function, runs its host code, and runs each kernel that it launches block by block."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from itertools import product
@@ -9,13 +7,14 @@ from typing import Any
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import tirx
+from tvm.ir import Var
 
 from .. import devices
+from ..config import OPTIONS
 from ..errors import CheckError
+from ..ir.tree import found
 from ..pipeline.lowering import as_module, as_target, device_functions, entry_name, lower
-from ..plugin import OPTIONS
 from ..recursion import deep_recursion
 from . import launches
 from .arguments import bind
@@ -82,7 +81,7 @@ class _Kernel:
         # The rest of a build's passes, but for the one that turns intrinsics into foreign calls.
         finish = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
         func = tvm.transform.Sequential(finish)(tvm.IRModule({name: func}))[name]
-        self.statements = Statements(name, _no_launch)
+        self.statements = Statements(name)
         self.body = self.statements.compile(func.body)
         self.parameters = [self.statements.slot(parameter) for parameter in func.params]
         self.tags = [str(tag) for tag in func.attrs["tirx.kernel_launch_params"]]
@@ -97,9 +96,8 @@ class _Kernel:
         for tag in self.tags:
             if not tag.startswith(("blockIdx", "threadIdx", _DYNAMIC_BYTES)):
                 raise CheckError(f"check does not model a launch with {tag}")
-        grid, shape = (
-            [extents.get(f"{kind}Idx.{axis}", 1) for axis in "zyx"] for kind in ("block", "thread")
-        )
+        grid = [extents.get(f"blockIdx.{axis}", 1) for axis in "zyx"]
+        shape = [extents.get(f"threadIdx.{axis}", 1) for axis in "zyx"]
         dynamic = extents.get(_DYNAMIC_BYTES, 0)
         if not self._can_run(run, grid, shape, dynamic):
             return
@@ -118,9 +116,8 @@ class _Kernel:
         if self.device is None:
             return True
         shape = [*launches.shape_objections(self.device, grid, block)]
-        memory = launches.memory_objections(
-            self.device, self.limit_bytes, self.static_bytes, dynamic
-        )
+        sizes = self.limit_bytes, self.static_bytes, dynamic
+        memory = launches.memory_objections(self.device, *sizes)
         objections = [*shape, *memory]
         for objection in objections:
             run.findings.add("invalid-launch", [Site(self.name, None, objection)], threads=())
@@ -128,19 +125,9 @@ class _Kernel:
 
 
 def _static_bytes(body: Any) -> int:
-    sizes: dict[Any, int] = {}
-
-    def note(allocation: Any) -> None:
-        buffer, shape = allocation.buffer, allocation.buffer.ty.shape
-        if buffer.ty.storage_scope == "shared" and all(isinstance(e, tirx.IntImm) for e in shape):
-            sizes[buffer] = math.prod(map(int, shape)) * bits_of(buffer) // 8
-
-    tvm_ffi.structural_walk(body, (tirx.AllocBuffer, note))
-    return sum(sizes.values())
-
-
-def _no_launch(*_: Any) -> None:
-    raise CheckError("check does not model a kernel that launches another")
+    buffers = {allocation.buffer for allocation in found(body, tirx.AllocBuffer)}
+    static = (b for b in buffers if b.ty.storage_scope == "shared" and not found(b.ty.shape, Var))
+    return sum(math.prod(map(int, each.ty.shape)) * bits_of(each) // 8 for each in static)
 
 
 def _output(run: Run, bound: Pointer | Value, argument: Any) -> Any:

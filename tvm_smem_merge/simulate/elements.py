@@ -1,12 +1,10 @@
 """Loads and stores of elements by index, including vectors and four-bit integers."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from .block import BYTE, Block
 from .memory import Pointer
-from .values import Array, Element, Value, rearranged
+from .values import Array, Element, Value
 
 
 def load(block: Block, base: Pointer, threads: Array, bits: Array, kind: Element) -> Value:
@@ -25,9 +23,8 @@ def store(
     if kind.bits < 8:
         # The other nibble is kept, so two threads that share a byte are seen to race.
         places = np.clip(bits >> 3, 0, base.memory.size - 1) + threads[:, None] * base.memory.stride
-        slots, where = np.unique(
-            places * np.int64(block.size) + threads[:, None], return_inverse=True
-        )
+        owned = places * np.int64(block.size) + threads[:, None]
+        slots, where = np.unique(owned, return_inverse=True)
         merged, shift = base.memory.data[slots // block.size], (bits % 8).astype(np.uint8)
         where = where.reshape(bits.shape)
         np.bitwise_and.at(merged, where, ~(np.uint8(15) << shift))
@@ -46,8 +43,5 @@ def bit_offsets(block: Block, base: Pointer, index: Array, lanes: int, kind: Ele
 
 
 def consecutive(block: Block, base: Pointer, count: int, kind: Element) -> Array:
+    """Return where ``count`` elements lie, side by side from each thread's pointer."""
     return block.rows(base.offset * 8) + np.arange(count) * kind.bits
-
-
-def active_rows(block: Block, value: Value) -> Value:
-    return rearranged(value, block.rows)

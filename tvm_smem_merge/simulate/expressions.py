@@ -1,7 +1,5 @@
 """Compiles expressions to closures, so that TVM's nodes are walked once."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,6 +10,7 @@ from tvm import ir, tirx
 from tvm.target.codegen import llvm_get_intrinsic_name
 
 from ..errors import CheckError
+from ..ir.tree import is_constant
 from . import elements
 from .block import Block
 from .calls import CALLS, FOREIGN_CALLS, LLVM_CALLS, Call
@@ -107,9 +106,8 @@ class Expressions:
             case tirx.Shuffle():
                 return self._shuffle(expr)
             case tirx.Let():
-                return self._let(
-                    self.slot(expr.var), self.compile(expr.value), self.compile(expr.body)
-                )
+                slot = self.slot(expr.var)
+                return self._let(slot, self.compile(expr.value), self.compile(expr.body))
         raise CheckError(f"check does not model expressions of type {type(expr).__name__}")
 
     def place(self, buffer: Any, indices: Any, value: Any, storing: bool) -> Code:
@@ -118,7 +116,7 @@ class Expressions:
             raise CheckError(f"check does not model the elements of fragment {buffer.name!r}")
         slot, index = self.slot(buffer), self._flat_index(buffer, indices)
         kind, lanes = element_of(value), value.ty.dtype.lanes
-        is_ramp = isinstance(indices[-1], tirx.Ramp) and _is_one(indices[-1].stride)
+        is_ramp = isinstance(indices[-1], tirx.Ramp) and is_constant(indices[-1].stride, 1)
         whole = is_ramp or buffer.ty.dtype.dtype.lanes == lanes
         alignment = vector_alignment(value) if whole else max(1, kind.bits // 8)
 
@@ -128,9 +126,8 @@ class Expressions:
             starts = bits[:, :1] >> 3
             if is_ramp and not storing:
                 # TVM loads a whole vector only if its index is a multiple of its lanes.
-                starts = np.where(
-                    block.rows(positions)[:, :1] % lanes, -base.memory.address, starts
-                )
+                is_split = block.rows(positions)[:, :1] % lanes
+                starts = np.where(is_split, -base.memory.address, starts)
             if alignment > 1 and not base.memory.stride:
                 block.require_aligned(base, block.threads, starts, alignment)
             return base, bits
@@ -214,10 +211,8 @@ class Expressions:
         if name == "prim.if_then_else":
             return self._lazy(*args)
         if name == "tirx.address_of" and isinstance(args[0], ir.TensorLoad):
-            slot, index = (
-                self.slot(args[0].source),
-                self._flat_index(args[0].source, args[0].indices),
-            )
+            slot = self.slot(args[0].source)
+            index = self._flat_index(args[0].source, args[0].indices)
             return lambda block: block.variables[slot].moved(block.defined(index(block))[:, :1])
         if name == "tirx.type_annotation":
             bits = element_of(call).bits * call.ty.dtype.lanes
@@ -241,9 +236,7 @@ class Expressions:
         """Its operands come first, then any predicate, its modifiers, and one string of flags."""
         flags = set(args[-1].value.split(",")) - {""}
         if unknown := flags - {"pred"}:
-            raise CheckError(
-                f"check does not model {name.removeprefix('tirx.')} with {min(unknown)}"
-            )
+            raise CheckError(f"check does not model {name[len('tirx.') :]} with {min(unknown)}")
         operands = [_without_cvta(arg) for arg in args if not isinstance(arg, ir.StringImm)]
         predicate = self.compile(operands.pop() if flags else tirx.const(True))
         codes = [*map(self.compile, operands)]
@@ -268,10 +261,6 @@ def _caster(cast: Any) -> Callable[[Array], Array]:
     if kind.bits < 8:
         return lambda data: data.astype(kind.dtype) << 4 >> 4
     return lambda data: data.astype(kind.dtype)
-
-
-def _is_one(expr: Any) -> bool:
-    return isinstance(expr, tirx.IntImm) and expr.value == 1
 
 
 def _without_cvta(arg: Any) -> Any:

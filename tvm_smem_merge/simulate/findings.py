@@ -1,7 +1,5 @@
 """What a check returns."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

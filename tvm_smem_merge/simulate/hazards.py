@@ -1,7 +1,5 @@
 """Watches one shared allocation for races, pending copies and buffers that clobber each other."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -11,14 +9,11 @@ from .findings import Findings, Site
 from .values import Array
 
 # What each kind of access races with. Atomics do not race with each other.
+_RAW, _WAR, _WAW = "read-after-write", "write-after-read", "write-after-write"
 _RACES = {
-    "read": {"write": "read-after-write", "atomic": "read-after-write"},
-    "write": {
-        "read": "write-after-read",
-        "write": "write-after-write",
-        "atomic": "write-after-write",
-    },
-    "atomic": {"read": "write-after-read", "write": "write-after-write"},
+    "read": {"write": _RAW, "atomic": _RAW},
+    "write": {"read": _WAR, "write": _WAW, "atomic": _WAW},
+    "atomic": {"read": _WAR, "write": _WAW},
 }
 _MOST_BACKLOG_BYTES = 1 << 19
 
@@ -38,9 +33,8 @@ class Warps:
         """Return whether nothing orders thread ``earlier``, at time ``then``, before ``later``."""
         warp = later // self.size
         apart = earlier // self.size != warp
-        return (
-            apart if self.lockstep else apart | (earlier != later) & (then >= self.synced_at[warp])
-        )
+        within = not self.lockstep and (earlier != later) & (then >= self.synced_at[warp])
+        return apart | within
 
 
 @dataclass(eq=False)
@@ -86,9 +80,8 @@ class _Shadow:
         seen = set()
         for slot in (self._latest, self._other):
             threads, times, sources = slot[:, access.bytes]
-            is_race = (
-                (threads >= 0) & matters & self.warps.unordered(threads, times, access.threads)
-            )
+            is_unordered = self.warps.unordered(threads, times, access.threads)
+            is_race = (threads >= 0) & matters & is_unordered
             places = np.flatnonzero(is_race)
             for source, first in zip(*np.unique(sources[places], return_index=True), strict=True):
                 if source not in seen:
@@ -123,6 +116,8 @@ class _Shadow:
 
 
 class Hazards:
+    """Is told of each access to one allocation, and adds what it finds to ``findings``."""
+
     def __init__(self, size: int, warps: Warps, findings: Findings) -> None:
         self.size, self.warps, self.findings = size, warps, findings
         self.shadows = {kind: _Shadow(size, warps) for kind in _RACES}
@@ -148,9 +143,8 @@ class Hazards:
         if foreign.any() and access.buffer in self.written:
             for i in np.flatnonzero(foreign & self.written[access.buffer][access.bytes])[:1]:
                 site, buffer = list(self.writers)[self.last_writer[access.bytes[i]]]
-                self._report(
-                    "clobbered-read", site, buffer, self.last_thread[access.bytes[i]], access, i
-                )
+                thread = self.last_thread[access.bytes[i]]
+                self._report("clobbered-read", site, buffer, thread, access, i)
                 return np.zeros_like(foreign)
         return foreign
 
@@ -190,9 +184,8 @@ class Hazards:
                 self._report("pending-copy", copy.site, copy.buffer, thread, access, i)
         for kind, race in _RACES[access.kind].items():
             if not (shadow := self.shadows[kind]).is_empty:
-                for site, buffer, thread, i in shadow.races(
-                    access, matters | (kind != access.kind)
-                ):
+                races = shadow.races(access, matters | (kind != access.kind))
+                for site, buffer, thread, i in races:
                     self._report(race, site, buffer, thread, access, i)
         if log:
             self.shadows[access.kind].add(access)
@@ -201,6 +194,5 @@ class Hazards:
         self, kind: str, site: Site, buffer: str, thread: int, later: ByteAccess, i: int
     ) -> None:
         threads, start = (thread, later.threads[i]), later.bytes[i - i % later.size]
-        self.findings.add(
-            kind, (site, later.site), threads, (buffer, later.buffer), start, later.size
-        )
+        buffers = buffer, later.buffer
+        self.findings.add(kind, (site, later.site), threads, buffers, start, later.size)

@@ -1,7 +1,5 @@
 """Why a GPU, or TVM's runtime, would refuse to launch a kernel."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterator, Sequence
 
@@ -16,10 +14,8 @@ def shape_objections(device: Device, grid: Sequence[int], block: Sequence[int]) 
     if device.most_threads and (threads := math.prod(block)) > device.most_threads:
         yield f"a block has {threads:,} threads, but {device.name} allows {device.most_threads:,}"
     elif device.generation is not None:
-        for kind, extents, limits in (
-            ("thread", block, _MOST_THREADS),
-            ("block", grid, _MOST_BLOCKS),
-        ):
+        axes = ("thread", block, _MOST_THREADS), ("block", grid, _MOST_BLOCKS)
+        for kind, extents, limits in axes:
             for axis, extent, most in zip("zyx", extents, limits, strict=True):
                 if extent > most:
                     yield f"{kind}Idx.{axis} has extent {extent:,}, but CUDA allows {most:,}"

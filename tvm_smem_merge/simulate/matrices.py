@@ -1,7 +1,5 @@
 """Tensor-core intrinsics. Each is an act of a whole warp, and orders memory within it."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass, field
 from typing import Any
@@ -50,23 +48,15 @@ def _whole_warps(block: Block) -> Array:
     padded = np.pad(block.active, (0, -block.size % WARP)).reshape(-1, WARP)
     for warp in np.flatnonzero(padded.any(1) & ~padded.all(1))[:1]:
         threads = warp * WARP + padded[warp].argmax(), warp * WARP + padded[warp].argmin()
-        raise CheckError(
-            f"thread {threads[0]} runs, without thread {threads[1]}: {block.site.text}"
-        )
+        raise CheckError(f"thread {threads[0]} runs without thread {threads[1]}: {block.site.text}")
     block.warps.sync(block.threads)
     return np.flatnonzero(padded.any(1))
 
 
-def _tile(
-    block: Block,
-    pointer: Pointer,
-    shape: tuple[int, int],
-    kind: Element,
-    stride: Value,
-    layout: str,
-) -> Array:
+def _tile(block: Block, held: Fragments, args: Any) -> Array:
     """Return the bit offsets of each warp's tile, a row for each warp."""
-    leaders = block.threads[::WARP]
+    m, n, k, _, pointer, stride, layout = args
+    shape, kind, leaders = held.shape(m, n, k), held.kind, block.threads[::WARP]
     starts = block.rows(pointer.offset)[::WARP]
     pitch = block.rows(block.defined(stride))[::WARP].astype(np.int64) * kind.bits
     line = shape[layout == "row_major"] * kind.bits // 8
@@ -86,18 +76,16 @@ def _fill_fragment(
 
 
 def _load_fragment(block: Block, _: str, into: Fragments, *args: Any) -> None:
-    m, n, k, index, pointer, stride, layout = args
-    warps, shape = _whole_warps(block), into.shape(m, n, k)
-    bits = _tile(block, pointer, shape, into.kind, stride, layout)
+    m, n, k, index, pointer = args[:5]
+    warps, shape, bits = _whole_warps(block), into.shape(m, n, k), _tile(block, into, args)
     value = elements.load(block, pointer, block.threads[::WARP], bits, into.kind)
     into.put(block, index, warps, rearranged(value, lambda rows: rows.reshape(-1, *shape)))
     block.warps.sync(block.threads)
 
 
 def _store_fragment(block: Block, _: str, held: Fragments, *args: Any) -> None:
-    m, n, k, index, pointer, stride, layout = args
-    warps, shape = _whole_warps(block), held.shape(m, n, k)
-    bits = _tile(block, pointer, shape, held.kind, stride, layout)
+    index, pointer = args[3:5]
+    warps, bits = _whole_warps(block), _tile(block, held, args)
     value = rearranged(held.get(block, index, warps), lambda tiles: tiles.reshape(len(warps), -1))
     elements.store(block, pointer, block.threads[::WARP], bits, held.kind, value)
     block.warps.sync(block.threads)
@@ -127,10 +115,8 @@ def _ldmatrix(block: Block, _: str, transposed: Value, count: Value, __: str, *a
     if transposed.data.item() and shared.bits != 16:
         raise CheckError("check models a transposed ldmatrix only for 16-bit elements")
     naming = np.arange(len(block.threads)) % WARP < 8 * matrices
-    threads, starts = (
-        block.threads[naming],
-        block.rows(shared.moved(block.defined(at)).offset)[naming],
-    )
+    threads = block.threads[naming]
+    starts = block.rows(shared.moved(block.defined(at)).offset)[naming]
     block.require_aligned(shared, threads, starts, 16)
 
     def dealt(rows: Array) -> Array:
@@ -144,9 +130,8 @@ def _ldmatrix(block: Block, _: str, transposed: Value, count: Value, __: str, *a
 
 
 def _registers(block: Block, pointer: Pointer, count: int, kind: Element) -> Value:
-    return elements.load(
-        block, pointer, block.threads, elements.consecutive(block, pointer, count, kind), kind
-    )
+    bits = elements.consecutive(block, pointer, count, kind)
+    return elements.load(block, pointer, block.threads, bits, kind)
 
 
 def _put_registers(block: Block, pointer: Pointer, kind: Element, value: Value) -> None:
@@ -160,13 +145,8 @@ def _accumulator_layout(count: int) -> tuple[Array, Array]:
     return _GROUP + i // 2 % 2 * 8, _MEMBER * 2 + i % 2 + i // 4 * 8
 
 
-_PTX_TYPES = {
-    "fp16": "float16",
-    "fp32": "float32",
-    "bf16": "bfloat16",
-    "e4m3": "float8_e4m3fn",
-    "e5m2": "float8_e5m2",
-}
+_PTX_TYPES = {"fp16": "float16", "fp32": "float32", "bf16": "bfloat16"}
+_PTX_TYPES |= {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
 def _mma(block: Block, _: str, shape: str, a_layout: str, b_layout: str, *args: Any) -> None:

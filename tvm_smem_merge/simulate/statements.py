@@ -1,7 +1,5 @@
 """Compiles statements to closures. Threads that diverge run one side after the other."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable
 from dataclasses import replace
@@ -11,6 +9,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from ..errors import CheckError
+from ..ir.tree import thread_axis
 from . import elements
 from .block import Block
 from .calls import jump
@@ -18,7 +17,7 @@ from .expressions import Code, Expressions, bits_of
 from .findings import Site
 from .matrices import Fragments
 from .memory import Memory, Pointer
-from .values import Value, element, element_of
+from .values import Value, element, element_of, rearranged
 
 Launcher = Callable[[Block, str, list[Any]], None]
 
@@ -30,7 +29,7 @@ _JUMPS = {tirx.Break: "break", tirx.Continue: "continue", tirx.Return: "return"}
 class Statements:
     """Compiles one function. ``launch`` runs a kernel that it calls."""
 
-    def __init__(self, name: str, launch: Launcher) -> None:
+    def __init__(self, name: str, launch: Launcher | None = None) -> None:
         self.name, self.launch = name, launch
         self.expressions = Expressions()
         self.thread_slots: dict[int, tuple[str, Any]] = {}
@@ -73,8 +72,10 @@ class Statements:
             case tirx.DeclBuffer():
                 return _binding(self.slot(stmt.buffer), self._view(stmt))
             case tirx.Evaluate(value=ir.Call(op=ir.Op(name="tirx.call_ffi_kernel")) as call):
+                if (launch := self.launch) is None:
+                    raise CheckError("check does not model a kernel that launches another")
                 name, args = str(call.args[0].value), [*map(self.value, call.args[1:])]
-                return lambda block: self.launch(block, name, [arg(block) for arg in args])
+                return lambda block: launch(block, name, [arg(block) for arg in args])
             case tirx.Evaluate():
                 return self.value(stmt.value)
             case tirx.AssertStmt():
@@ -88,7 +89,7 @@ class Statements:
         locate = self.expressions.place(stmt.buffer, stmt.indices, stmt.value, storing=True)
 
         def store(block: Block) -> None:
-            stored = elements.active_rows(block, value(block))
+            stored = rearranged(value(block), block.rows)
             base, bits = locate(block)
             elements.store(block, base, block.threads, bits, kind, stored)
 
@@ -115,7 +116,7 @@ class Statements:
         def allocate(block: Block) -> Pointer:
             if not scope.startswith("shared"):
                 memory = Memory(size(block), copies=1 if scope == "global" else block.size)
-            elif slot in block.variables:  # the bytes are the same on each trip of a loop
+            elif slot in block.variables:  # the bytes are the same in each iteration
                 return block.variables[slot]
             else:
                 declared = block.dynamic_bytes if scope == "shared.dyn" else size(block)
@@ -157,10 +158,7 @@ class Statements:
     def _attribute(self, stmt: Any) -> Code:
         body = self.compile(stmt.body)
         if stmt.attr_key == "thread_extent":
-            node = stmt.node
-            var, tag = (
-                (node.var, node.thread_tag) if isinstance(node, tirx.IterVar) else (node, node.name)
-            )
+            tag, var = thread_axis(stmt)
             self.thread_slots[self.slot(var)] = str(tag), element_of(var).dtype
         elif stmt.attr_key == "async_commit_queue_scope":
             return _sequence([body, lambda block: block.commit()])
@@ -189,7 +187,7 @@ class Statements:
     def _for(self, stmt: Any) -> Code:
         slot, body = self.slot(stmt.loop_var), self.compile(stmt.body)
         first = self._stepping(stmt.min, self.value(stmt.min), "for from")
-        # Generated code evaluates the bound again before each trip.
+        # Generated code evaluates the bound again before each iteration.
         extent = self._stepping(stmt.extent, self.value(stmt.extent), "for up to")
         stride = self.value(stmt.step if stmt.step is not None else tirx.const(1, "int32"))
         dtype = element_of(stmt.loop_var).dtype

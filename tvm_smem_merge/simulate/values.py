@@ -1,7 +1,6 @@
 """Values for all threads at once, and TVM's element types in numpy."""
 
-from __future__ import annotations
-
+import re
 from functools import cache, reduce
 from typing import Any, NamedTuple
 
@@ -36,15 +35,14 @@ def element(name: str) -> Element:
     scalar = name.rpartition("x")[0] if "x" in name else name
     if scalar in ("int4", "uint4"):
         return Element(np.dtype(scalar.replace("4", "8")), 4)
-    if not scalar.startswith(("int", "uint", "bool", "float", "bfloat")) or scalar.startswith(
-        ("float4", "float6_")
-    ):
+    if not re.match(r"u?int|bool|b?float(?!4|6_)", scalar):
         raise CheckError(f"check does not model the type {name}")
     dtype = np.dtype(scalar)
     return Element(dtype, dtype.itemsize * 8)
 
 
 def element_of(expr: Any) -> Element:
+    """Return the scalar type of an expression."""
     return element(str(expr.ty.dtype))
 
 
@@ -66,6 +64,7 @@ def rearranged(value: Value, how: Any) -> Value:
 
 
 def chosen(condition: Value, yes: Value, no: Value) -> Value:
+    """Select by thread and lane. Only the side that is taken can taint the result."""
     taint = None
     if yes.taint is not None or no.taint is not None:
         arms = (np.uint8(0) if arm.taint is None else arm.taint for arm in (yes, no))

@@ -1,0 +1,69 @@
+from collections.abc import Sequence
+from typing import Any
+
+from .. import DataType
+from ..tirx import Buffer
+
+class Node:
+    span: Any
+    def same_as(self, other: Node) -> bool: ...
+    def script(self) -> str: ...
+    def __chandle__(self) -> int: ...
+
+class Type(Node): ...
+
+class PrimType(Type):
+    dtype: DataType
+    def __init__(self, dtype: DataType | str) -> None: ...
+
+class PointerType(Type):
+    element_type: PrimType
+    storage_scope: str
+    def __init__(self, element_type: PrimType, storage_scope: str = ...) -> None: ...
+
+class Expr(Node):
+    # A pointer's is a PointerType, so test that with isinstance first.
+    ty: PrimType
+    # Only a constant is a number.
+    def __int__(self) -> int: ...
+    def __add__(self, other: Expr | int) -> Expr: ...
+    def __radd__(self, other: Expr | int) -> Expr: ...
+    def __sub__(self, other: Expr | int) -> Expr: ...
+    def __rsub__(self, other: Expr | int) -> Expr: ...
+    def __mul__(self, other: Expr | int) -> Expr: ...
+    def __rmul__(self, other: Expr | int) -> Expr: ...
+    def __floordiv__(self, other: Expr | int) -> Expr: ...
+    def __mod__(self, other: Expr | int) -> Expr: ...
+    def __lt__(self, other: Expr | int) -> Expr: ...
+
+class Var(Expr):
+    name: str
+    def __init__(self, name: str, ty: Type) -> None: ...
+
+class StringImm(Expr):
+    value: str
+    def __init__(self, value: str) -> None: ...
+
+class Op(Expr):
+    name: str
+    def get_attr(self, name: str) -> Any: ...
+
+class Call(Expr):
+    op: Any
+    args: Sequence[Any]
+    attrs: Any
+    def __init__(
+        self,
+        op: Op | str,
+        args: Sequence[Expr],
+        *,
+        attrs: Any = ...,
+        span: Any = ...,
+        ret_ty: Type | str,
+    ) -> None: ...
+
+class TensorLoad(Expr):
+    source: Buffer
+    indices: Sequence[Expr]
+
+def __getattr__(name: str) -> Any: ...

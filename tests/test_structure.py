@@ -1,0 +1,94 @@
+"""The package's layers, its public names, and the stubs of TVM's IR."""
+
+import ast
+from collections import Counter
+from graphlib import TopologicalSorter
+from importlib.metadata import version
+from importlib.util import resolve_name
+from pathlib import Path
+
+import pytest
+import tvm
+
+import tvm_smem_merge
+
+ROOT = Path(__file__).parent.parent
+LAYERS = [
+    "config errors devices options recursion",
+    "planner ir",
+    "analysis",
+    "optimize rewrite",
+    "pipeline",
+    "report simulate",
+    "plugin tuning demo cli __main__",
+]
+LAYER = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts): path
+    for path in (ROOT / "tvm_smem_merge").rglob("*.py")
+    if path != ROOT / "tvm_smem_merge/__init__.py"
+}
+
+
+def imports(module):
+    """Those inside functions count too."""
+    found = set()
+    for node in ast.walk(ast.parse(FILES[module].read_text())):
+        if isinstance(node, ast.ImportFrom) and node.level:
+            base = resolve_name("." * node.level + (node.module or ""), module.rpartition(".")[0])
+            found |= {base, *(f"{base}.{alias.name}" for alias in node.names)}
+    return found & FILES.keys()
+
+
+def folder(module):
+    return module.split(".")[1]
+
+
+FOLDERS = {
+    name: {folder(i) for m in FILES if folder(m) == name for i in imports(m)} - {name}
+    for name in map(folder, FILES)
+}
+
+
+def test_imports_go_one_way():
+    assert [(a, b) for a, used in FOLDERS.items() for b in used if LAYER[b] > LAYER[a]] == []
+
+
+@pytest.mark.parametrize("graph", [FOLDERS, {module: imports(module) for module in FILES}])
+def test_there_is_no_cycle(graph):
+    assert any(graph.values()) and set(TopologicalSorter(graph).static_order()) == graph.keys()
+
+
+def test_the_executor_shares_no_analysis_with_the_pass():
+    used = {each for module in FILES if folder(module) == "simulate" for each in imports(module)}
+    deep = {each for each in used if LAYER[folder(each)] in (1, 2, 3)}
+    assert deep == {"tvm_smem_merge.ir.tree"}
+
+
+def test_no_folder_is_crowded():
+    assert max(Counter(path.parent for path in FILES.values()).values()) <= 16
+
+
+def test_the_public_names():
+    assert all(getattr(tvm_smem_merge, name).__doc__ for name in tvm_smem_merge.__all__)
+    assert issubclass(tvm_smem_merge.MergeWarning, Warning)
+    assert tvm_smem_merge.__version__ == version("tvm_smem_merge")
+
+
+def fields(kind):
+    infos = (vars(each).get("__tvm_ffi_type_info__") for each in kind.__mro__)
+    return {field.name for info in infos if info for field in info.fields} | set(dir(kind))
+
+
+@pytest.mark.parametrize(("stub", "module"), [("ir/__init__.pyi", tvm.ir), ("tirx.pyi", tvm.tirx)])
+def test_the_stubs_fields_are_tvms(stub, module):
+    classes = ast.parse((ROOT / "stubs/tvm" / stub).read_text()).body
+    declared = [
+        (each.name, field.target.id)
+        for each in classes
+        if isinstance(each, ast.ClassDef) and each.name not in ("_Binary", "Node")
+        for field in each.body
+        if isinstance(field, ast.AnnAssign)
+    ]
+    assert declared
+    assert [pair for pair in declared if pair[1] not in fields(getattr(module, pair[0]))] == []

@@ -1,0 +1,108 @@
+"""Resolves a pointer expression to the variable that it starts from, and an offset.
+
+T.address_of(a[i])                       a, plus i elements
+T.tvm_access_ptr(half, a.data, i, ...)   a, plus i halves
+T.handle_add_byte_offset(p, 8)           p, plus 8 bytes
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tvm import DataType, ir, tirx
+from tvm.ir import Expr, Var
+
+from .dtypes import natural_alignment, whole_bytes
+from .effects import name_of
+from .tree import is_buffer, listed
+
+Offset = tuple[tuple[Expr, int], ...]
+"""A byte offset: the sum of each expression times its factor."""
+
+# The helper through which TIRx's tile copies move a pointer.
+_POINTER_OFFSET = "tvm_builtin_pointer_offset"
+_TO_SHARED = "tirx.cuda.cvta_generic_to_shared"
+
+
+class Pointer(NamedTuple):
+    """An address that is ``offset`` past ``base``, a buffer or a bound pointer.
+
+    ``offset`` and ``dtype``, what it points at, are None if they are not known. ``operands`` are
+    the expressions that it evaluates, and ``alignment`` is what its types need of ``base``.
+    """
+
+    base: Var
+    dtype: DataType | None
+    offset: Offset | None = ()
+    operands: tuple[Expr, ...] = ()
+    alignment: int = 1
+    is_through_element: bool = False
+
+    @property
+    def element_index(self) -> Expr | None:
+        """The index, if this is plainly the address of an element of a buffer."""
+        base, offset = self.base, self.offset
+        if not is_buffer(base) or self.dtype != base.ty.dtype.dtype or offset is None or offset[1:]:
+            return None
+        return offset[0][0] if offset else tirx.const(0, "int32")
+
+    def moved(self, count: Expr, unit: int, dtype: DataType | None) -> Pointer:
+        """Return the pointer to ``dtype`` that is ``count`` times ``unit`` bytes further on."""
+        first = count.base if isinstance(count, tirx.Ramp) else count
+        is_known = unit and first.ty.dtype.lanes == 1
+        offset = (*self.offset, (first, unit)) if self.offset is not None and is_known else None
+        alignment = max(self.alignment, natural_alignment(dtype) if dtype else 1)
+        operands = (*self.operands, count)
+        return self._replace(dtype=dtype, offset=offset, operands=operands, alignment=alignment)
+
+
+def resolve(expr: Expr, is_wanted: Callable[[Var], bool]) -> Pointer | None:
+    """Return what ``expr`` points at, if it is a pointer that starts from a wanted variable."""
+    if type(expr) is Var:
+        pointer = Pointer(expr, _pointee(expr)) if is_wanted(expr) else None
+    else:
+        pointer = _of_call(expr, is_wanted) if type(expr) is ir.Call else None
+    if pointer and (pointee := _pointee(expr)):
+        return pointer._replace(alignment=max(pointer.alignment, natural_alignment(pointee)))
+    return pointer
+
+
+def in_place_of(pointer: Expr, element: ir.TensorLoad) -> Expr:
+    """Return an element's address in the form that ``pointer`` has: generic or shared."""
+    address = tirx.address_of(element)
+    if isinstance(pointer, ir.Call) and name_of(pointer) == _TO_SHARED:
+        return ir.Call(pointer.op, [address], ret_ty=pointer.ty)
+    return address
+
+
+def _pointee(expr: Expr) -> DataType | None:
+    kind = expr.ty.dtype if is_buffer(expr) else getattr(expr.ty, "element_type", None)
+    return kind.dtype if isinstance(kind, ir.PrimType) and kind.dtype.bits else None
+
+
+def _of_call(call: ir.Call, is_wanted: Callable[[Var], bool]) -> Pointer | None:
+    match name_of(call):
+        case name if name in ("tirx.buffer_data", _TO_SHARED):
+            return resolve(call.args[0], is_wanted)
+        case "tirx.address_of" if isinstance(load := call.args[0], ir.TensorLoad):
+            if is_wanted(load.source):
+                indices, dtype = listed(load.indices), load.source.ty.dtype.dtype
+                pointer = Pointer(load.source, dtype, is_through_element=True)
+                for index in indices:
+                    pointer = pointer.moved(index, 0 if indices[1:] else whole_bytes(dtype), dtype)
+                return pointer
+        case "tirx.tvm_access_ptr":
+            if start := resolve(call.args[1], is_wanted):
+                dtype = call.args[0].ty.dtype
+                return start.moved(call.args[2], whole_bytes(dtype), dtype)
+        case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset":
+            if start := resolve(call.args[0], is_wanted):
+                return start.moved(call.args[1], 1, None)
+        case "tirx.cuda.func_call" if call.args[0].value == _POINTER_OFFSET:
+            if start := resolve(call.args[1], is_wanted):
+                return start.moved(call.args[2], 0, None)
+        case "tirx.reinterpret" if isinstance(call.ty, ir.PointerType):
+            if start := resolve(call.args[0], is_wanted):
+                return start._replace(dtype=None)
+    return None
