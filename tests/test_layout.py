@@ -122,7 +122,7 @@ def test_plain_tensor_core_operands_lose_their_conflicts(tiling):
     (reported,) = plan(func, "sm_80", given).kernels
     before, after, ideal = counts(reported)["A_shared"]
     assert before > after == ideal
-    how = "padded each 128 bytes with 16" if tiling.instruction == "wmma" else "swizzled its 16"
+    how = "16 bytes after every 128" if tiling.instruction == "wmma" else "swizzled its 16"
     assert how in " ".join(change.reason for change in reported.changes)
 
 

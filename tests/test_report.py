@@ -28,7 +28,7 @@ def test_the_table():
         "main_kernel on sm_80: 512 -> 256 bytes, static, 1 barrier added",
         "  limit: 166,912 bytes (the most for a block on sm_80)",
         "  lower bound: 256 bytes, so the plan is optimal",
-        "  blocks per SM, registers aside: 32 -> 32; bytes do not limit them",
+        "  blocks per SM, ignoring registers: 32 -> 32; bytes do not limit them",
         "",
         "  buffer  dtype    offset  size  live in steps",
         "  a       float32       0   256  0-2",

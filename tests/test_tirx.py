@@ -137,7 +137,7 @@ X[2, tx] = p[127 - tx] + q[127 - tx]
     assert ours == stock and len(ours) == 4
     # 512 bytes would do, but the author's pool comes after ours, and was aligned to 1,024.
     assert "buf_shmem_ptr[1024];" in source(func)
-    assert "the author's own 1,536 bytes are left alone" in str(plan(func, "sm_90a"))
+    assert "1,536 bytes laid out by hand are left alone" in str(plan(func, "sm_90a"))
     assert source(kernel(own)) == source(kernel(own), {})
 
 

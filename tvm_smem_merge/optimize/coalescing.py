@@ -137,7 +137,8 @@ def _remap(
             return Proposal(buffers, _DONE, change, cost)
         else:
             reasons.append("no order of its elements takes much fewer sectors")
-    return Proposal(buffers, next(iter(reasons), "the whole block does not run it by itself"))
+    reasons.append("not all threads run its copy, or that loop does other work")
+    return Proposal(buffers, reasons[0])
 
 
 def _run_by_all(block: Block, uniformity: Uniformity) -> Iterator[tuple[Block, Statement]]:

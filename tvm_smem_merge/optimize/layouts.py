@@ -65,7 +65,7 @@ class Padding:
         return prover.alignment(moved) * access.unit >= wanted
 
     def __str__(self) -> str:
-        return f"padded each {self.period} bytes with {self.gap}"
+        return f"padded with {self.gap} bytes after every {self.period}"
 
 
 Layout = Swizzle | Padding

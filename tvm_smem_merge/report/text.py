@@ -13,14 +13,14 @@ _REASONS = {
     "pinned": "{buffer} stays live throughout, as {pinned}",
     "other-pool": "the pools option keeps them apart",
     "other-type": "this target keeps each element type in an array of its own",
-    "no-place-for-barrier": "no barrier can go between them, as only part of the block is there",
+    "no-place-for-barrier": "no barrier can go between them, as not all threads are sure to arrive",
 }
 
 
 def summary(kernel: KernelReport) -> str:
     """Return a kernel's first line."""
     name = f"{printable(kernel.name)} on {printable(kernel.device)}"
-    own = f"; the author's own {kernel.own_bytes:,} bytes are left alone" * (kernel.own_bytes > 0)
+    own = f"; {kernel.own_bytes:,} bytes laid out by hand are left alone" * (kernel.own_bytes > 0)
     if not kernel.buffers:
         return f"{name}: nothing to merge{own}" if own else f"{name}: no shared memory"
     sizes = f"{figure(kernel.unmerged_bytes)} -> {figure(kernel.bytes)} bytes"
@@ -56,8 +56,8 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
     if kernel.blocks_per_sm is not None:
         blocks = f"{kernel.unmerged_blocks_per_sm} -> {kernel.blocks_per_sm}"
         excess = kernel.bytes_over_next_block
-        more = f"one more needs {excess:,} bytes fewer" if excess else "bytes do not limit them"
-        yield f"blocks per SM, registers aside: {blocks}; {more}"
+        more = f"save {excess:,} bytes to fit one more" if excess else "bytes do not limit them"
+        yield f"blocks per SM, ignoring registers: {blocks}; {more}"
 
 
 def _launch_warnings(kernel: KernelReport) -> Iterator[str]:
