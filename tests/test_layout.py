@@ -10,7 +10,8 @@ from benchmarks.tilings import PLAIN_TILINGS, Tiling
 from tvm_smem_merge import check, plan
 from tvm_smem_merge.analysis.proofs import IndexProver
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.optimize import coalescing, direct, layouts
+from tvm_smem_merge.optimize import layouts
+from tvm_smem_merge.optimize.copies import coalescing, direct
 
 from .fuzz.tiles import TileTrial
 from .fuzz.trial import REFUSED, Trial

@@ -11,9 +11,9 @@ from ..ir.sizes import is_symbolic
 from ..options import Options
 from .analyzed import AnalyzedKernel
 from .banks import AVOID_BANK_CONFLICTS
-from .coalescing import COALESCE_COPIES
-from .direct import DIRECT_COPIES
-from .nests import kept_rolled
+from .copies.coalescing import COALESCE_COPIES
+from .copies.direct import DIRECT_COPIES
+from .copies.nests import kept_rolled
 from .protocol import Optimization, Request
 
 OPTIMIZATIONS: Sequence[Optimization[Any]] = (COALESCE_COPIES, DIRECT_COPIES, AVOID_BANK_CONFLICTS)

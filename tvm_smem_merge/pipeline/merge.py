@@ -13,8 +13,8 @@ from ..analysis.walk import outline_of
 from ..devices import Device
 from ..errors import Unverified, warn
 from ..optimize.analyzed import AnalyzedKernel
+from ..optimize.copies.instructions import with_alignment_tests
 from ..optimize.driver import Note, optimized
-from ..optimize.instructions import with_alignment_tests
 from ..options import Options
 from ..planner import policy, verify
 from ..planner.budget import Budget

@@ -18,8 +18,8 @@ from ..config import OPTIONS
 from ..devices import Device
 from ..errors import CannotPool, SharedMemoryLimitError, Unverified, nearest, warn
 from ..ir import tree
+from ..optimize.copies.nests import may_be_unrolled
 from ..optimize.driver import with_strided_copies_rolled
-from ..optimize.nests import may_be_unrolled
 from ..options import Options
 from ..recursion import deep_recursion
 from ..rewrite import shield

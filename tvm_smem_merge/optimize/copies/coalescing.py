@@ -14,19 +14,20 @@ from typing import Any, NamedTuple
 import numpy as np
 from tvm.tirx import Stmt
 
-from ..analysis.outline import Access, Block, IfStatement, LoopStatement, Statement
-from ..analysis.proofs import Axis, IndexProver
-from ..analysis.table import Transfer
-from ..analysis.uniformity import Uniformity
-from ..errors import warn
-from ..ir import tree
-from ..ir.tree import Edit, is_global
-from ..planner import model
-from . import direct, nests, traffic
-from .analyzed import AnalyzedKernel
+from ...analysis.outline import Access, Block, IfStatement, LoopStatement, Statement
+from ...analysis.proofs import Axis, IndexProver
+from ...analysis.table import Transfer
+from ...analysis.uniformity import Uniformity
+from ...errors import warn
+from ...ir import tree
+from ...ir.tree import Edit, is_global
+from ...planner import model
+from .. import traffic
+from ..analyzed import AnalyzedKernel
+from ..protocol import Cost, Optimization, Proposal, Request, sites_for
+from ..sampling import guessed_on_grid
+from . import direct, nests
 from .nests import Digit, Nest
-from .protocol import Cost, Optimization, Proposal, Request, sites_for
-from .sampling import guessed_on_grid
 
 # A gather's addresses are guessed, so a small gain may be chance.
 WORTHWHILE = 0.8

@@ -9,9 +9,9 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.tirx import Stmt
 
-from ..ir import tree
-from ..ir.dtypes import whole_bytes
-from ..ir.tree import zero
+from ...ir import tree
+from ...ir.dtypes import whole_bytes
+from ...ir.tree import zero
 from .chunks import Chunk
 
 _IF_ALIGNED = "tvm_smem_merge.if_aligned"

@@ -10,13 +10,13 @@ from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
 
-from ..analysis.outline import Access
-from ..analysis.proofs import Axis, IndexProver
-from ..analysis.table import Transfer
-from ..ir import tree
-from ..ir.effects import is_pure
-from ..ir.tree import Path
-from ..ir.vectors import lane
+from ...analysis.outline import Access
+from ...analysis.proofs import Axis, IndexProver
+from ...analysis.table import Transfer
+from ...ir import tree
+from ...ir.effects import is_pure
+from ...ir.tree import Path
+from ...ir.vectors import lane
 
 
 @dataclass(frozen=True)

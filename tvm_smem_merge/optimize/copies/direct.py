@@ -12,16 +12,16 @@ from typing import NamedTuple
 
 from tvm.tirx import Stmt
 
-from ..analysis.outline import Access, Block, Statement
-from ..analysis.planner_input import Site
-from ..analysis.proofs import Coverage
-from ..ir import tree
-from ..ir.tree import Path
-from ..planner import model
-from .analyzed import AnalyzedKernel
+from ...analysis.outline import Access, Block, Statement
+from ...analysis.planner_input import Site
+from ...analysis.proofs import Coverage
+from ...ir import tree
+from ...ir.tree import Path
+from ...planner import model
+from ..analyzed import AnalyzedKernel
+from ..protocol import Optimization, Proposal, Request, sites_for
 from .chunks import Chunk, chunk_of
 from .instructions import INSTRUCTIONS
-from .protocol import Optimization, Proposal, Request, sites_for
 
 
 class DirectCopy(NamedTuple):

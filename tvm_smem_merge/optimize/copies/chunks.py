@@ -7,11 +7,11 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.tirx import Stmt
 
-from ..analysis.proofs import IndexProver
-from ..analysis.table import Transfer
-from ..ir import effects, tree
-from ..ir.dtypes import whole_bytes
-from ..ir.tree import Path, is_global
+from ...analysis.proofs import IndexProver
+from ...analysis.table import Transfer
+from ...ir import effects, tree
+from ...ir.dtypes import whole_bytes
+from ...ir.tree import Path, is_global
 
 
 class Chunk(NamedTuple):

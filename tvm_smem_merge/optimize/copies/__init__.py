@@ -1,0 +1,1 @@
+"""Changes to the copies between global and shared memory."""
