@@ -12,7 +12,6 @@ import tvm
 
 from tvm_smem_merge import MergeSharedMemory, demo
 from tvm_smem_merge.config import FLAG, OPTIONS, STOCK_FLAG
-from tvm_smem_merge.options import SWITCHES
 
 from . import gemm, library
 from .tilings import Tiling
@@ -93,6 +92,6 @@ def growth() -> None:
 
 if __name__ == "__main__":
     compare({FLAG: True})
-    print("With the three options that change layouts and copies:\n")
-    compare({FLAG: True, OPTIONS: dict.fromkeys(SWITCHES, True)})
+    print("With optimize:\n")
+    compare({FLAG: True, OPTIONS: {"optimize": True}})
     growth()

@@ -33,11 +33,11 @@ class Example:
     lockstep: bool = False
 
 
-def _random(dtype: str, *shape: int) -> Any:
+def random(dtype: str, *shape: int) -> Any:
     return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
 
-def _ints(*values: int) -> Any:
+def ints(*values: int) -> Any:
     return np.array(values, "int32")
 
 
@@ -54,44 +54,44 @@ def _scheduled(rule: Any, define: Callable[..., Any], inputs: list[Any], expecte
     return Example(func, [*inputs, output], len(inputs), expected)
 
 
-def _linear(a: Any, b: Any) -> Any:
+def linear(a: Any, b: Any) -> Any:
     r = te.reduce_axis((0, b.shape[1]), "r")
     shape = (*a.shape[:2], b.shape[0])
     return te.compute(shape, lambda n, i, j: te.sum(a[n, i, r] * b[j, r], r), "product")
 
 
 def matmul() -> Example:
-    a, b = _random("float32", 1, 32, 64), _random("float32", 64, 64)
-    return _scheduled(dlight.gpu.Matmul(), _linear, [a, b], a @ b.T)
+    a, b = random("float32", 1, 32, 64), random("float32", 64, 64)
+    return _scheduled(dlight.gpu.Matmul(), linear, [a, b], a @ b.T)
 
 
 def gemv() -> Example:
-    a, b = _random("float32", 1, 1, 1024), _random("float32", 32, 1024)
-    return _scheduled(dlight.gpu.GEMV(), _linear, [a, b], a @ b.T)
+    a, b = random("float32", 1, 1, 1024), random("float32", 32, 1024)
+    return _scheduled(dlight.gpu.GEMV(), linear, [a, b], a @ b.T)
 
 
 def softmax() -> Example:
-    x = _random("float32", 2, 2000)
+    x = random("float32", 2, 2000)
     expected = np.exp(x) / np.exp(x).sum(1, keepdims=True)
     return _scheduled(dlight.gpu.GeneralReduction(), topi.nn.softmax, [x], expected)
 
 
 def layer_norm() -> Example:
-    x, (gain, bias) = _random("float32", 1, 3, 1024), _random("float32", 2, 1024)
+    x, (gain, bias) = random("float32", 1, 3, 1024), random("float32", 2, 1024)
     expected = (x - x.mean(2, keepdims=True)) / x.std(2, keepdims=True) * gain + bias
     rule = dlight.gpu.GeneralReduction()
     return _scheduled(rule, lambda *t: topi.nn.layer_norm(*t, [2]), [x, gain, bias], expected)
 
 
 def transpose() -> Example:
-    x = _random("float16", 64, 128)
+    x = random("float16", 64, 128)
     return _scheduled(dlight.gpu.Transpose(), topi.transpose, [x], x.T)
 
 
 def _attention(queries: int, keys: int) -> tuple[Any, Any, Any, Any]:
     """Return q, k, v and causal attention over one key head, the queries being the last keys."""
-    q = _random("float16", queries, HEADS, HEAD_WIDTH)
-    k, v = _random("float16", 2, keys, 1, HEAD_WIDTH)
+    q = random("float16", queries, HEADS, HEAD_WIDTH)
+    k, v = random("float16", 2, keys, 1, HEAD_WIDTH)
     weights = np.exp(q.astype("float64") @ k[:, 0].T / HEAD_WIDTH**0.5)
     weights *= np.tri(queries, keys, keys - queries)[:, None]
     return q, k, v, weights / weights.sum(2, keepdims=True) @ v[:, 0]
@@ -106,7 +106,7 @@ def attention_prefill() -> Example:
     func = kv_cache._attention_prefill_ragged(
         1, HEADS, HEAD_WIDTH, HEAD_WIDTH, "float16", {}, target
     )
-    inputs = [q, _ints(0, 5), k, v, _ints(0, 40), _ints(*range(5)), _ints(0)]
+    inputs = [q, ints(0, 5), k, v, ints(0, 40), ints(*range(5)), ints(0)]
     outputs = [np.zeros_like(q), np.zeros((5, HEADS), "float32")]
     return Example(func, [*inputs, *outputs, 1, *_NO_ROTATION], len(inputs), expected)
 
@@ -116,13 +116,13 @@ def attention_decode() -> Example:
     target = tvm.target.Target(TARGET)
     func = kv_cache._attention_decode(1, HEADS, HEAD_WIDTH, "float16", False, {}, target)
     pages = np.stack([each.reshape(3, 1, PAGE, HEAD_WIDTH) for each in (k, v)], axis=1)
-    inputs = [q, pages, _ints(0, 3), _ints(0, 1, 2), _ints(PAGE), _ints(0), _ints(0)]
+    inputs = [q, pages, ints(0, 3), ints(0, 1, 2), ints(PAGE), ints(0), ints(0)]
     outputs = [np.zeros_like(q), np.zeros((1, HEADS), "float32")]
     return Example(func, [*inputs, *outputs, *_NO_ROTATION], len(inputs), expected)
 
 
 def sampling() -> Example:
-    odds = np.abs(_random("float32", 1, 1500))
+    odds = np.abs(random("float32", 1, 1500))
     odds /= odds.sum()
     arguments = [odds, np.array([[0.8]], "float32"), np.array([[0]]), np.array([[-1]])]
     expected = np.searchsorted(odds.cumsum(), [[0.8]])

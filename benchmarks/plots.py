@@ -9,7 +9,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 _STYLES = {
-    "unmerged": ("#d0d7de", "a buffer each"),
+    "unmerged": ("#d0d7de", "unmerged"),
     "ours": ("#0969da", "tir.merge_static_smem (ours)"),
 }
 
@@ -45,20 +45,4 @@ def plot_sweep(rows: list[dict[str, Any]], path: Path) -> None:
     axes.set(xticks=[], ylabel="shared memory for each block, KiB")
     axes.set(xlabel=f"{len(tilings)} tensor-core GEMM tilings, by unmerged size")
     axes.legend(loc="upper left", framealpha=1)
-    _save(figure, path)
-
-
-def plot_speeds(results: dict[str, Any], path: Path) -> None:
-    figure = Figure(figsize=(9, 4.2), layout="constrained")
-    axes = figure.subplots()
-    problems = [each for each in results["summary"] if each["unit"] == "TFLOPS"]
-    contenders = list(dict.fromkeys(name for each in problems for name in each["best"]))
-    width = 0.8 / max(1, len(contenders))
-    for position, name in enumerate(contenders):
-        rates = [each["best"].get(name, {"rate": 0})["rate"] for each in problems]
-        axes.bar([i + position * width for i in range(len(problems))], rates, width, label=name)
-    axes.set_xticks([i + 0.4 - width / 2 for i in range(len(problems))])
-    axes.set_xticklabels([each["problem"].replace(" ", "\n") for each in problems], fontsize=8)
-    axes.set(ylabel="TFLOPS of the best tile", title=results["card"])
-    axes.legend()
     _save(figure, path)

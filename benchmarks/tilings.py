@@ -88,7 +88,7 @@ TILINGS = [
     for instruction, layout in _FAMILIES
     for m, n, depth, down, across, stages, epilogue, tiles in _SHAPES
 ]
-# As a first draft would be written: the options that change layouts and copies must tune these.
+# As a first draft would be written: the optimisations must tune these.
 PLAIN_TILINGS = [
     Tiling(dtype, instruction, k=depth // item, layout="plain")
     for dtype, item in _DTYPES

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,6 @@ from tvm_smem_merge import check, devices, plan
 from tvm_smem_merge.analysis.walk import outline_of
 from tvm_smem_merge.config import FLAG, OPTIONS, STOCK_FLAG
 from tvm_smem_merge.ir.sizes import declared_bytes
-from tvm_smem_merge.options import SWITCHES
 from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower
 
 from . import gemm
@@ -20,10 +18,6 @@ from .tilings import Tiling
 
 # So that a kernel that is too large still has figures.
 _UNLIMITED = {"limit_bytes": 1 << 20}
-LAYOUT_CONFIGS = {
-    **{f"ours-{switch}": {FLAG: True, OPTIONS: {switch: True}} for switch in SWITCHES},
-    "ours-all-three": {FLAG: True, OPTIONS: dict.fromkeys(SWITCHES, True)},
-}
 
 
 @dataclass(frozen=True)
@@ -61,8 +55,6 @@ def variants(tiling: Tiling) -> dict[str, Variant]:
         "stock-dynamic": {STOCK_FLAG: True},
         "ours": {FLAG: True, OPTIONS: _UNLIMITED},
     }
-    if tiling.layout == "plain":
-        configs |= LAYOUT_CONFIGS
     dynamic = replace(tiling, scope="shared.dyn")
     return {
         name: Variant(name, dynamic if name == "stock-dynamic" else tiling, gemm.CONFIG | config)
@@ -72,12 +64,9 @@ def variants(tiling: Tiling) -> dict[str, Variant]:
 
 @dataclass(frozen=True)
 class Launch:
-    """A lowered kernel, and how to launch it."""
+    """A lowered kernel, and what a launch of it takes."""
 
-    name: str
-    parameters: list[str]
-    grid: list[int]
-    block: list[int]
+    threads: int | None
     bytes: int
     dynamic: bool
     barriers: int
@@ -89,7 +78,7 @@ class Launch:
     def blocks_per_sm(self, arch: str) -> int:
         multiprocessor = _device(arch).multiprocessor
         assert multiprocessor
-        return multiprocessor.blocks(self.bytes, math.prod(self.block)) * self.fits(arch)
+        return multiprocessor.blocks(self.bytes, self.threads) * self.fits(arch)
 
 
 def _device(arch: str) -> devices.Device:
@@ -102,14 +91,9 @@ def launches(mod: Any, arch: str, config: dict[str, Any]) -> dict[str, Launch]:
     found = {}
     for name, func in device_functions(lower(mod, arch, config)).items():
         outline = outline_of(func.body)
-        grid, block = (
-            [int(outline.extents.get(f"{kind}.{axis}", 1)) for axis in "xyz"]
-            for kind in ("blockIdx", "threadIdx")
-        )
         dynamic = any(a.buffer.ty.storage_scope == "shared.dyn" for a in outline.allocations)
-        parameters = [parameter.name.removesuffix("_ptr") for parameter in func.params]
         size, barriers = int(declared_bytes(func.body)), func.script().count("tvm_storage_sync")
-        found[name] = Launch(name, parameters, grid, block, size, dynamic, barriers)
+        found[name] = Launch(outline.threads, size, dynamic, barriers)
     return found
 
 

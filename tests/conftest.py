@@ -1,6 +1,10 @@
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tvm_smem_merge.pipeline import lowering
+
+from .pretend import Built
+
 settings.register_profile(
     "seeded",
     derandomize=True,
@@ -21,3 +25,9 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("--no-skips"):
         report.outcome = "failed"
     return report
+
+
+@pytest.fixture
+def pretend_builds(monkeypatch):
+    """Builds remember what they were made from, so that a pretend GPU can run them."""
+    monkeypatch.setattr(lowering, "build", Built.of)

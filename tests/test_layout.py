@@ -127,7 +127,7 @@ def test_plain_tensor_core_operands_lose_their_conflicts(tiling):
     assert how in " ".join(change.reason for change in reported.changes)
 
 
-def test_padding_costs_neither_the_fit_nor_a_block():
+def test_padding_may_cost_a_block_but_not_the_fit():
     def operands(tiling, **options):
         func = gemm.gemm(tiling, tiling.small_problem())
         (reported,) = plan(func, "sm_80", gemm.CONFIG, **{BANKS: True}, **options).kernels
@@ -135,8 +135,9 @@ def test_padding_costs_neither_the_fit_nor_a_block():
 
     small = Tiling("float16", "wmma", m=64, n=64, k=64, layout="plain", epilogue="direct")
     assert operands(small, limit_bytes=16384) == (16384, [False, False])
-    # Nine blocks of 17,536 bytes fit an SM. That is room to pad one operand, but not both.
-    assert operands(small) == (16384 + 1008, [False, True])
+    assert operands(small, limit_bytes=17500) == (16384 + 1008, [True, False])
+    # Nine blocks would fit an SM with one operand padded, and eight do with both.
+    assert operands(small) == (16384 + 2 * 1008 + 16, [True, True])
 
 
 def test_a_strided_copy_is_remapped():
@@ -285,7 +286,9 @@ def test_a_copy_bypasses_registers(value, expected):
 
 def test_a_loop_of_halves_becomes_one_chunk():
     body = PLAIN.replace("float32", "float16").replace("T.vectorized", "range")
-    assert copies(tuned(body, DIRECT, COALESCE, dtype="float16")[1]) == ["ca_8"]
+    assert copies(tuned(body, DIRECT, COALESCE, dtype="float16")[1]) == ["cg_16"]
+    apart = body.replace("tx // 16, tx % 16 * 4", "tx // 8, tx % 8 * 8")  # too far to be joined
+    assert copies(tuned(apart, DIRECT, dtype="float16")[1]) == ["ca_8"]
 
 
 @pytest.mark.parametrize(
@@ -293,7 +296,7 @@ def test_a_loop_of_halves_becomes_one_chunk():
     [
         (PLAIN.replace("+ v]\n    X", "+ v] * 2.0\n    X"), "float32", "converts or computes"),
         (PLAIN.replace("% 16 * 4 + v]", "% 16 + v * 16]"), "float32", "not contiguous"),
-        ("a: float16[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip]", "float16", "cannot be proved"),
+        ("a: float16[64]\na[tx] = A[0, flip]\nX[0, tx] = a[flip]", "float16", "cannot be proved"),
         (PLAIN.replace("= A[tx // 16", "= X[tx // 16 + 4"), "float32", "may write its source"),
     ],
 )

@@ -152,27 +152,28 @@ def test_names_stay_text(name, shown):
 def test_a_stored_report_of_version_1_opens_whole():
     stored = (STORED / "report-v1.json").read_text()
     report = Report.from_json(stored)
-    assert json.loads(report.to_json()) == json.loads(stored)
+    pairs = zip(json.loads(report.to_json())["kernels"], json.loads(stored)["kernels"], strict=True)
+    assert all(new.items() >= old.items() for new, old in pairs)
     assert [kernel.bytes for kernel in report.kernels] == [256, 512]
     assert "filled by cp.async" in str(report)
     assert "<svg" in report.to_svg()
 
 
-def test_json_has_the_keys_of_version_1():
+def test_json_has_the_keys_of_version_2():
     def keys(value):
         if isinstance(value, dict):
             return {f"{k}.{rest}" for k, v in value.items() for rest in keys(v) | {""}}
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
     fresh = plan(kernel(TWO_PHASES), "sm_80").to_json()
-    assert keys(json.loads(fresh)) <= keys(json.loads((STORED / "report-v1.json").read_text()))
+    assert keys(json.loads(fresh)) <= keys(json.loads((STORED / "report-v2.json").read_text()))
 
 
 @pytest.mark.parametrize(
     ("stored", "cause"),
     [
         ("[]", "not a report"),
-        ('{"format": "tvm-smem-merge-report", "version": 2}', "has version 2"),
+        ('{"format": "tvm-smem-merge-report", "version": 3}', "has version 3"),
         ('{"format": "tvm-smem-merge-report", "version": 1, "kernels": [{}]}', "damaged"),
     ],
 )

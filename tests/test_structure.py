@@ -20,7 +20,7 @@ LAYERS = [
     "optimize rewrite",
     "pipeline",
     "report simulate",
-    "plugin tuning demo cli __main__",
+    "plugin tuning tuner inputs demo cli __main__",
 ]
 LAYER = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
 FILES = {

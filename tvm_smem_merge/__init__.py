@@ -12,12 +12,13 @@ if TYPE_CHECKING:
     from .plugin import MergeSharedMemory
     from .report.report import Report, plan
     from .simulate.check import check
+    from .tuner.search import autotune
 
 __version__ = "0.2.0"
 
 __all__ = ["CheckError", "MergeSharedMemory", "MergeWarning", "Report", "SharedMemoryLimitError"]
-__all__ += ["check", "plan"]
-_HOMES = ".errors", ".plugin", ".report.report", ".simulate.check"
+__all__ += ["autotune", "check", "plan"]
+_HOMES = ".errors", ".plugin", ".report.report", ".simulate.check", ".tuner.search"
 
 
 def __getattr__(name: str) -> object:

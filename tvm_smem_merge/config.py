@@ -2,6 +2,7 @@
 
 import functools
 import re
+from typing import NamedTuple
 
 FLAG = "tir.merge_static_smem"
 OPTIONS = "tir.MergeSharedMemory"
@@ -10,6 +11,16 @@ LOGGER = "tvm_smem_merge"
 
 # For each distribution, the releases that work: from the first, up to the second.
 SUPPORTED = {"apache-tvm": ((0, 27), (0, 28)), "apache-tvm-ffi": ((0, 1, 14), (0, 1, 15))}
+
+
+class Scale(NamedTuple):
+    """For made-up inputs: what an integer is by default, and the most elements in an array."""
+
+    size: int
+    most_elements: int
+
+
+FOR_CHECKING, FOR_TIMING = Scale(64, 1 << 26), Scale(1024, 1 << 30)
 
 
 def unsupported() -> str:

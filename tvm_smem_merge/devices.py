@@ -19,12 +19,14 @@ class Multiprocessor:
     most_threads: int
     warp: int = 32
 
-    def blocks(self, size: int, threads: int | None) -> int:
-        """Registers are not known before code generation, so they are not counted."""
+    def blocks(self, size: int, threads: int | None, registers: int | None = None) -> int:
+        """Return how many blocks are resident. ``registers`` are a thread's, on NVIDIA's GPUs."""
         taken = -(-(size + self.reserved) // self.granule) * self.granule
         by_bytes = self.shared_bytes // taken if taken else self.most_blocks
-        by_threads = self.most_threads // self.warp // -(-(threads or 1) // self.warp)
-        return min(self.most_blocks, by_bytes, by_threads)
+        warps = self.most_threads // self.warp
+        if registers:  # each quarter of an SM has 512 for each lane, and hands them out in eights
+            warps = min(warps, 4 * (512 // (registers + -registers % 8)))
+        return min(self.most_blocks, by_bytes, warps // -(-(threads or 1) // self.warp))
 
     def room(self, blocks: int) -> int:
         """Return the most bytes that each of ``blocks`` blocks can have."""

@@ -26,6 +26,7 @@ def install() -> None:
     # Under another TVM these may not exist. The flag then gets an error from _make_context.
     if not unsupported():
         _wrap(tvm.ir.transform.PassContext, "list_configs", _list_configs)
+        _wrap(tvm.s_tir.transform, "ManifestSharedMemoryLocalStage", _local_stages)
         _wrap(tvm.tirx.transform, "StorageRewrite", _storage_rewrite)
         _wrap(tvm.s_tir.transform, "MergeSharedMemoryAllocations", _merge)
         _wrap(tvm.tirx.transform, "SplitHostDevice", _split)
@@ -148,6 +149,20 @@ def _in_place_of(stock: Any, run: Callable[[Any, Any], Any]) -> Any:
     import tvm
 
     return tvm.transform.module_pass(run, stock.info.opt_level, stock.info.name)
+
+
+def _local_stages(make_stock: Callable[[], Any]) -> Any:
+    """This is the first of the passes that build a schedule's own pipeline."""
+    stock = make_stock()
+
+    def run(mod: Any, context: Any) -> Any:
+        if (options := _options_in(context)) is None:
+            return stock(mod)
+        from .pipeline.passes import without_replaced_pipelines
+
+        return stock(without_replaced_pipelines(mod, options))
+
+    return _in_place_of(stock, run)
 
 
 def _storage_rewrite(make_stock: Callable[[], Any]) -> Any:

@@ -1,4 +1,7 @@
-"""A long campaign. Each kernel is built and checked under each policy."""
+"""A long campaign. Each kernel is built and checked under each policy.
+
+The tally also has, for each optimisation, the kernels that it changed.
+"""
 
 import argparse
 import json
@@ -8,20 +11,21 @@ from functools import partial
 from itertools import count
 from multiprocessing import Pool
 
+from .loops import LoopTrial
 from .tiles import TileTrial
 from .trial import REFUSED, Trial
 
 
-def judge(seed, policies, options, target, tiles):
-    trial = TileTrial(seed) if tiles else Trial(seed, target=target)
+def judge(seed, policies, options, target, kind):
+    trial = kind(seed) if kind else Trial(seed, target=target)
     for policy in policies:
         given = {**options, "policy": policy}
         if (fault := trial.fault(**given)) == REFUSED:
-            return REFUSED, ""
+            return [REFUSED], ""
         if fault:
             small = trial.shrunk(**given)
-            return "failed", f"seed {seed}, {given}:\n{small.fault(**given)}\n{small.script}"
-    return "passed", ""
+            return ["failed"], f"seed {seed}, {given}:\n{small.fault(**given)}\n{small.script}"
+    return ["passed", *getattr(trial, "made", ())], ""
 
 
 def main():
@@ -31,24 +35,25 @@ def main():
     parser.add_argument("--policies", nargs="+", default=["smallest", "occupancy"])
     parser.add_argument("--options", type=json.loads, default={}, help="further options, as JSON")
     parser.add_argument("--target", default="sm_80")
-    parser.add_argument("--tiles", action="store_true", help="kernels that copy tiles instead")
+    kinds = ("--tiles", TileTrial, "copy tiles"), ("--loops", LoopTrial, "can be pipelined")
+    for flag, kind, words in kinds:
+        words = f"kernels that {words} instead"
+        parser.add_argument(flag, dest="kind", action="store_const", const=kind, help=words)
     parser.add_argument("--jobs", type=int, help="default: one for each core")
     args = parser.parse_args()
     tally, seeds = Counter(), count(args.first_seed)
     work = partial(
-        judge, policies=args.policies, options=args.options, target=args.target, tiles=args.tiles
+        judge, policies=args.policies, options=args.options, target=args.target, kind=args.kind
     )
     with Pool(args.jobs) as pool:
         while left := args.kernels - tally["passed"] - tally["failed"]:
-            for verdict, details in pool.imap(
+            for verdicts, details in pool.imap(
                 work, [next(seeds) for _ in range(min(left, 500))], 5
             ):
-                tally[verdict] += 1
+                tally.update(verdicts)
                 print(details, end="", flush=True)
-            print(
-                f"seeds {args.first_seed} to {args.first_seed + tally.total() - 1}: {dict(tally)}",
-                flush=True,
-            )
+            last = args.first_seed + tally["passed"] + tally["failed"] + tally[REFUSED] - 1
+            print(f"seeds {args.first_seed} to {last}: {dict(tally)}", flush=True)
     return int(tally["failed"] > 0)
 
 

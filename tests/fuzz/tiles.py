@@ -12,6 +12,7 @@ import tvm
 
 from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
+from tvm_smem_merge.pipeline.passes import collecting
 
 from ..kit import config
 from .trial import REFUSED
@@ -21,11 +22,11 @@ SIDE, MOST_TILES = 128, 3
 UNMERGED = config(pools={f"tile{i}": str(i) for i in range(MOST_TILES)})
 
 
-def _under(header, body):
+def under(header, body):
     return f"{header}\n{textwrap.indent(body, '    ')}"
 
 
-class _Tile:
+class Tile:
     def __init__(self, rng, number, threads, dtype, stages):
         self.rng, self.pick, self.threads, self.dtype = rng, rng.choice, threads, dtype
         self.name, self.number = f"tile{number}", number
@@ -55,9 +56,9 @@ class _Tile:
         inner = (
             self.pick(["T.vectorized", "T.vectorized", "range"]) if "acc" not in body else "range"
         )
-        body = _under(f"for v in {inner}({lanes}):", body)
-        body = _under(f"if {chunk} < {chunks}:", body) if chunks % self.threads else body
-        return _under(f"for i in {self.pick(['range', 'range', 'T.unroll'])}({trips}):", body)
+        body = under(f"for v in {inner}({lanes}):", body)
+        body = under(f"if {chunk} < {chunks}:", body) if chunks % self.threads else body
+        return under(f"for i in {self.pick(['range', 'range', 'T.unroll'])}({trips}):", body)
 
     def fill(self):
         left = self.pick(["0", "0", "k * 16", "1", "n * 8"])
@@ -100,7 +101,7 @@ def script(seed):
         rng.choice(["float32", "float32", "float16", "int8"]),
         rng.choice(["1", "3", "n"]),
     )
-    tiles = [_Tile(rng, i, down * across, dtype, 2) for i in range(rng.randint(1, MOST_TILES))]
+    tiles = [Tile(rng, i, down * across, dtype, 2) for i in range(rng.randint(1, MOST_TILES))]
     queues = [[tile.fill(), *(tile.use() for _ in range(rng.randint(1, 3)))] for tile in tiles]
     steps = []
     while queues := [queue for queue in queues if queue]:
@@ -108,14 +109,18 @@ def script(seed):
         # TVM parts no accesses to global memory, nor a view's from its buffer's.
         if "X[" in steps[-1] or "_view" in steps[-1] or rng.random() < 0.1:
             steps[-1:] = ['T.tvm_storage_sync("shared")', steps[-1], 'T.tvm_storage_sync("shared")']
+    loop = under(f"for k in range({trips}):", "\n".join(steps))
+    return function(down, across, dtype, [*(tile.declarations() for tile in tiles), loop]), dtype
+
+
+def function(down, across, dtype, statements):
     body = [
         f'ty = T.launch_thread("threadIdx.y", {down})',
         f'tx = T.launch_thread("threadIdx.x", {across})',
         f"t = T.meta_var(ty * {across} + tx)",
         'acc = T.alloc_buffer((1,), "int32", scope="local")',
-        *(tile.declarations() for tile in tiles),
         "acc[0] = 0",
-        _under(f"for k in range({trips}):", "\n".join(steps)),
+        *statements,
         "Sums[t] = acc[0]",
     ]
     parameters = [
@@ -125,12 +130,14 @@ def script(seed):
         f'Sums: T.Buffer(({SIDE},), "int32")',
     ]
     head = f"@T.prim_func(s_tir=True)\ndef main({', '.join(parameters)}, n: T.int32):"
-    return _under(head, "\n".join(body)), dtype
+    return under(head, "\n".join(body))
 
 
 class TileTrial:
+    write, made = staticmethod(script), frozenset()
+
     def __init__(self, seed):
-        (self.script, dtype), rng = script(seed), np.random.default_rng(seed)
+        (self.script, dtype), rng = self.write(seed), np.random.default_rng(seed)
         self.func = tvm.script.from_source(self.script)
         self.arguments = [
             rng.integers(0, 100, (SIDE, SIDE)).astype(dtype),
@@ -150,12 +157,13 @@ class TileTrial:
             return REFUSED
         if expected.findings:
             return REFUSED
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), collecting() as outcomes:
             warnings.simplefilter("error", MergeWarning)
             try:
                 result = check(self.func, "sm_80", self.arguments, config(**options))
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
+        self.made = {note.option for each in outcomes for note in each.notes if note.made}
         if result.findings:
             return str(result.findings[0])
         return "" if all(map(np.array_equal, result.outputs, expected.outputs)) else "wrong output"

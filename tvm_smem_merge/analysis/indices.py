@@ -9,7 +9,7 @@ Integers have their true widths, and wrap as on a GPU. A load is an unknown valu
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple, cast
 
@@ -105,6 +105,17 @@ class IndexExpr:
         self.values: range | None = None
         self.depth: int | None = None
         """For a loop's variable, the number of loops around that loop; -1 for an unknown value."""
+
+    def is_function_of(self, variables: Container[IndexExpr]) -> bool:
+        """Return whether it can be evaluated once these have values, whatever their own ranges."""
+        pending, seen = [self], {self}
+        while pending:
+            if (part := pending.pop()) not in variables:
+                if isinstance(part.op, (str, tuple)):
+                    return False
+                pending += set(part.args) - seen
+                seen.update(part.args)
+        return True
 
 
 class Grid:

@@ -49,6 +49,10 @@ class KillAnalysis:
                 maybe_old = buffer in items[position].reads
         return found
 
+    def is_dead_before(self, items: Sequence[Statement], buffer: int, depth: int) -> bool:
+        """Return whether nothing that a buffer holds before some items is read in or after them."""
+        return _Proof(self, buffer, depth).holds(items, nothing_is_read_after=False)
+
     def all_writes(self, buffer: int) -> set[Footprint]:
         if buffer not in self._all_writes:
             self._all_writes[buffer] = self.footprints.of_all(self.body, buffer, writing=True)

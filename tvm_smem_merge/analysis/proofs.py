@@ -8,7 +8,7 @@ The index is a multiple of 4. With 64 threads, no two of its 256 values are equa
 
 import math
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import starmap
 from typing import Any, NamedTuple
 
@@ -20,6 +20,7 @@ from tvm.tirx import Buffer
 
 from ..ir import effects, tree
 from ..ir.bindings import inliner
+from ..ir.sizes import size_in_bytes
 from ..ir.tree import Path, is_global, key
 from .indices import Grid, IndexExprs, LaunchVariable, LoopVariable
 from .outline import Access, Block, Outline
@@ -50,6 +51,7 @@ class IndexProver:
         self.writes_are_disjoint = cache(self._writes_are_disjoint)
         self.is_only_written = cache(self._is_only_written)
         self.footprint = cache(self._find_footprint)
+        self._alignments: dict[Expr, int] = {}
 
     def _invariant_value(self, var: Var) -> Expr | None:
         value = self.definitions.get(key(var))
@@ -69,11 +71,19 @@ class IndexProver:
 
     def simplified(self, expr: Expr) -> Expr:
         """Simplify, knowing the ranges of threads and loops."""
+        return self.analyzer.simplify(self._with_ranges(expr))
+
+    def bounds(self, expr: Expr) -> tuple[int, int]:
+        """Return numbers that ``expr`` is never below or above."""
+        known = self.analyzer.const_int_bound(self._with_ranges(expr))
+        return known.min_value, known.max_value
+
+    def _with_ranges(self, expr: Expr) -> Expr:
         expr = self.inlined(expr)
         for var in tree.found(expr, ir.Var):
             if key(var) not in self._ranged and (extent := self._extent(var)):
                 self.bound(Axis(var, extent))
-        return self.analyzer.simplify(expr)
+        return expr
 
     def bound(self, axis: Axis) -> None:
         """Tell the simplifier a variable's range."""
@@ -91,16 +101,29 @@ class IndexProver:
 
     def alignment(self, index: Expr) -> int:
         """Return a power of two that divides ``index``."""
-        known = self.analyzer.modular_set(self.inlined(index))
-        bits = known.coeff | known.base | _ANY_ALIGNMENT
-        return bits & -bits
+        if index not in self._alignments:
+            known = self.analyzer.modular_set(self.inlined(index))
+            bits = known.coeff | known.base | _ANY_ALIGNMENT
+            self._alignments[index] = bits & -bits
+        return self._alignments[index]
 
     def constant(self, expr: Expr) -> int | None:
         value = self.simplified(expr)
         return value.value if isinstance(value, tirx.IntImm) else None
 
-    def axes(self, access: Access, within: Path) -> tuple[list[Axis], list[Axis]] | None:
-        """Return the loops at or below ``within``, and the threads, each with the fastest last."""
+    def parameters(self, expr: Expr) -> list[Var]:
+        """Return the integers in ``expr`` that are given at launch."""
+        variables = dict.fromkeys(tree.found(self.inlined(expr), ir.Var))
+        given = (var for var in variables if key(var) not in self.definitions)
+        return [v for v in given if isinstance(v.ty, ir.PrimType) and "int" in str(v.ty.dtype)]
+
+    def axes(
+        self, access: Access, within: Path, exact: bool = True
+    ) -> tuple[list[Axis], list[Axis]] | None:
+        """Return the loops at or below ``within``, and the threads, each with the fastest last.
+
+        Unless ``exact``, a loop may have more iterations here than it runs.
+        """
         threads = {tag: var for tag, var in access.scope.threads if tag.startswith("threadIdx")}
         if any(tag.startswith("thread") for tag in self.outline.extents.keys() - threads):
             return None
@@ -108,14 +131,30 @@ class IndexProver:
         if len(loops := [loop for loop in around if isinstance(loop, tirx.For)]) < len(around):
             return None
         groups = [loop.loop_var for loop in loops], [threads[t] for t in sorted(threads)[::-1]]
-        outer, inner = ([Axis(var, self._extent(var) or 0) for var in group] for group in groups)
+        extent = self._extent if exact else partial(self._most_iterations, access)
+        outer, inner = ([Axis(var, extent(var) or 0) for var in group] for group in groups)
         points = math.prod(axis.extent for axis in outer + inner)
         return (outer, inner) if 0 < points <= MOST_POINTS else None
+
+    def _most_iterations(self, access: Access, var: Var) -> int | None:
+        """An index that grows from zero leaves its buffer, however long the loop may be."""
+        definition = self.definitions.get(key(var))
+        if (extent := self._extent(var)) or not isinstance(definition, LoopVariable):
+            return extent
+        if not tree.is_constant(definition.loop.min, 0) or definition.loop.step is not None:
+            return None
+        most, index = self.bounds(definition.loop.extent)[1], self.inlined(access.index)
+        start = tree.substituted(index, {var: tirx.const(0, var.ty.dtype)})
+        step = self.constant(tree.substituted(index, {var: var + 1}) - index) or 0
+        size = 0 if is_global(access.buffer) else size_in_bytes(access.buffer, definition.loop)
+        if step > 0 and self.bounds(start)[0] >= 0 and isinstance(size, int) and size:
+            return min(most, -(-size // (step * access.unit)))
+        return most
 
     def on_grid(self, expr: Expr, axes: Sequence[Axis]) -> Any:
         """Return the value at every point of ``axes``, or None if it depends on anything else."""
         value, ranges = self.indices.of(expr), {self.indices.of(v): range(n) for v, n in axes}
-        if not value.exact or not value.variables <= ranges.keys():
+        if not value.is_function_of(ranges):
             return None
         grid = Grid(ranges)
         return np.broadcast_to(grid.at(value), grid.shape).astype(np.int64)
@@ -131,7 +170,8 @@ class IndexProver:
     def _is_only_written(self, block: Block, buffer: Buffer) -> bool:
         """Return whether all that the kernel does to a buffer is such stores in ``block``."""
         writes = sum(access.writes for access, _ in self._beside(block, buffer))
-        return writes == len(self.table.of(buffer)) and self.writes_are_disjoint(block, buffer)
+        is_all = writes == len(self.table.of(buffer)) and buffer not in self.table.unlisted
+        return is_all and self.writes_are_disjoint(block, buffer)
 
     def _beside(self, block: Block, buffer: Buffer) -> list[tuple[Access, Path]]:
         paths = (item.path for item in block.items if item.only_accesses)
@@ -140,7 +180,7 @@ class IndexProver:
     def _find_footprint(self, access: Access, within: Path) -> tuple[Expr, Any] | None:
         """Return a byte offset that the whole block agrees on, and all the starts from there."""
         pitch = self.constant(access.pitch) if access.rows > 1 else 0
-        if (groups := self.axes(access, within)) is None or pitch is None:
+        if (groups := self.axes(access, within, exact=False)) is None or pitch is None:
             return None
         axes, index = [*groups[0], *groups[1]], self.inlined(access.index)
         zeros = {axis.variable: tirx.const(0, axis.variable.ty.dtype) for axis in axes}

@@ -55,6 +55,8 @@ class AccessTable:
         self.transfers: list[Transfer] = []
         self.impure_calls: list[Path] = []
         """The statements with a call that might order one thread's accesses with another's."""
+        self.unlisted: set[Buffer] = set()
+        """The buffers with an access whose index cannot be taken apart."""
         self.has_async_copies = False
         self._by_buffer: dict[Buffer, list[Access]] = {}
 
@@ -80,7 +82,9 @@ class AccessTable:
             if access.writes or not is_global(buffer):
                 self.obstruct(buffer, "it is accessed through a vector of indices")
             for each in (lane(index, tirx.const(i, "int32")) for i in range(lanes)):
-                if each is not None:
+                if each is None:
+                    self.unlisted.add(buffer)
+                else:
                     self.add(replace(access, index=each))
             return
         if is_global(buffer):

@@ -5,6 +5,7 @@ if n > 0:              uniform, as all threads have the same n: a barrier may go
         return         a divergent exit: none may follow
 """
 
+from collections.abc import Iterator
 from itertools import takewhile
 
 from ..ir.effects import Jump
@@ -36,6 +37,16 @@ class Uniformity:
                 all_alive &= "return" not in divergent_exits
             stretch += 1
         return together + [is_together and all_alive] * stretch
+
+    def run_by_all(self, block: Block) -> Iterator[tuple[Block, Statement]]:
+        """Yield the items, outer ones first, before and after which a barrier may go."""
+        if self.divergent_exits(block) or any(item.partial_sync for item in block.items):
+            return
+        for item in block.items:
+            yield block, item
+            if isinstance(item, IfStatement | LoopStatement) and self.is_uniform(item):
+                for inner in item.blocks:
+                    yield from self.run_by_all(inner)
 
     def is_uniform(self, item: IfStatement | LoopStatement) -> bool:
         """Return whether threads that come to a branch or a loop together also decide alike."""

@@ -182,6 +182,8 @@ class _Walker:
             self.is_asynchronous = True
         elif name == "async_wait_inflight_count" and isinstance(value, tirx.IntImm):
             items.append(Statement(path, event=model.Wait(value.value)))
+        elif name == effects.KILL:
+            items.append(Statement(path, event=model.Kill(int(value))))
         elif name == "tirx.dyn_smem_bytes" and isinstance(value, tirx.IntImm):
             self.outline.own_bytes = value.value
         else:

@@ -1,21 +1,26 @@
 """Each command prints its answer, and returns whether all is well."""
 
+import json
 from argparse import Namespace
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tvm
 
-from ..config import FLAG, OPTIONS, STOCK_FLAG
+from ..config import FLAG, FOR_CHECKING, OPTIONS, STOCK_FLAG
 from ..demo import text as demo_text
 from ..errors import nearest
-from ..options import Options
+from ..inputs import require_known, seeded_arguments
+from ..options import SWITCHES, Options
 from ..pipeline.lowering import as_module, as_target, entry_name
 from ..report.report import NO_KERNELS
 from ..report.report import plan as make_report
 from ..simulate.check import check as run_check
-from .inputs import seeded_arguments
+from ..tuner import search
+from ..tuner.gpu import Gpu
+from ..tuner.table import table
 from .load import load
 
 _NO_LIMIT = 1 << 30
@@ -28,14 +33,10 @@ def demo(_: Namespace) -> bool:
 
 def plan(args: Namespace) -> bool:
     target, options, config = _target(args), _options(args), _config(args)
-    if args.svg and args.svg.exists() and args.file.exists() and args.svg.samefile(args.file):
-        raise ValueError(f"--svg would overwrite {args.file}")
-    report = make_report(load(args.file, args.name), target, config, **options)
+    _refuse_to_overwrite(args.file, args.svg, "--svg")
+    report = make_report(load(args.file, args.name), target, config, ptxas=args.ptxas, **options)
     if args.svg:
-        try:
-            args.svg.write_text(report.to_svg(), encoding="utf-8")
-        except OSError as error:
-            raise ValueError(f"cannot write {args.svg}: {error.strerror}") from error
+        _write(args.svg, report.to_svg())
     print(report.to_json() if args.json else report)
     return all(kernel.fits for kernel in report.kernels)
 
@@ -44,7 +45,8 @@ def check(args: Namespace) -> bool:
     target, options, config = _target(args), _options(args), _config(args)
     mod = as_module(load(args.file, args.name))
     func = mod[entry_name(mod)]
-    arguments = seeded_arguments(func, args.seed, dict(args.set))
+    require_known(dict(args.set), [func])
+    arguments = seeded_arguments(func, args.seed, dict(args.set), FOR_CHECKING)
     kernels = make_report(mod, target, config).kernels
     options = {**config.get(OPTIONS, {}), **options}
     if not kernels:
@@ -54,7 +56,13 @@ def check(args: Namespace) -> bool:
         return run_check(mod, target, arguments, config | switches, args.lockstep)
 
     own_bytes = {buffer.name: buffer.name for kernel in kernels for buffer in kernel.buffers}
-    apart = run({FLAG: True, OPTIONS: {"pools": own_bytes, "limit_bytes": _NO_LIMIT}})
+    unchanged = dict.fromkeys(("optimize", *SWITCHES), False) | {
+        "pipeline_stages": 1,
+        "merge": True,
+    }
+    # Given for each kernel, these win over a function's attribute.
+    unmerged = {**unchanged, "pools": own_bytes, "limit_bytes": _NO_LIMIT}
+    apart = run({FLAG: True, OPTIONS: {"kernels": {"*": unmerged}}})
     try:
         merged = run({FLAG: not args.stock, STOCK_FLAG: args.stock, OPTIONS: options})
     except tvm.error.InternalError as error:
@@ -71,6 +79,32 @@ def check(args: Namespace) -> bool:
     outputs = f"{', '.join(differing)} not as" if differing else "the outputs are as"
     print(f"{'ok' if is_well else 'FAILED'}: {count}; {outputs} in the unmerged build")
     return is_well
+
+
+def tune(args: Namespace) -> bool:
+    target, config, sizes = _target(args), _config(args), dict(args.set)
+    out = args.out or args.file.with_suffix(".options.json")
+    _refuse_to_overwrite(args.file, out, "--out")
+    functions = search.functions_of(load(args.file, args.name), target)
+    require_known(sizes, functions.values())
+    tuning = search.tune(functions, target, Gpu(target), config=config, sizes=sizes)
+    stored = json.dumps(tuning.options, indent=1)
+    print(table(tuning.trials), stored, sep="\n\n")  # so that nothing is lost if writing fails
+    _write(out, f"{stored}\n")
+    print(f"\nWrote {out}")
+    return True
+
+
+def _refuse_to_overwrite(file: Path, out: Path | None, flag: str) -> None:
+    if out and out.exists() and file.exists() and out.samefile(file):
+        raise ValueError(f"{flag} would overwrite {file}")
+
+
+def _write(path: Path, text: str) -> None:
+    try:
+        path.write_text(text, encoding="utf-8")
+    except OSError as error:
+        raise ValueError(f"cannot write {path}: {error.strerror}") from error
 
 
 def _target(args: Namespace) -> Any:
@@ -92,6 +126,6 @@ def _config(args: Namespace) -> dict[str, Any]:
 
 
 def _options(args: Namespace) -> dict[str, Any]:
-    given = {option.name: getattr(args, option.name) for option in fields(Options)}
+    given = {option.name: getattr(args, option.name, None) for option in fields(Options)}
     given["pools"] = dict(args.pools) or None
     return {name: value for name, value in given.items() if value is not None}

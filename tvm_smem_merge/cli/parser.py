@@ -1,40 +1,50 @@
 """The commands and their flags."""
 
 import json
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from pathlib import Path
 from typing import Any
 
+from ..config import FOR_CHECKING, FOR_TIMING
 from ..options import CHOICES, SWITCHES
 
 PROGRAM = "tvm-smem-merge"
-DEFAULT_SIZE = 64
 
 
 def parser() -> ArgumentParser:
     root = ArgumentParser(
         prog=PROGRAM,
         description="Shows and checks how a TVM kernel's shared memory is packed into one pool. "
-        "plan and check execute FILE as Python.",
+        "plan, check and tune execute FILE as Python.",
         epilog="Exit status: 0 if all is well, 1 for findings or a pool over the limit, "
         "2 for bad input.",
     )
     commands = root.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="build a GEMM with and without the merge")
 
-    common = [_kernel_flags()]
+    common = [_kernel_flags(), _option_flags()]
     plan = commands.add_parser("plan", parents=common, help="show what lies where, and why")
     plan.add_argument("--json", action="store_true", help="print JSON instead of tables")
     plan.add_argument("--svg", type=Path, metavar="OUT", help="also write the map to OUT")
+    plan.add_argument("--ptxas", action="store_true", help="compile too, and count registers")
 
     purpose = "run the kernels on the CPU, find races, and compare with the unmerged outputs"
     check = commands.add_parser("check", parents=common, help=purpose)
     check.add_argument("--stock", action="store_true", help="judge TVM's own merge instead of ours")
     check.add_argument("--lockstep", action="store_true", help="assume a warp runs in lockstep")
     check.add_argument("--seed", type=int, default=0, help="for the random inputs (default: 0)")
-    size = f"a scalar parameter or a symbolic size (default: {DEFAULT_SIZE} for integers, else 1.0)"
-    _add_pairs(check, "--set", "NAME=NUMBER", size, _number)
+    _add_sizes(check, FOR_CHECKING.size)
+
+    purpose = "time each kernel's candidates on the GPU, and write the options that win"
+    tune = commands.add_parser("tune", parents=common[:1], help=purpose)
+    tune.add_argument("--out", type=Path, help="default: FILE with the suffix .options.json")
+    _add_sizes(tune, FOR_TIMING.size)
     return root
+
+
+def _add_sizes(command: ArgumentParser, default: int) -> None:
+    words = f"a scalar parameter or a symbolic size (default: {default} for integers, else 1.0)"
+    _add_pairs(command, "--set", "NAME=NUMBER", words, _number)
 
 
 def _kernel_flags() -> ArgumentParser:
@@ -43,15 +53,24 @@ def _kernel_flags() -> ArgumentParser:
     flags.add_argument("file", type=Path, metavar="FILE", help=script)
     flags.add_argument("--target", required=True, help="such as sm_80, opencl, or a target as JSON")
     flags.add_argument("--name", help="which function, module or schedule in FILE to take")
+    _add_pairs(flags, "--config", "KEY=JSON", "for TVM, as in tirx.use_async_copy=true", json.loads)
+    return flags
+
+
+def _option_flags() -> ArgumentParser:
+    flags = ArgumentParser(add_help=False)
     for option, choices in CHOICES.items():
         flags.add_argument(f"--{option}", choices=choices, help=f"default: {choices[0]}")
+    paying = "make each change that is expected to pay"
+    flags.add_argument("--optimize", action="store_true", default=None, help=paying)
     effects = "pad or swizzle buffers", "remap strided copies", "copy with cp.async"
     for option, effect in zip(SWITCHES, effects, strict=True):
         flag = f"--{option.replace('_', '-')}"
-        flags.add_argument(flag, action="store_true", default=None, help=effect)
+        flags.add_argument(flag, action=BooleanOptionalAction, help=effect)
+    ring = "prefetch a loop's copies through N stages, or auto"
+    flags.add_argument("--pipeline-stages", type=_stages, metavar="N", help=ring)
     flags.add_argument("--limit-bytes", type=int, metavar="N", help="default: the device's limit")
     _add_pairs(flags, "--pools", "BUFFER=GROUP", "buffers of different groups never share", str)
-    _add_pairs(flags, "--config", "KEY=JSON", "for TVM, as in tirx.use_async_copy=true", json.loads)
     return flags
 
 
@@ -67,6 +86,12 @@ def _add_pairs(flags: ArgumentParser, flag: str, form: str, words: str, convert:
 
     words += "; may be repeated"
     flags.add_argument(flag, type=pair, action="append", default=[], metavar=form, help=words)
+
+
+def _stages(text: str) -> int | str:
+    if text != "auto" and not text.isdigit():
+        raise ArgumentTypeError(f"expected a number or auto, not {text!r}")
+    return int(text) if text.isdigit() else text
 
 
 def _number(text: str) -> float:

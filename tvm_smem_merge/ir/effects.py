@@ -19,8 +19,11 @@ from .tree import found
 STOCK_ALIGNMENT = 64
 """What a buffer had before it was pooled, which foreign code may rely on."""
 
+KILL = "tvm_smem_merge.kill"
+"""An attribute by which an optimisation says that the buffer at some position is dead."""
+
 Arguments = Sequence[Any]
-Event = model.Barrier | model.Commit | model.Wait
+Event = model.Barrier | model.Commit | model.Wait | model.Kill
 Jump = Literal["break", "continue", "return"]
 Completion = Literal["return", "group", "token", "unknown"]
 """What ends an access: the call's return, the wait for its commit group, a wait on a token such
@@ -188,6 +191,11 @@ def why_unknown(name: str, args: Arguments) -> str:
 def is_asynchronous(name: str) -> bool:
     """Return whether an intrinsic or an attribute starts, commits or waits for copies."""
     return "cp_async" in name or name.startswith("async_")
+
+
+def is_matrix_product(name: str) -> bool:
+    """Return whether an intrinsic runs on the tensor cores."""
+    return bool(re.search(r"[._](wg)?mma(_sync|_async|_sp)?$|multiply_accumulate", name))
 
 
 def assigned_operands(name: str, args: Arguments) -> list[ir.TensorLoad]:

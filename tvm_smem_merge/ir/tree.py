@@ -4,7 +4,7 @@ Positions stand in for identity, as TVM may use one statement object in several 
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, TypeGuard, TypeVar
 
@@ -53,6 +53,13 @@ def zero(dtype: DataType) -> Expr:
     return tirx.Broadcast(scalar, dtype.lanes) if dtype.lanes > 1 else scalar
 
 
+def cast(value: Expr, dtype: DataType | str) -> Expr:
+    """Return the value in another type, with no needless ``Cast``."""
+    if isinstance(value, tirx.IntImm):
+        return tirx.const(value.value, str(dtype))
+    return value if value.ty.dtype == dtype else tirx.Cast(dtype, value)
+
+
 def identifier(name: str, suffix: str) -> str:
     """Return a name that is valid in the source. A bare one may be a keyword or a function."""
     return re.sub(r"^(?=\d)", "v", re.sub(r"\W", "_", name, flags=re.ASCII)) + suffix
@@ -63,11 +70,20 @@ def substituted(node: Node, values: Mapping[Any, Expr]) -> Node:
     return tvm_ffi.structural_map(node, (ir.Var, lambda var: values.get(var, var)))
 
 
+def renewed(stmt: Stmt) -> Stmt:
+    """Return a copy with variables of its own, which can stand beside the original."""
+    defined = [loop.loop_var for loop in found(stmt, tirx.For)]
+    defined += [each.var for each in found(stmt, tirx.Bind)]
+    defined += [each.var for each in found(stmt, tirx.Let)]
+    defined += [each.buffer for each in found(stmt, tirx.DeclBuffer)]
+    return substituted(stmt, {var: Var(var.name, var.ty) for var in defined})
+
+
 def found(node: Any, kind: type[Node]) -> list[Node]:
     """Return the parts of ``node`` that are of a type, inner ones first."""
-    parts: list[Node] = []
-    tvm_ffi.structural_walk(node, (kind, parts.append))
-    return parts
+    matches: list[Node] = []
+    tvm_ffi.structural_walk(node, (kind, matches.append))
+    return matches
 
 
 def reindexed(node: Node, moves: Mapping[Buffer, Move]) -> Node:
@@ -119,6 +135,10 @@ def is_global(var: Var) -> bool:
     return is_buffer(var) and var.ty.storage_scope == "global"
 
 
+def is_local(buffer: Buffer) -> bool:
+    return buffer.ty.storage_scope == "local"
+
+
 def thread_axis(attr: tirx.AttrStmt) -> tuple[str, Var]:
     """Return the tag, such as "threadIdx.x", and the variable of a ``thread_extent``."""
     node = attr.node
@@ -142,6 +162,18 @@ def children(stmt: Stmt) -> Sequence[Stmt]:
     if isinstance(stmt, tirx.IfThenElse):
         return [arm for arm in (stmt.then_case, stmt.else_case) if arm is not None]
     return ()
+
+
+def parts(stmt: Stmt) -> Sequence[Stmt]:
+    """Return the statements of a sequence, or a lone statement by itself."""
+    return children(stmt) if isinstance(stmt, tirx.SeqStmt) else [stmt]
+
+
+def walk(stmt: Stmt, path: Path = ()) -> Iterator[tuple[Path, Stmt]]:
+    """Yield every statement with its path, in program order."""
+    yield path, stmt
+    for position, child in enumerate(children(stmt)):
+        yield from walk(child, (*path, position))
 
 
 def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
@@ -185,9 +217,19 @@ def map_kernels(func: tirx.PrimFunc, change: Callable[[Stmt], Stmt]) -> tirx.Pri
     return ir.make_node("tirx.PrimFunc", body=body, **kept)
 
 
+def count_kernels(stmt: Stmt) -> int:
+    """Return how many kernels host code launches."""
+    return 1 if is_kernel(stmt) else sum(map(count_kernels, children(stmt)))
+
+
+def is_kernel(stmt: Stmt) -> bool:
+    """Return whether a statement binds threads, as the outermost one of a kernel does."""
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent"
+
+
 def _map_kernels(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
     """Host code is short, so walking it here costs less than setting up one of TVM's mutators."""
-    if isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == "thread_extent":
+    if is_kernel(stmt):
         return change(stmt)
     require_lowered(stmt)
     old = children(stmt)
@@ -211,12 +253,12 @@ def _edited(stmt: Stmt, edits: list[tuple[Path, Edit]], depth: int) -> Sequence[
         if len(path) > depth:
             below.setdefault(path[depth], []).append((path, edit))
     if below:
-        parts = [
+        new = [
             _edited(child, below[position], depth + 1) if position in below else [child]
             for position, child in enumerate(children(stmt))
         ]
         is_sequence = isinstance(stmt, tirx.SeqStmt)
-        stmt = with_children(stmt, [*chain(*parts)] if is_sequence else [*map(sequence, parts)])
+        stmt = with_children(stmt, [*chain(*new)] if is_sequence else [*map(sequence, new)])
     statements: Sequence[Stmt] = [stmt]
     for path, edit in edits:
         if len(path) == depth:

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from tvm.tirx import Buffer, Stmt
 
-from ..analysis.outline import Outline
+from ..analysis.outline import Block, Outline, Statement
 from ..analysis.proofs import IndexProver
+from ..analysis.stability import plain_locals
+from ..analysis.sums import Sums
 from ..analysis.table import AccessTable, Aliases
+from ..analysis.uniformity import Uniformity
 from ..analysis.walk import outline_and_table_of
 from ..devices import MemoryModel
 from ..ir.sizes import size_in_bytes
@@ -18,19 +22,38 @@ from . import layouts, traffic
 from .sampling import Sampler
 from .traffic import Count
 
+Result = TypeVar("Result")
+
 
 class AnalyzedKernel:
-    """The kernel's block must be of constant size. ``versions`` keeps what changes made of it."""
+    """The kernel's block must be of constant size.
+
+    ``versions`` keeps what changes made of it, and ``previous`` is what it was made from.
+    """
 
     def __init__(self, stmt: Stmt, aliases: Aliases, memory: MemoryModel) -> None:
         self.stmt, self.aliases, self.memory = stmt, aliases, memory
         self.versions: dict[Any, tuple[AnalyzedKernel, Any]] = {}
+        self.previous: AnalyzedKernel | None = None
+        self._results: dict[Any, Any] = {}
         self.phases = cache(lambda buffer: traffic.phases(self.table.of(buffer), self.sampler))
         self.best_layout = cache(self._best_layout)
 
     def of(self, stmt: Stmt) -> AnalyzedKernel:
         """Return another version of the kernel."""
         return self if stmt.same_as(self.stmt) else AnalyzedKernel(stmt, self.aliases, self.memory)
+
+    def changed_to(self, stmt: Stmt) -> AnalyzedKernel:
+        """Return the version that a change makes of this one."""
+        changed = AnalyzedKernel(stmt, self.aliases, self.memory)
+        changed.previous = self
+        return changed
+
+    def result_of(self, analysis: Callable[[AnalyzedKernel], Result]) -> Result:
+        """Return what an analysis that several optimisations need makes of this version."""
+        if analysis not in self._results:
+            self._results[analysis] = analysis(self)
+        return self._results[analysis]
 
     @cached_property
     def prover(self) -> IndexProver:
@@ -53,6 +76,19 @@ class AnalyzedKernel:
         """The shared buffers, in order."""
         return {each.buffer: i for i, each in enumerate(self.outline.allocations)}
 
+    @cached_property
+    def run_by_all(self) -> list[tuple[Block, Statement]]:
+        """The items around which a barrier may go, with their blocks."""
+        return list(Uniformity(self.prover.indices).run_by_all(self.outline.body))
+
+    @cached_property
+    def plain_locals(self) -> set[Buffer]:
+        return plain_locals(self.stmt)
+
+    @cached_property
+    def sums(self) -> Sums:
+        return Sums(self.prover)
+
     def size(self, buffer: Buffer) -> int:
         """Return a buffer's bytes, or 0 if they are symbolic."""
         return size if isinstance(size := size_in_bytes(buffer, self.stmt), int) else 0
@@ -67,4 +103,4 @@ class AnalyzedKernel:
         if not (accesses := self.table.of(buffer)):
             return layouts.Choice(None, Count(), self.table.obstacles.get(buffer, "it is not used"))
         phases, size = self.phases(buffer), self.size(buffer)
-        return layouts.choose(accesses, phases, size, self.prover, may_grow)
+        return layouts.choose(accesses, phases, size, self.sums, may_grow)

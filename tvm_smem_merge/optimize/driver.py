@@ -1,25 +1,36 @@
 """Makes the changes that the options ask for, in order, and notes why each was made or refused."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tvm.tirx import Stmt
 
-from ..ir import tree
 from ..ir.sizes import is_symbolic
 from ..options import Options
+from ..planner.budget import Budget
 from .analyzed import AnalyzedKernel
 from .banks import AVOID_BANK_CONFLICTS
+from .copies.canonical import CANONICAL_COPIES
 from .copies.coalescing import COALESCE_COPIES
 from .copies.direct import DIRECT_COPIES
-from .copies.nests import kept_rolled
-from .protocol import Optimization, Request
+from .copies.widening import WIDEN_COPIES
+from .costs import Cost, Model
+from .pipelining import PIPELINE_STAGES
+from .protocol import Optimization, Proposal, Request
 
-OPTIMIZATIONS: Sequence[Optimization[Any]] = (COALESCE_COPIES, DIRECT_COPIES, AVOID_BANK_CONFLICTS)
-
-Blocks = Callable[[Stmt], int | None]
-"""Plans a version of the kernel, and gives its blocks per SM, or None if it does not fit."""
+# Stages come after layouts, so that no swizzle depends on the iteration.
+OPTIMIZATIONS: Sequence[Optimization[Any]] = (
+    CANONICAL_COPIES,
+    COALESCE_COPIES,
+    WIDEN_COPIES,
+    DIRECT_COPIES,
+    AVOID_BANK_CONFLICTS,
+    PIPELINE_STAGES,
+)
+# The model is rough, so a change that is free to be left out must take less than this share.
+PAYS = 0.99
 
 
 @dataclass(frozen=True)
@@ -32,14 +43,25 @@ class Note:
     reason: str
 
 
-def optimized(kernel: AnalyzedKernel, options: Options, blocks: Blocks) -> tuple[Stmt, list[Note]]:
-    """Take back padding while it costs a block or the fit, and at last every change."""
-    # With a symbolic size, there is no telling what padding would cost.
+@dataclass(frozen=True)
+class Room:
+    """What the planner tells the optimisations.
+
+    ``pool`` estimates the bytes if each buffer is larger by so many. ``fits`` plans a version.
+    """
+
+    budget: Budget
+    pool: Callable[[Sequence[int]], int]
+    fits: Callable[[Stmt], bool]
+
+
+def optimized(kernel: AnalyzedKernel, options: Options, room: Room) -> tuple[Stmt, list[Note]]:
+    """Take back growth while the kernel does not fit, and at last every change."""
+    # With a symbolic size, there is no telling what more bytes would cost.
     fixed = set(kernel.positions.values() if any(map(is_symbolic, kernel.positions)) else ())
     while True:
-        stmt, notes, growth = _all_applied(kernel, Request(options, fixed))
-        count = blocks(stmt)
-        if count is not None and (not growth or count >= (blocks(kernel.stmt) or 0)):
+        stmt, notes, growth = _all_applied(kernel, Request(options, fixed), room)
+        if room.fits(stmt):
             return stmt, notes
         if not growth:
             reason = "the kernel would not fit"
@@ -49,23 +71,57 @@ def optimized(kernel: AnalyzedKernel, options: Options, blocks: Blocks) -> tuple
 
 
 def _all_applied(
-    kernel: AnalyzedKernel, request: Request
+    kernel: AnalyzedKernel, request: Request, room: Room
 ) -> tuple[Stmt, list[Note], dict[int, int]]:
     """Also return the bytes that each buffer gained."""
-    notes, growth = list[Note](), dict[int, int]()
+    notes, judge = list[Note](), _Judge(room)
     for optimization in OPTIMIZATIONS:
-        proposals = list(optimization.propose(kernel, request))
-        for each in proposals:
+        rivals: dict[Hashable, list[Proposal[Any]]] = {}
+        for proposal in optimization.propose(kernel, request):
+            rivals.setdefault(proposal.subject, []).append(proposal)
+        chosen = list(judge.verdicts(kernel, [*rivals.values()]))
+        for each in chosen:
             is_made = each.change is not None
             notes += (Note(optimization.option, i, is_made, each.reason) for i in each.buffers)
-            growth |= dict.fromkeys(each.buffers if each.cost.bytes else (), each.cost.bytes)
             request = replace(request, needs_layout=request.needs_layout | each.needs_layout)
-        kernel = optimization.applied(kernel, [each.change for each in proposals if each.change])
-    return kernel.stmt, [*dict.fromkeys(notes)], growth
+        kernel = optimization.applied(kernel, [each.change for each in chosen if each.change])
+    return kernel.stmt, [*dict.fromkeys(notes)], {**judge.added.bytes}
 
 
-def with_strided_copies_rolled(kernel: AnalyzedKernel, options: Options) -> Stmt:
-    """For a kernel that is yet to be unrolled. An unrolled copy could not be remapped."""
-    proposals = COALESCE_COPIES.propose(kernel, Request(options))
-    paths = dict.fromkeys(each.change.item.path for each in proposals if each.change)
-    return tree.edited(kernel.stmt, [(path, kept_rolled) for path in paths])
+class _Judge:
+    """Keeps count of the changes that are made. Its model starts at the first real choice."""
+
+    def __init__(self, room: Room) -> None:
+        self.room, self.added = room, Cost()
+        self.model: Model | None = None
+
+    def verdicts(
+        self, kernel: AnalyzedKernel, subjects: Sequence[Sequence[Proposal[Any]]]
+    ) -> Iterator[Proposal[Any]]:
+        """Yield the best proposal on each subject, or a refusal."""
+        is_open = any(map(_is_a_choice, subjects))
+        if is_open and not self.model:
+            self.model = Model(kernel, self.room.budget, self.room.pool)
+        for rivals in subjects:
+            best = (
+                self._best(self.model, rivals) if self.model and _is_a_choice(rivals) else rivals[0]
+            )
+            if self.model and best.change:
+                self.added += best.cost
+            yield best
+
+    def _best(self, model: Model, rivals: Sequence[Proposal[Any]]) -> Proposal[Any]:
+        cycles = {each: model.cycles(self.added + each.cost) for each in rivals}
+        # Rivals come with the preferred one first.
+        best = next(each for each in rivals if PAYS * cycles[each] <= min(cycles.values()))
+        if cycles[best] == math.inf:
+            size = min(model.pool(self.added + each.cost) for each in rivals)
+            return Proposal(best.buffers, f"the kernel would take {size:,} bytes, and not fit")
+        if any(each.is_needed for each in rivals) or cycles[best] < PAYS * model.cycles(self.added):
+            return best
+        return Proposal(best.buffers, "the cost model does not expect it to pay")
+
+
+def _is_a_choice(rivals: Sequence[Proposal[Any]]) -> bool:
+    first = rivals[0]
+    return len(rivals) > 1 or not first.is_needed or any(first.cost.bytes.values())

@@ -1,16 +1,20 @@
 """Chooses padding or a swizzle for a buffer, from all of its accesses."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..analysis.outline import Access
 from ..analysis.proofs import IndexProver
+from ..analysis.sums import Sum, Sums
 from ..devices import MemoryModel
 from .traffic import Count, Phases
 
 # wmma needs its tile on a multiple of 32 bytes, and its rows a multiple of 16 apart.
 _FRAGMENT_ALIGNMENT, _FRAGMENT_PITCH = 32, 16
+# A few registers cost nothing, and this many more are as bad as twice the wavefronts.
+FREE_REGISTERS, DOUBLING = 8, 128
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,14 @@ class Swizzle:
         """``index`` counts ``unit`` bytes, and may be an array or an expression."""
         row = index >> (self.period // unit).bit_length() - 1 & self.row // self.piece - 1
         return index ^ row * (self.piece // unit)
+
+    def split(self, index: Sum, unit: int) -> tuple[Sum, Sum]:
+        """Return the part of a moved index that is still a sum, and the part yet to be moved."""
+        outer, rest = index.multiples(self.period * self.row // self.piece // unit)
+        pieces, inner = rest.multiples(self.piece // unit)
+        if not inner.is_below(self.piece // unit):
+            return outer, rest
+        return Sum(outer.terms + inner.terms, outer.constant + inner.constant), pieces
 
     def size(self, size: int) -> int:
         return size + -size % self.row
@@ -45,6 +57,14 @@ class Padding:
 
     def moved(self, index: Any, unit: int = 1) -> Any:
         return index + index // (self.period // unit) * (self.gap // unit)
+
+    def split(self, index: Sum, unit: int) -> tuple[Sum, Sum]:
+        """Return the part of a moved index that is still a sum, and the part yet to be moved."""
+        rows, rest = index.multiples(self.period // unit)
+        rows = rows.scaled((self.period + self.gap) // unit, self.period // unit)
+        if not rest.is_below(self.period // unit):
+            return rows, rest
+        return Sum(rows.terms + rest.terms, rows.constant + rest.constant), Sum()
 
     def size(self, size: int) -> int:
         return self.moved(size - 1) + 1
@@ -72,17 +92,26 @@ Layout = Swizzle | Padding
 
 
 class Choice(NamedTuple):
-    """With no ``layout``, ``reason`` says why there is none."""
+    """With no ``layout``, ``reason`` says why there is none.
+
+    ``registers`` hold the addresses that a compiler will work out once, outside a loop.
+    """
 
     layout: Layout | None
     wavefronts: Count
     reason: str = ""
+    registers: int = 0
+
+    @property
+    def weight(self) -> float:
+        return self.wavefronts.actual * (1 + max(0, self.registers - FREE_REGISTERS) / DOUBLING)
 
 
 def choose(
-    accesses: Sequence[Access], phases: Phases, size: int, prover: IndexProver, may_grow: bool
+    accesses: Sequence[Access], phases: Phases, size: int, sums: Sums, may_grow: bool
 ) -> Choice:
-    """Return the layout with the fewest wavefronts, and among those the fewest bytes."""
+    """Return the layout with the fewest wavefronts and registers, and then the fewest bytes."""
+    prover = sums.prover
     best = Choice(None, phases.wavefronts(), "no padding or swizzle that suits its accesses helps")
     if not best.wavefronts.excess:
         return best._replace(reason="it has no conflicts")
@@ -100,16 +129,30 @@ def choose(
     for layout in sorted(_layouts(piece, size, periods, memory), key=lambda each: each.size(size)):
         if not all(layout.suits(access, prover) for access in pickiest):
             continue
-        if (wavefronts := phases.wavefronts(layout.moved)).actual >= best.wavefronts.actual:
+        if (wavefronts := phases.wavefronts(layout.moved)).actual >= best.weight:
             continue
-        if not all(layout.suits(access, prover) for access in accesses):
+        choice = Choice(layout, wavefronts, registers=_registers(layout, accesses, sums))
+        if choice.weight >= best.weight or not all(layout.suits(a, prover) for a in accesses):
             continue
         if layout.size(size) > size and not may_grow:
-            return best._replace(reason="padding could cost a block per SM, or the kernel's fit")
-        best = Choice(layout, wavefronts)
-        if not wavefronts.excess:
+            return best._replace(reason="padding could cost the kernel's fit")
+        best = choice
+        if best.weight <= wavefronts.ideal:
             break
     return best
+
+
+def _registers(layout: Layout, accesses: Sequence[Access], sums: Sums) -> int:
+    """An address that is no sum, and is the same on each iteration of a loop, takes a register."""
+    counts = {}
+    for access in accesses:
+        _, rest = layout.split(sums.of(access.index), access.unit)
+        used = {each for term in rest.terms for each in term.identity.variables}
+        loops = {each for each in used if each.depth is not None and each.depth >= 0}
+        if rest.terms and access.scope.loops and all(each.depth for each in loops):
+            address = rest.constant, frozenset((term.factor, term.identity) for term in rest.terms)
+            counts[address] = math.prod(len(each.values or [0]) for each in loops)
+    return sum(counts.values())
 
 
 def _misaligned(accesses: Sequence[Access], prover: IndexProver) -> str:

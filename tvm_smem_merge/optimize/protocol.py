@@ -6,7 +6,7 @@ shared buffers in their order, and gets its barriers and waits from ``sites_for`
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from tvm.tirx import Stmt
 
@@ -15,16 +15,9 @@ from ..options import Options
 from ..planner import barriers, verify
 from ..planner.model import Ordering
 from .analyzed import AnalyzedKernel
+from .costs import Cost
 
 Change = TypeVar("Change")
-
-
-class Cost(NamedTuple):
-    """What a change adds to one block, by the model. A saving is negative."""
-
-    wavefronts: float = 0
-    sectors: float = 0
-    bytes: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +25,8 @@ class Proposal(Generic[Change]):
     """A candidate ``change`` and what it does, or with none, the reason why not.
 
     ``buffers`` are the positions of the shared buffers concerned. ``needs_layout`` are those in
-    which the change makes bank conflicts, which a new layout must then cure.
+    which the change makes bank conflicts, which a new layout must then cure. Of the proposals with
+    one ``subject``, the cheapest is taken. One that ``is_needed`` is taken even if it does not pay.
     """
 
     buffers: Collection[int]
@@ -40,6 +34,8 @@ class Proposal(Generic[Change]):
     change: Change | None = None
     cost: Cost = field(default_factory=Cost)
     needs_layout: frozenset[int] = frozenset()
+    subject: Hashable = field(default_factory=object)
+    is_needed: bool = True
 
 
 @dataclass(frozen=True)
@@ -63,7 +59,7 @@ class Optimization(Generic[Change]):
         """Return the changed kernel. Each version is made, and analysed, at most once."""
         name = self.option, *map(id, changes)
         if changes and name not in kernel.versions:
-            kernel.versions[name] = kernel.of(self.apply(kernel, changes)), changes
+            kernel.versions[name] = kernel.changed_to(self.apply(kernel, changes)), changes
         return kernel.versions[name][0] if changes else kernel
 
 

@@ -1,4 +1,4 @@
-"""Lowers a module exactly as a build would, and stops before code generation."""
+"""Lowers a module exactly as a build would, and on request generates code."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -57,21 +57,35 @@ def lower(
 
     ``config`` adds to the current context's, and ``options`` to the merge's options there.
     """
-    mod, target, outer = as_module(mod), as_target(target), tvm.transform.PassContext.current()
+    mod, target = as_module(mod), as_target(target)
     host = target.host or tvm.target.Target("llvm" if tvm.runtime.enabled("llvm") else "c")
+    with _context(config, options, instruments):
+        if is_model(mod):
+            mod = prim_funcs_of_model(mod, target)
+        pipeline, _, _ = tirx.get_tir_pipeline(_pipeline_for(mod))
+        return pipeline(tirx.transform.BindTarget(target.with_host(host))(mod))
+
+
+def build(mod: Any, target: Any, config: Mapping[str, Any]) -> Any:
+    """Return the runtime module of some PrimFuncs. ``config`` adds to the current context's."""
+    with _context(config, None, ()):
+        return tirx.build(mod := as_module(mod), as_target(target), _pipeline_for(mod))
+
+
+def _context(
+    config: Mapping[str, Any] | None, options: Mapping[str, Any] | None, instruments: Sequence[Any]
+) -> Any:
+    outer = tvm.transform.PassContext.current()
     config = {**outer.config, **(config or {})}
     if options:
         config[OPTIONS] = {**config.get(OPTIONS, {}), **options}
     # Entering a context sets up its instruments again, so the outer ones are left out.
     passes = outer.required_pass, outer.disabled_pass
-    with tvm.transform.PassContext(outer.opt_level, *passes, instruments, config):
-        if is_model(mod):
-            mod = _prim_funcs_of_model(mod, target)
-        pipeline, _, _ = tirx.get_tir_pipeline(_pipeline_for(mod))
-        return pipeline(tirx.transform.BindTarget(target.with_host(host))(mod))
+    return tvm.transform.PassContext(outer.opt_level, *passes, instruments, config)
 
 
-def _prim_funcs_of_model(mod: Any, target: Any) -> Any:
+def prim_funcs_of_model(mod: Any, target: Any) -> Any:
+    """Return the scheduled functions that a build of a Relax model would have."""
     from tvm import relax
 
     with target:
@@ -91,3 +105,10 @@ def device_functions(lowered: Any) -> dict[str, Any]:
     launch = tvm.ir.CallingConv.DEVICE_KERNEL_LAUNCH
     functions = sorted(lowered.functions.items(), key=lambda pair: pair[0].name_hint)
     return {var.name_hint: f for var, f in functions if f.attrs.get("calling_conv") == launch}
+
+
+def source_of(kernels: Mapping[str, Any], target: Any) -> str:
+    """Return the code that TVM generates for lowered kernels, given by their names."""
+    _, _, finalize = tirx.get_tir_pipeline("default")
+    generate = tvm.get_global_func(f"target.build.{target.kind.name}")
+    return str(generate(finalize()(tvm.IRModule(kernels)), target).inspect_source())

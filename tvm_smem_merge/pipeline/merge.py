@@ -1,6 +1,6 @@
 """Merges one kernel: optimise, analyse, plan, verify, rewrite."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 
@@ -13,9 +13,9 @@ from ..analysis.walk import outline_of
 from ..devices import Device
 from ..errors import Unverified, warn
 from ..optimize.analyzed import AnalyzedKernel
-from ..optimize.copies.instructions import with_alignment_tests
-from ..optimize.driver import Note, optimized
-from ..options import Options
+from ..optimize.copies.instructions import finished
+from ..optimize.driver import Note, Room, optimized
+from ..options import OPTIMIZATIONS, Options
 from ..planner import policy, verify
 from ..planner.budget import Budget
 from ..planner.model import Kernel, Plan
@@ -71,7 +71,7 @@ class Outcome:
         if fence := self.budget.device.fence:
             kernel = with_fences(kernel, fence)
         if any(note.made and note.option == "direct_copies" for note in self.notes):
-            kernel = with_alignment_tests(kernel)
+            kernel = finished(kernel)
         return nibbles_as_bytes(kernel) if backend.lacks_nibbles else kernel
 
 
@@ -89,21 +89,22 @@ def merge_kernel(
         pooled = partial(_pooled, name, version, its_outline, device, options)
         return Outcome(stmt, version, aliases, *_within_limits(name, its_outline, pooled))
 
-    def blocks(version: Stmt) -> int | None:
-        outcome = planned(version)
-        return outcome.budget.blocks_per_sm(outcome.plan.size) or 0 if outcome.fits else None
-
-    switches, buffers = options.switched_on, range(len(outline.allocations))
-    if not switches or not buffers:
+    sizer = cache(lambda: policy.sizer(_planner_input(name, stmt, outline, device, options).kernel))
+    allowed, buffers = [*filter(options.allows, OPTIMIZATIONS)], range(len(outline.allocations))
+    if not allowed or not buffers:
         return planned(stmt)
+    pool = cache(lambda growth: sizer()(growth))
+    room = Room(_budget(outline, device, options), pool, lambda version: planned(version).fits)
+    warned = [*filter(options.demands, allowed)]
     try:
         if not isinstance(kernel := analyzed(stmt, outline, aliases(), device), str):
-            version, notes = optimized(kernel, options, blocks)
+            version, notes = optimized(kernel, options, room)
             return replace(planned(version), notes=notes)
     except Unverified as objection:
-        kernel = f"a change failed its check ({objection}). {_BUG}"
-    warn(f"{', '.join(switches)} changed nothing, as {kernel}")
-    notes = [Note(option, i, False, kernel) for option in switches for i in buffers]
+        kernel, warned = f"a change failed its check ({objection}). {_BUG}", allowed
+    if warned:
+        warn(f"{', '.join(warned)} changed nothing, as {kernel}")
+    notes = [Note(option, i, False, kernel) for option in allowed for i in buffers]
     return replace(planned(stmt), notes=notes)
 
 
@@ -135,24 +136,38 @@ def _within_limits(name: str, outline: Outline, pooled: Callable[[bool], _Parts]
     return pooled(True)
 
 
+def _budget(outline: Outline, device: Device, options: Options) -> Budget:
+    buffers = [each.buffer for each in outline.allocations]
+    has_dynamic = any(each.ty.storage_scope == "shared.dyn" for each in buffers)
+    return Budget(device, options, outline.threads, has_dynamic, outline.own_bytes)
+
+
+def _kinds(outline: Outline, device: Device) -> list[str]:
+    """Buffers of different kinds are in different arrays."""
+    is_typed = device.backend.access == "elements"
+    return [array_kind(each) if is_typed else "" for each in outline.allocations]
+
+
+def _planner_input(
+    name: str, stmt: Stmt, outline: Outline, device: Device, options: Options, reuse: bool = True
+) -> PlannerInput:
+    named = (options.pools.get(each.buffer.name) for each in outline.allocations)
+    groups: list[Hashable] = [*zip(named, _kinds(outline, device), strict=True)]
+    return planner_input(name, stmt, outline, groups, reuse, device.backend)
+
+
 def _pooled(
     name: str, stmt: Stmt, outline: Outline, device: Device, options: Options, reuse: bool
 ) -> _Parts:
-    allocations, backend = outline.allocations, device.backend
-    is_typed = backend.access == "elements"
-    kinds = [array_kind(each) if is_typed else "" for each in allocations]
-    named = (options.pools.get(each.buffer.name) for each in allocations)
-    given = planner_input(name, stmt, outline, [*zip(named, kinds, strict=True)], reuse, backend)
+    given, backend = _planner_input(name, stmt, outline, device, options, reuse), device.backend
     kernel = given.kernel
-    has_dynamic = any(each.buffer.ty.storage_scope == "shared.dyn" for each in allocations)
-    threads, own_bytes = outline.threads, outline.own_bytes
-    budget = Budget(device, options, threads, has_dynamic, kernel.symbolic, own_bytes)
+    budget = replace(_budget(outline, device, options), symbolic=kernel.symbolic)
     if not kernel.buffers:
         return given, Plan((), 0), Pool((), (), (), 1, dynamic=False), budget
     plan = _verified_plan(kernel, budget) if reuse else policy.plan_without_reuse(kernel)
     dynamic = budget.is_dynamic(kernel, plan)
-    if is_typed:
-        return given, plan, lay_out_by_kind(given, plan, kinds), budget
+    if backend.access == "elements":
+        return given, plan, lay_out_by_kind(given, plan, _kinds(outline, device)), budget
     return given, plan, lay_out(given, plan, dynamic, backend), budget
 
 

@@ -1,9 +1,12 @@
 """The passes, and what they do about each function's target and each kernel's outcome."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import cache, partial
+from itertools import chain, count, islice
 from typing import Any
 
 import tvm
@@ -13,17 +16,17 @@ from tvm.tirx import PrimFunc, Stmt
 
 from .. import devices
 from ..analysis.table import aliases_in
-from ..analysis.walk import outline_of
 from ..config import OPTIONS
 from ..devices import Device
-from ..errors import CannotPool, SharedMemoryLimitError, Unverified, nearest, warn
+from ..errors import CannotPool, MergeWarning, SharedMemoryLimitError, nearest, warn
 from ..ir import tree
-from ..optimize.copies.nests import may_be_unrolled
-from ..optimize.driver import with_strided_copies_rolled
-from ..options import Options
+from ..optimize.schedules import unpipelined
+from ..optimize.unrolling import with_unrolling_deferred
+from ..options import OPTIMIZATIONS, Options, matches
 from ..recursion import deep_recursion
 from ..rewrite import shield
-from .merge import Outcome, analyzed, merge_kernel
+from .lowering import lower
+from .merge import Outcome, merge_kernel
 
 Pass = Any
 
@@ -50,13 +53,17 @@ def merge_pass(
     @deep_recursion()
     def merge_module(mod: Any, _: Any) -> Any:
         functions = sorted(mod.functions.items(), key=lambda pair: pair[0].name_hint)
-        merged, outcomes, unserved = mod.clone(), list[Outcome](), set()
+        merged, outcomes, unserved, names = mod.clone(), list[Outcome](), set(), list[str]()
         for var, func in functions:
             if not isinstance(func, tirx.PrimFunc) or _MERGED in func.attrs:
                 continue
             if device := _device_of(func):
+                names += _kernel_names(var, func) if parsed.kernels else ()
+            if device and not _is_merged(var, func, parsed):
+                func = left_to_tvm(var, func)
+            elif device:
                 try:
-                    func, kernels = _merge_function(var.name_hint, func, device, parsed)
+                    func, kernels = _merge_function(var, func, device, parsed)
                     outcomes += kernels
                 except CannotPool as reason:
                     warn(f"{var.name_hint!r} is not merged on {device.name}, as {reason}")
@@ -68,6 +75,7 @@ def merge_pass(
         for kind in sorted(unserved):
             warn(f"tvm_smem_merge does not support {kind}, so it is built as stock TVM builds it")
         _check_pool_names(parsed, outcomes)
+        _check_globs(parsed, names)
         if (collected := _collected.get()) is None:
             diagnose(outcomes)
         else:
@@ -82,31 +90,48 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
     """Run StorageRewrite, kept from laying shared buffers over each other."""
     parsed = Options.parse(options)
 
-    def before(func: PrimFunc) -> PrimFunc:
-        if not (device := _device_of(func)):
+    def before(var: Any, func: PrimFunc) -> PrimFunc:
+        if not (device := _device_of(func)) or not _is_merged(var, func, parsed):
             return func
-        if parsed.coalesce_copies and may_be_unrolled(func.body):
-            with suppress(CannotPool, Unverified):  # the merge will warn
-                func = _with_copies_rolled(func, device, parsed)
-        return tree.map_kernels(func, shield.shielded)
+        kernels = _kernels(var, func, parsed)
+
+        def prepared(kernel: Stmt) -> Stmt:
+            if device.memory and any(map(next(kernels)[1].allows, OPTIMIZATIONS)):
+                kernel = with_unrolling_deferred(kernel, only_copies=device.generation is None)
+            return shield.shielded(kernel)
+
+        return tree.map_kernels(func, prepared)
 
     shielding = _function_pass("tir.ShieldSharedMemory", before)
-    unshielding = _function_pass("tir.UnshieldSharedMemory", shield.unshielded)
+    unshielding = _function_pass("tir.UnshieldSharedMemory", lambda _, f: shield.unshielded(f))
     return unshielding(storage_rewrite(shielding(mod)))
 
 
-def _with_copies_rolled(func: PrimFunc, device: Device, options: Options) -> PrimFunc:
-    """Vector indices are plain only once simplified, but a kernel with no gain stays as it is."""
-    simple = tirx.transform.StmtSimplify()(tvm.IRModule({"main": func}))["main"]
-    aliases = aliases_in(simple)
+@deep_recursion()
+def without_replaced_pipelines(mod: Any, options: Mapping[str, Any]) -> Any:
+    """Drop a schedule's pipeline through registers, if a trial shows that ours then replaces it."""
+    parsed = Options.parse(options)
 
-    def rolled(stmt: Stmt) -> Stmt:
-        outline = outline_of(stmt)
-        kernel = analyzed(stmt, outline, aliases, device) if outline.allocations else ""
-        return stmt if isinstance(kernel, str) else with_strided_copies_rolled(kernel, options)
+    def replaced(var: Any, func: PrimFunc) -> PrimFunc:
+        if not _may_pipeline(parsed.of_function(func.attrs)):
+            return func
+        if not (device := _device_of(func)) or not device.memory or not device.memory.direct_copy:
+            return func
+        body, names = unpipelined(func.body)
+        if not names:
+            return func
+        plain = func.with_body(body)
+        with collecting() as outcomes, warnings.catch_warnings():
+            warnings.simplefilter("ignore", MergeWarning)  # the real run will warn
+            lower(tvm.IRModule({var: plain}), _target_of(func))
+        for outcome in outcomes:
+            made = (
+                each for each in outcome.notes if each.made and each.option == "pipeline_stages"
+            )
+            names -= {outcome.given.kernel.buffers[each.buffer].name for each in made}
+        return func if names else plain
 
-    changed = tree.map_kernels(simple, rolled)
-    return func if changed.same_as(simple) else changed
+    return _function_pass("tir.ReplaceSoftwarePipelines", replaced)(mod)
 
 
 @contextmanager
@@ -120,8 +145,15 @@ def collecting() -> Iterator[list[Outcome]]:
         _collected.reset(token)
 
 
-def _function_pass(name: str, transform: Callable[[PrimFunc], PrimFunc]) -> Pass:
-    return tirx.transform.prim_func_pass(lambda func, _mod, _ctx: transform(func), 0, name)
+def _function_pass(name: str, transform: Callable[[Any, PrimFunc], PrimFunc]) -> Pass:
+    def run(mod: Any, _: Any) -> Any:
+        changed = mod.clone()
+        for var, func in mod.functions.items():
+            if isinstance(func, tirx.PrimFunc):
+                changed[var] = transform(var, func)
+        return changed
+
+    return tvm.transform.module_pass(run, 0, name)
 
 
 def _target_of(func: PrimFunc) -> Any:
@@ -134,19 +166,53 @@ def _device_of(func: PrimFunc) -> Device | None:
     return devices.device(target.kind.name, target.attrs)
 
 
+def _kernels(var: Any, func: PrimFunc, options: Options) -> Iterator[tuple[str, Options]]:
+    """Yield the names that SplitHostDevice will give to a function's kernels, and their options."""
+    prefix = f"{func.attrs.get('global_symbol', var.name_hint)}_kernel"
+    common = options.of_function(func.attrs)
+    for name in chain([prefix], (f"{prefix}_{number}" for number in count(1))):
+        yield name, common.of_kernel(name)
+
+
+def _kernel_names(var: Any, func: PrimFunc) -> list[str]:
+    return [
+        name for name, _ in islice(_kernels(var, func, Options()), tree.count_kernels(func.body))
+    ]
+
+
+def _is_merged(var: Any, func: PrimFunc, options: Options) -> bool:
+    """TVM's passes take whole functions, so one kernel that is left to them takes all with it."""
+    common = options.of_function(func.attrs)
+    if not common.kernels:
+        return common.merge
+    return all(common.of_kernel(name).merge for name in _kernel_names(var, func))
+
+
+def _may_pipeline(options: Options) -> bool:
+    """Kernels cannot be told apart yet, so this is whether any of them may be pipelined."""
+    own = (replace(options, **each) for each in options.kernels.values())
+    return any(each.allows("pipeline_stages") for each in (options, *own))
+
+
 def _merge_function(
-    name: str, func: PrimFunc, device: Device, options: Options
+    var: Any, func: PrimFunc, device: Device, options: Options
 ) -> tuple[PrimFunc, list[Outcome]]:
-    prefix, outcomes = f"{func.attrs.get('global_symbol', name)}_kernel", list[Outcome]()
+    outcomes, kernels = list[Outcome](), _kernels(var, func, options)
     aliases = cache(partial(aliases_in, func))
 
     def merge(kernel: Stmt) -> Stmt:
-        number = len(outcomes)
-        name = f"{prefix}_{number}" if number else prefix  # as SplitHostDevice will name it
-        outcomes.append(merge_kernel(name, kernel, aliases, device, options))
+        name, own = next(kernels)
+        outcomes.append(merge_kernel(name, kernel, aliases, device, own))
         return outcomes[-1].rewritten()
 
     return tree.map_kernels(func, merge), outcomes
+
+
+def _check_globs(options: Options, names: list[str]) -> None:
+    for glob in options.kernels if names else ():
+        if not any(matches(name, glob) for name in names):
+            hint = f"Did you mean {nearest(glob, names)!r}?"
+            warn(f"kernels has {glob!r}, which matches no kernel. {hint}")
 
 
 def _check_pool_names(options: Options, outcomes: list[Outcome]) -> None:

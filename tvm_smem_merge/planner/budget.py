@@ -20,8 +20,8 @@ class Budget:
     options: Options
     threads: int | None
     has_dynamic: bool
-    symbolic: bool
     own_bytes: int | None = None
+    symbolic: bool = False
 
     @property
     def limit(self) -> int:
@@ -48,14 +48,18 @@ class Budget:
     def _taken(self) -> int:
         return self.own_bytes or 0
 
-    def blocks_per_sm(self, size: int) -> int | None:
-        multiprocessor = self.device.multiprocessor
-        return multiprocessor.blocks(size + self._taken, self.threads) if multiprocessor else None
+    def blocks_per_sm(self, size: int, registers: int | None = None) -> int | None:
+        if multiprocessor := self.device.multiprocessor:
+            return multiprocessor.blocks(size + self._taken, self.threads, registers)
+        return None
 
-    def over_next_block(self, size: int) -> int | None:
+    def over_next_block(self, size: int, registers: int | None = None) -> int | None:
         """Return how many bytes must go for one more block on an SM, if that would do it."""
-        multiprocessor, blocks = self.device.multiprocessor, self.blocks_per_sm(size) or 0
-        if not multiprocessor or multiprocessor.blocks(self._taken, self.threads) <= blocks:
+        multiprocessor, blocks = (
+            self.device.multiprocessor,
+            self.blocks_per_sm(size, registers) or 0,
+        )
+        if not multiprocessor or (self.blocks_per_sm(0, registers) or 0) <= blocks:
             return None
         return size + self._taken - multiprocessor.room(blocks + 1)
 

@@ -1,6 +1,6 @@
 """The planner's driver: it weighs bytes against barriers."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, islice
 from operator import or_
@@ -32,6 +32,18 @@ def plan_without_reuse(kernel: Kernel) -> Plan:
     planner = _Planner(kernel)
     alone = planner.guard(packing.side_by_side(kernel.buffers), planner.sites)
     return planner.finish(alone, reuse=False)
+
+
+def sizer(kernel: Kernel) -> Callable[[Sequence[int]], int]:
+    """Return a quick estimate of the pool, for when each buffer is larger by so many bytes."""
+    planner = _Planner(kernel)
+    apart = planner.apart(planner.sites)
+
+    def size(growth: Sequence[int]) -> int:
+        pairs = zip(kernel.buffers, growth, strict=True)
+        return packing.pack([replace(b, size=b.size + n) for b, n in pairs], apart, 0).size
+
+    return size
 
 
 @dataclass(frozen=True)

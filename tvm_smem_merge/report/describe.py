@@ -7,13 +7,15 @@ from tvm.tirx import Buffer
 
 from ..pipeline.merge import Outcome, analyzed
 from ..planner.explain import explain
+from .ptxas import Usage
 from .records import BarrierReport, BufferReport, Bytes, Change, KernelReport, Separation, Traffic
 
 
-def describe(outcome: Outcome, counting: bool = True) -> KernelReport:
+def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None) -> KernelReport:
     """Without ``counting``, no time is spent on wavefronts and sectors."""
     given, plan, pool, budget = outcome.given, outcome.plan, outcome.pool, outcome.budget
     kernel = given.kernel
+    registers, spilled_bytes = usage or (None, None)
     story = explain(kernel, plan)
     size, unmerged = _plain(pool.size), _plain(sum(given.sizes))
     drawn = plan.offsets if kernel.symbolic else [*map(int, pool.offsets)]
@@ -47,11 +49,13 @@ def describe(outcome: Outcome, counting: bool = True) -> KernelReport:
         limit=budget.limit,
         limit_source=budget.limit_source,
         fits=outcome.builds,
-        blocks_per_sm=budget.blocks_per_sm(size) if isinstance(size, int) else None,
-        unmerged_blocks_per_sm=budget.blocks_per_sm(unmerged)
+        blocks_per_sm=budget.blocks_per_sm(size, registers) if isinstance(size, int) else None,
+        unmerged_blocks_per_sm=budget.blocks_per_sm(unmerged, registers)
         if isinstance(unmerged, int)
         else None,
-        bytes_over_next_block=budget.over_next_block(size) if isinstance(size, int) else None,
+        bytes_over_next_block=budget.over_next_block(size, registers)
+        if isinstance(size, int)
+        else None,
         barriers_added=len(plan.barriers),
         buffers=tuple(buffers),
         peak=tuple(i for i in plan.peak if kernel.buffers[i].size),
@@ -62,6 +66,8 @@ def describe(outcome: Outcome, counting: bool = True) -> KernelReport:
         added_barriers=tuple(BarrierReport(step, b.earlier, b.later) for step, b in added),
         traffic=_traffic(outcome) if counting and kernel.buffers else (),
         changes=tuple(Change(**asdict(note)) for note in outcome.notes),
+        registers=registers,
+        spilled_bytes=spilled_bytes,
     )
 
 

@@ -79,6 +79,8 @@ class KernelReport:
     added_barriers: tuple[BarrierReport, ...]
     traffic: tuple[Traffic, ...]
     changes: tuple[Change, ...]
+    registers: int | None = None
+    spilled_bytes: int | None = None
 
 
 def printable(name: str) -> str:

@@ -8,31 +8,47 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from ..config import FLAG
-from ..pipeline.lowering import as_module, is_model, lower
+from ..pipeline.lowering import as_module, as_target, device_functions, is_model, lower
 from ..pipeline.passes import collecting
 from ..recursion import deep_recursion
 from . import svg, text
 from .describe import describe
+from .ptxas import require_nvcc, usages
 from .records import BarrierReport, BufferReport, Change, KernelReport, Separation, Traffic
 
 FORMAT = "tvm-smem-merge-report"
-VERSION = 1
+VERSION = 2
+"""Each version adds fields with defaults, so that earlier ones open as they are."""
 NO_KERNELS = "no kernel to merge: no loop is bound to threads, or the target is not supported"
 
 
 @deep_recursion()
-def plan(mod: Any, target: Any, config: Mapping[str, Any] | None = None, **options: Any) -> Report:
+def plan(
+    mod: Any,
+    target: Any,
+    config: Mapping[str, Any] | None = None,
+    *,
+    ptxas: bool = False,
+    **options: Any,
+) -> Report:
     """Return what a build under the flag would do to each kernel, without generating code.
 
     ``mod`` is a PrimFunc, an IRModule or a Schedule. ``config`` is the rest of the pass
-    configuration. A pool over the limit is reported, not raised. See docs/report.md.
+    configuration. ``ptxas`` also compiles the kernels, for their registers. A pool over the limit
+    is reported, not raised. See docs/report.md.
     """
     mod, config = as_module(mod), dict(config or {})
+    if ptxas:
+        require_nvcc(as_target(target))
     with collecting() as outcomes:
-        lower(mod, target, {**config, FLAG: True}, options=options)
+        kernels = device_functions(lower(mod, target, {**config, FLAG: True}, options=options))
+    names = {each.given.kernel.name for each in outcomes if ptxas and each.builds}
+    used = usages({name: kernels[name] for name in sorted(names)}, as_target(target))
     if is_model(mod):
         outcomes.sort(key=lambda outcome: -outcome.plan.size)
-    return Report(tuple(map(describe, outcomes)))
+    return Report(
+        tuple(describe(each, usage=used.get(each.given.kernel.name)) for each in outcomes)
+    )
 
 
 @dataclass(frozen=True, repr=False)
@@ -57,8 +73,8 @@ class Report:
         document = json.loads(stored)
         if not isinstance(document, dict) or document.get("format") != FORMAT:
             raise ValueError(f'not a report: it lacks "format": "{FORMAT}"')
-        if (version := document.get("version")) != VERSION:
-            raise ValueError(f"the report has version {version}; this release reads {VERSION}")
+        if (version := document.get("version")) not in range(1, VERSION + 1):
+            raise ValueError(f"the report has version {version}; this release reads 1 to {VERSION}")
         try:
             return cls(tuple(_record(KernelReport, kernel) for kernel in document["kernels"]))
         except (KeyError, TypeError, AttributeError) as error:

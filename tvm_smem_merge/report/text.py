@@ -57,7 +57,9 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
         blocks = f"{kernel.unmerged_blocks_per_sm} -> {kernel.blocks_per_sm}"
         excess = kernel.bytes_over_next_block
         more = f"save {excess:,} bytes to fit one more" if excess else "bytes do not limit them"
-        yield f"blocks per SM, ignoring registers: {blocks}; {more}"
+        yield f"blocks per SM{', ignoring registers' * (not kernel.registers)}: {blocks}; {more}"
+    if kernel.registers is not None:
+        yield f"registers: {kernel.registers}, with {kernel.spilled_bytes:,} bytes spilled"
 
 
 def _launch_warnings(kernel: KernelReport) -> Iterator[str]:
@@ -83,10 +85,11 @@ def _table(kernel: KernelReport, names: list[str]) -> Iterator[str]:
         live = ", ".join(spans if len(spans) <= 6 else [*spans[:4], "...", spans[-1]])
         place = figure(buffer.offset), figure(buffer.size)
         rows.append((name, buffer.dtype, *place, live or "never"))
-    yield from _aligned(rows, "<<>><")
+    yield from aligned(rows, "<<>><")
 
 
-def _aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
+def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
+    """Yield the lines of a table. ``sides`` has "<" or ">" for each column."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = zip(row, sides, widths, strict=True)
@@ -102,7 +105,7 @@ def _traffic(kernel: KernelReport, names: list[str]) -> Iterator[str]:
             rows.append((printable(each.name), "sectors", count, ideal))
         else:
             rows.append((names[each.buffer], "wavefronts", count, ideal))
-    yield from ["", *_aligned(rows, "<<>>")] if kernel.traffic else ()
+    yield from ["", *aligned(rows, "<<>>")] if kernel.traffic else ()
 
 
 def _changes(kernel: KernelReport, names: list[str]) -> Iterator[str]:

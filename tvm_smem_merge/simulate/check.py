@@ -14,6 +14,7 @@ from .. import devices
 from ..config import OPTIONS
 from ..errors import CheckError
 from ..ir.tree import found
+from ..options import Options
 from ..pipeline.lowering import as_module, as_target, device_functions, entry_name, lower
 from ..recursion import deep_recursion
 from . import launches
@@ -48,11 +49,13 @@ def check(
     host, run = keeper.modules[-1][name], Run(lockstep, as_target(target).kind.name != "cuda")
     bound = bind(list(host.params), arguments)
     compiled: dict[str, _Kernel] = {}
-    options = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
+    given = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
+    options = Options.parse(given).of_function(host.attrs)
 
     def launch(_: Block, kernel: str, values: list[Any]) -> None:
         if kernel not in compiled:
-            compiled[kernel] = _Kernel(kernel, kernels[kernel], options.get("limit_bytes"))
+            limit = options.of_kernel(kernel).limit_bytes
+            compiled[kernel] = _Kernel(kernel, kernels[kernel], limit)
         compiled[kernel].launch(run, values)
 
     statements, block = Statements(name, launch), Block(run)

@@ -1,17 +1,18 @@
 """Proves that a store copies one contiguous, aligned chunk from global to shared memory."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tvm import ir, tirx
-from tvm.ir import Expr
+from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
 
+from ...analysis.outline import Access
 from ...analysis.proofs import IndexProver
-from ...analysis.table import Transfer
+from ...analysis.table import AccessTable, Transfer
 from ...ir import effects, tree
 from ...ir.dtypes import whole_bytes
-from ...ir.tree import Path, is_global
+from ...ir.tree import Edit, Path, is_global
 
 
 class Chunk(NamedTuple):
@@ -28,60 +29,130 @@ class Chunk(NamedTuple):
     parts: int
     wanted: Expr | None = None
     otherwise: Stmt | None = None
-    is_wider: bool = False
-    """Whether a step needs more alignment than the loads that it replaces."""
+    tested: tuple[Expr, ...] | None = None
+    """Unless None, a step is aligned only if the source is, and these counts of its elements."""
+
+
+class Rewrite(NamedTuple):
+    """Edits that make each copy into some shared buffers one store, or why there are none."""
+
+    buffers: frozenset[int]
+    edits: Sequence[tuple[Path, Edit]] = ()
+    refusal: str = ""
+
+
+class Arms(NamedTuple):
+    """A value that is ``load`` where ``wanted`` holds, and elsewhere ``filler``."""
+
+    load: ir.TensorLoad
+    wanted: Expr | None = None
+    filler: Expr | None = None
 
 
 def chunk_of(transfer: Transfer, prover: IndexProver, sizes: Collection[int]) -> Chunk | str:
     """Return the chunk, in steps of one of ``sizes``, or why there is none."""
     store, own = transfer.store, transfer.accesses[0]
-    wanted, load, filler = _arms(store.value)
-    if not isinstance(load, ir.TensorLoad) or not is_global(load.source):
+    if (arms := arms_of(store.value)) is None:
         return "it converts or computes its values"
-    root = prover.table.root(load.source)
-    if root in prover.table.changing:
+    load, wanted, filler = arms
+    if prover.table.root(load.source) in prover.table.changing:
         return "the kernel may write its source"
-    index, unit = load.indices[0], whole_bytes(load.source.ty.dtype.dtype)
-    if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1):
-        index = index.base
+    index, unit = first_index(load.indices[0]), whole_bytes(load.source.ty.dtype.dtype)
     if index.ty.dtype.lanes > 1 or own.rows > 1 or not unit:
         return "its elements are not contiguous"
     path, width, indices = own.path, own.width, [own.index, index]
     fallback: Stmt | None
     fallback = None if filler is None else tirx.BufferStore(store.buffer, filler, store.indices)
-    if width < min(sizes) and (loop := _contiguous_loop(transfer, index, wanted, prover)):
-        path, width = loop[0], width * (prover.constant(loop[1].extent) or 0)
-        first = {loop[1].loop_var: loop[1].min}
-        indices = [tree.substituted(prover.inlined(index), first) for index in indices]
+    if loop := _contiguous_loop(transfer, index, unit, wanted, prover, min(sizes)):
+        path, (var, extent) = loop[0], (loop[1].loop_var, loop[1].extent)
+        width *= prover.constant(extent) or 0
+        indices = [tree.substituted(prover.inlined(each), {var: loop[1].min}) for each in indices]
         wanted = wanted if wanted is None else prover.inlined(wanted)
-        fallback = fallback and tree.with_children(loop[1], [prover.inlined(fallback)])
-    alignments = prover.alignment(indices[0]) * own.unit, prover.alignment(indices[1]) * unit
-    fits = min(width & -width, *alignments)
-    if not (size := max((each for each in sizes if each <= fits), default=0)):
+        fallback = fallback and tirx.For(
+            var, 0, extent, tirx.ForKind.SERIAL, prover.inlined(fallback)
+        )
+    fits = min(width & -width, prover.alignment(indices[0]) * own.unit)
+    least = min(max(unit, own.unit), max(sizes))
+    for size in sorted((each for each in sizes if least <= each <= fits), reverse=True):
+        if (tested := _multiples_needed(indices[1], size // unit, prover)) is not None:
+            break
+    else:
         return f"aligned chunks of {' or '.join(map(str, sizes))} bytes cannot be proved"
+    if size < own.unit > unit:  # the fall-back could not fill part of a vector
+        return "its elements are wider than a copy"
     target = tirx.BufferLoad(store.buffer, indices[:1])
     source = tirx.BufferLoad(load.source, indices[1:])
     # A zero fill works out its source's address even where that is not wanted.
-    fills = filler is not None and _is_zero(filler) and not tree.found(indices[1], ir.TensorLoad)
+    loads = (each.source for each in tree.found(indices[1], ir.TensorLoad))
+    fills = filler is not None and _is_zero(filler) and not any(map(is_global, loads))
     # TVM loads a vector whole only if its index is a multiple of its lanes.
     is_whole = prover.alignment(index) % (own.width // unit) == 0
     is_wider = size > (own.width if is_whole else unit)
-    fallback = None if fills else fallback
-    return Chunk(path, target, source, width, width // size, wanted, fallback, is_wider)
+    tests = tuple(tested) if is_wider or tested else None
+    return Chunk(
+        path, target, source, width, width // size, wanted, None if fills else fallback, tests
+    )
 
 
-def _arms(value: Expr) -> tuple[Expr | None, Expr, Expr | None]:
-    """Return the condition under which a load is stored, that load, and what is stored else."""
+def arms_of(value: Expr) -> Arms | None:
+    """Find a load from global memory that, under some conditions, is the whole value."""
+    if isinstance(value, ir.TensorLoad):
+        return Arms(value) if is_global(value.source) else None
     if isinstance(value, tirx.Select):
         condition, yes, no = value.condition, value.true_value, value.false_value
     elif isinstance(value, ir.Call) and effects.name_of(value) == "prim.if_then_else":
         condition, yes, no = value.args
     else:
-        return None, value, None
+        return None
     if condition.ty.dtype != "bool" or not effects.is_pure(value):
-        return None, value, None
-    is_first = isinstance(yes, ir.TensorLoad)
-    return (condition, yes, no) if is_first else (tirx.Not(condition), no, yes)
+        return None
+    for test, arm, other in ((condition, yes, no), (tirx.Not(condition), no, yes)):
+        match arms_of(arm):
+            case Arms(load, None, _):
+                return Arms(load, test, other)
+            case Arms(load, wanted, filler):
+                both = tirx.if_then_else(test, wanted, tirx.const(False, "bool"))
+                return Arms(load, both, tirx.if_then_else(test, filler, other))
+    return None
+
+
+def source_of(transfer: Transfer, table: AccessTable) -> Access | None:
+    """Return the access that a store copies from."""
+    if (arms := arms_of(transfer.store.value)) is None:
+        return None
+    root, index = table.root(arms.load.source), first_index(arms.load.indices[0])
+    return next(
+        (a for a in transfer.accesses if a.buffer.same_as(root) and a.index.same_as(index)), None
+    )
+
+
+def is_group(loop: tirx.For | tirx.While) -> bool:
+    """Return whether a loop is meant to become one copy. TVM's own are vectors by now."""
+    return isinstance(loop, tirx.For) and loop.kind == tirx.ForKind.VECTORIZED
+
+
+def first_index(index: Expr) -> Expr:
+    """Return where a contiguous vector starts, and any other index as it is."""
+    return (
+        index.base if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1) else index
+    )
+
+
+def _multiples_needed(index: Expr, count: int, prover: IndexProver) -> list[Var] | None:
+    """Return parameters such that the index is a multiple of ``count`` if they all are."""
+
+    def is_enough(parameters: list[Var]) -> bool:
+        scaled = tree.substituted(prover.inlined(index), {var: var * count for var in parameters})
+        return prover.alignment(scaled) >= count
+
+    if prover.alignment(index) >= count:
+        return []
+    if not is_enough(needed := prover.parameters(index)):
+        return None
+    for spare in [*needed]:
+        if is_enough(fewer := [var for var in needed if not var.same_as(spare)]):
+            needed = fewer
+    return needed
 
 
 def _is_zero(value: Expr) -> bool:
@@ -90,21 +161,34 @@ def _is_zero(value: Expr) -> bool:
 
 
 def _contiguous_loop(
-    transfer: Transfer, source: Expr, wanted: Expr | None, prover: IndexProver
+    transfer: Transfer,
+    source: Expr,
+    unit: int,
+    wanted: Expr | None,
+    prover: IndexProver,
+    least: int,
 ) -> tuple[Path, tirx.For] | None:
-    """Return the loop around the store, if its iterations copy one element after another."""
+    """Return the loop around the store, if its iterations copy one element after another.
+
+    That is only asked of a group, and of a store that is narrower than ``least``.
+    """
     own = transfer.accesses[0]
     path, loop = own.scope.loops[-1] if own.scope.loops else ((), None)
-    if not isinstance(loop, tirx.For) or not prover.axes(own, path) or own.width != own.unit:
+    if not isinstance(loop, tirx.For) or (own.width >= least and not is_group(loop)):
         return None
-    *binds, _ = tree.children(loop.body) if isinstance(loop.body, tirx.SeqStmt) else [loop.body]
+    if not prover.axes(own, path):
+        return None
+    *binds, _ = tree.parts(loop.body)
     if len(own.path) != len(path) + 1 + bool(binds) or (binds and own.path[-1] != len(binds)):
         return None
     if not all(isinstance(b, tirx.Bind) and prover.is_invariant(b.value) for b in binds):
         return None
     step, first = loop.loop_var, {loop.loop_var: loop.min}
-    for index in map(prover.inlined, (own.index, source)):
-        if prover.constant(index - tree.substituted(index, first) - step) != 0:
+    for index, size in ((prover.inlined(own.index), own.unit), (prover.inlined(source), unit)):
+        if (
+            prover.constant(index - tree.substituted(index, first) - step * (own.width // size))
+            != 0
+        ):
             return None
     varies = wanted is not None and loop.loop_var in set(tree.found(prover.inlined(wanted), ir.Var))
     return None if varies or not effects.is_pure(loop) else (path, loop)

@@ -7,24 +7,24 @@ Other threads now write the elements, so barriers go where threads now depend on
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from tvm.tirx import Stmt
 
-from ...analysis.outline import Access, Block, IfStatement, LoopStatement, Statement
+from ...analysis.outline import Access, Block, LoopStatement, Statement
 from ...analysis.proofs import Axis, IndexProver
 from ...analysis.table import Transfer
-from ...analysis.uniformity import Uniformity
 from ...errors import warn
 from ...ir import tree
 from ...ir.tree import Edit, is_global
 from ...planner import model
 from .. import traffic
 from ..analyzed import AnalyzedKernel
-from ..protocol import Cost, Optimization, Proposal, Request, sites_for
+from ..costs import Cost
+from ..protocol import Optimization, Proposal, Request, sites_for
 from ..sampling import guessed_on_grid
 from . import direct, nests
 from .nests import Digit, Nest
@@ -64,9 +64,10 @@ def _proposals(old: AnalyzedKernel, request: Request) -> list[Proposal[Remap]]:
 
     def is_harmed(position: int) -> bool:
         left = conflicts(new, position, laid_out=True)
-        return bool(left) and left > conflicts(old, position, request.options.avoid_bank_conflicts)
+        return bool(left) and left > conflicts(old, position, lays_out)
 
-    proposals = _remaps(old, request) if request.options.coalesce_copies else []
+    lays_out = request.options.allows("avoid_bank_conflicts")
+    proposals = _remaps(old, request) if request.options.allows("coalesce_copies") else []
     while True:
         new = COALESCE_COPIES.applied(old, [each.change for each in proposals if each.change])
         remapped = {position for each in proposals if each.change for position in each.buffers}
@@ -80,8 +81,14 @@ def _proposals(old: AnalyzedKernel, request: Request) -> list[Proposal[Remap]]:
         ]
 
 
-def _apply(kernel: AnalyzedKernel, remaps: Sequence[Remap]) -> Stmt:
-    sites = sites_for(_Dependences(kernel.prover, remaps).ordering())
+def barrier_sites(kernel: AnalyzedKernel, remaps: Sequence[Remap]) -> list[Hashable]:
+    """Return each remap that needs a barrier, with whether that goes after it."""
+    return sites_for(_Dependences(kernel.prover, remaps).ordering())
+
+
+def with_remaps(kernel: AnalyzedKernel, remaps: Sequence[Remap]) -> Stmt:
+    """Return the kernel with the new copies and their barriers."""
+    sites = barrier_sites(kernel, remaps)
 
     def moved_out(remap: Remap) -> Edit:
         before, after = ([tree.barrier()] * ((remap, end) in sites) for end in (False, True))
@@ -91,7 +98,7 @@ def _apply(kernel: AnalyzedKernel, remaps: Sequence[Remap]) -> Stmt:
     return tree.edited(kernel.stmt, edits + [(each.item.path, moved_out(each)) for each in remaps])
 
 
-COALESCE_COPIES = Optimization("coalesce_copies", _proposals, _apply)
+COALESCE_COPIES = Optimization("coalesce_copies", _proposals, with_remaps)
 
 
 def _strided(kernel: AnalyzedKernel) -> list[Strided]:
@@ -106,50 +113,53 @@ def _strided(kernel: AnalyzedKernel) -> list[Strided]:
 
 def _remaps(kernel: AnalyzedKernel, request: Request) -> list[Proposal[Remap]]:
     copies = _strided(kernel)
-    if copies and request.options.direct_copies:
-        widened = direct.widened_stores(kernel, request)  # such a loop is strided no more
+    if copies and request.options.allows("direct_copies"):
+        widened = direct.widened_stores(kernel)  # such a loop is strided no more
         copies = [each for each in copies if each.transfer.accesses[0].path not in widened]
     if len(copies) > MOST_COPIES:
         warn(f"a kernel has more than {MOST_COPIES} strided copies, so none is coalesced")
         return []
-    uniformity = Uniformity(kernel.prover.indices)
-    places = list(_run_by_all(kernel.outline.body, uniformity)) if copies else []
-    return [_remap(kernel, copy, places) for copy in copies]
+    return [_proposal(kernel, copy) for copy in copies]
 
 
-def _remap(
-    kernel: AnalyzedKernel, copy: Strided, places: Sequence[tuple[Block, Statement]]
-) -> Proposal[Remap]:
-    """Take the outermost statement that holds only copies, and move this one out of it."""
-    own, *_ = accesses = copy.transfer.accesses
+def _proposal(kernel: AnalyzedKernel, copy: Strided) -> Proposal[Remap]:
+    def coalesced(nest: Nest) -> Stmt | str:
+        if numbering := _best_numbering(nest, kernel):
+            return nests.remapped(nest, *numbering, kernel.prover)
+        return "no order of its elements takes much fewer sectors"
+
+    accesses = copy.transfer.accesses
     buffers = sorted({kernel.positions[a.buffer] for a in accesses if not is_global(a.buffer)})
-    paths, reasons = [transfer.accesses[0].path for transfer in kernel.table.transfers], []
-    for block, item in (each for each in places if tree.is_within(own.path, each[1].path)):
+    if isinstance(change := remap(kernel, *copy, coalesced), str):
+        return Proposal(buffers, change)
+    cost = Cost(sectors=-traffic.requests([copy.far], kernel.sampler).excess)
+    return Proposal(buffers, _DONE, change, cost)
+
+
+def remap(
+    kernel: AnalyzedKernel, transfer: Transfer, far: Access, rewrite: Callable[[Nest], Stmt | str]
+) -> Remap | str:
+    """Take the outermost statement that holds only copies, and move this one out of it.
+
+    ``rewrite`` gives the new copy, or a reason why there is none.
+    """
+    own, reasons = transfer.accesses[0], []
+    paths = [each.accesses[0].path for each in kernel.table.transfers]
+    for block, item in (
+        each for each in kernel.run_by_all if tree.is_within(own.path, each[1].path)
+    ):
+        if not item.only_accesses:
+            continue
         stores = [tree.at(kernel.stmt, each) for each in paths if tree.is_within(each, item.path)]
         if not nests.holds_only(stmt := tree.at(kernel.stmt, item.path), stores):
             continue
-        if isinstance(nest := nests.nest_of(stmt, item.path, *copy, kernel.prover), str):
+        if isinstance(nest := nests.nest_of(stmt, item.path, transfer, far, kernel.prover), str):
             reasons.append(nest)
-        elif obstacle := _obstacle(own, block, item, kernel.prover):
-            reasons.append(obstacle)
-        elif numbering := _best_numbering(nest, kernel):
-            change = Remap(own, block, item, nests.remapped(nest, *numbering, kernel.prover))
-            cost = Cost(sectors=-traffic.requests([copy.far], kernel.sampler).excess)
-            return Proposal(buffers, _DONE, change, cost)
+        elif isinstance(copy := _obstacle(own, block, item, kernel.prover) or rewrite(nest), str):
+            reasons.append(copy)
         else:
-            reasons.append("no order of its elements takes much fewer sectors")
-    reasons.append("not all threads run its copy, or that loop does other work")
-    return Proposal(buffers, reasons[0])
-
-
-def _run_by_all(block: Block, uniformity: Uniformity) -> Iterator[tuple[Block, Statement]]:
-    if uniformity.divergent_exits(block) or any(item.partial_sync for item in block.items):
-        return
-    for item in block.items:
-        yield block, item
-        if isinstance(item, IfStatement | LoopStatement) and uniformity.is_uniform(item):
-            for inner in item.blocks:
-                yield from _run_by_all(inner, uniformity)
+            return Remap(own, block, item, copy)
+    return [*reasons, "not all threads run its copy, or that loop does other work"][0]
 
 
 def _obstacle(own: Access, block: Block, item: Statement, prover: IndexProver) -> str:
@@ -169,31 +179,39 @@ def _obstacle(own: Access, block: Block, item: Statement, prover: IndexProver) -
 
 
 def _best_numbering(nest: Nest, kernel: AnalyzedKernel) -> tuple[list[Axis], list[Digit]] | None:
-    """A fused loop may have been split with the threads last or first, so both are tried."""
-    prover, memory = kernel.prover, kernel.memory
     threads = math.prod(axis.extent for axis in nest.threads)
-
-    def addresses(order: list[Axis]) -> Any:
-        guards = (prover.on_grid(guard, order) for guard in nest.guards)
-        values = guessed_on_grid(nest.address, order, prover.definitions).astype(np.int64)
-        values = values - values.min() // memory.row * memory.row
-        for holds in (each for each in guards if each is not None):
-            values = np.where(holds, values, traffic.IDLE)
-        return values.ravel()
 
     def cost(by_turn: Any) -> float:
         by_turn = np.pad(by_turn, (0, -len(by_turn) % threads), constant_values=traffic.IDLE)
-        return traffic.sectors(by_turn.reshape(-1, threads), nest.width, memory).actual
+        return traffic.sectors(by_turn.reshape(-1, threads), nest.width, kernel.memory).actual
 
-    best, fewest = None, WORTHWHILE * cost(addresses([*nest.loops, *nest.threads]))
-    orders = (nest.loops[:i] + nest.threads + nest.loops[i:] for i in range(len(nest.loops) + 1))
-    for order in orders:
-        values = addresses(order)
-        values = values[: 1 + np.flatnonzero(values != traffic.IDLE).max(initial=0)]
-        digits = _digits(values)
-        if (sectors := cost(values[nests.renumbered(np.arange(len(values)), digits)])) < fewest:
+    best, fewest = None, WORTHWHILE * cost(_addresses(nest, [*nest.loops, *nest.threads], kernel))
+    for order, digits, addresses in numberings(nest, kernel):
+        if (sectors := cost(addresses)) < fewest:
             best, fewest = (order, digits), sectors
     return best
+
+
+def numberings(nest: Nest, kernel: AnalyzedKernel) -> Iterator[tuple[list[Axis], list[Digit], Any]]:
+    """Yield ways to number a copy's points by their addresses, with the address of each turn.
+
+    A fused loop may have been split with the threads last or first, so each place is tried.
+    """
+    for i in range(len(nest.loops) + 1):
+        values = _addresses(nest, order := nest.loops[:i] + nest.threads + nest.loops[i:], kernel)
+        values = values[: 1 + np.flatnonzero(values != traffic.IDLE).max(initial=0)]
+        digits = _digits(values)
+        yield order, digits, values[nests.renumbered(np.arange(len(values)), digits)]
+
+
+def _addresses(nest: Nest, order: list[Axis], kernel: AnalyzedKernel) -> Any:
+    prover, row = kernel.prover, kernel.memory.row
+    guards = (prover.on_grid(guard, order) for guard in nest.guards)
+    values = guessed_on_grid(nest.address, order, prover.definitions).astype(np.int64)
+    values = values - values.min() // row * row
+    for holds in (each for each in guards if each is not None):
+        values = np.where(holds, values, traffic.IDLE)
+    return values.ravel()
 
 
 def _digits(addresses: Any) -> list[Digit]:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tvm.tirx import Stmt
 
-from ...analysis.outline import Access, Block, Statement
+from ...analysis.outline import Access, Block, IfStatement, Statement
 from ...analysis.planner_input import Site
 from ...analysis.proofs import Coverage
 from ...ir import tree
@@ -33,9 +33,20 @@ class DirectCopy(NamedTuple):
     item: Statement
 
 
-def _proposals(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[DirectCopy]]:
-    if not request.options.direct_copies:
-        return
+def copies(kernel: AnalyzedKernel) -> list[Proposal[DirectCopy]]:
+    """Return what can be done with each copy into shared memory."""
+    return kernel.result_of(_all_copies)
+
+
+def _all_copies(kernel: AnalyzedKernel) -> list[Proposal[DirectCopy]]:
+    return list(_copies(kernel))
+
+
+def _proposals(kernel: AnalyzedKernel, request: Request) -> list[Proposal[DirectCopy]]:
+    return copies(kernel) if request.options.allows("direct_copies") else []
+
+
+def _copies(kernel: AnalyzedKernel) -> Iterator[Proposal[DirectCopy]]:
     table, memory, chunks = kernel.table, kernel.memory, dict[Access, Chunk]()
     for transfer in table.transfers:
         if tree.is_global((own := transfer.accesses[0]).buffer):
@@ -56,7 +67,7 @@ def _proposals(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Di
             writes = _writes(kernel, item, buffer)
             ready = [DirectCopy(a, chunks.pop(a), block, item) for a, _ in writes if a in chunks]
             # Copies in flight land in any order, so none may overlap another write.
-            if ready and not kernel.prover.are_disjoint(writes):
+            if ready and not _writes_once(kernel, item, buffer):
                 yield Proposal([buffer], "it cannot be proved to write each element only once")
                 continue
             for copy in ready:
@@ -67,26 +78,26 @@ def _proposals(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Di
         yield Proposal([kernel.positions[own.buffer]], "a wait would have to follow each element")
 
 
-def _apply(kernel: AnalyzedKernel, copies: Sequence[DirectCopy]) -> Stmt:
+def _apply(kernel: AnalyzedKernel, chosen: Sequence[DirectCopy]) -> Stmt:
     instruction = INSTRUCTIONS[kernel.memory.direct_copy]
-    edits = [tree.replacing(each.chunk.path, instruction.copy(each.chunk)) for each in copies]
+    edits = [tree.replacing(each.chunk.path, instruction.copy(each.chunk)) for each in chosen]
     issued: dict[Block, dict[Statement, set[int]]] = {}
-    for own, _, block, item in copies:
+    for own, _, block, item in chosen:
         issued.setdefault(block, {}).setdefault(item, set()).add(kernel.positions[own.buffer])
     for block, buffers in issued.items():
         for site in sites_for(_waits(kernel, block, buffers)):
             assert isinstance(site, Site)
-            edits.append(site.inserting(*instruction.wait()))
+            edits.append(site.inserting(instruction.commit(), instruction.wait(0)))
     return tree.edited(kernel.stmt, edits)
 
 
 DIRECT_COPIES = Optimization("direct_copies", _proposals, _apply)
 
 
-def widened_stores(kernel: AnalyzedKernel, request: Request) -> set[Path]:
+def widened_stores(kernel: AnalyzedKernel) -> set[Path]:
     """Return the stores whose whole loop would become one direct copy."""
-    copies = (each.change for each in _proposals(kernel, request) if each.change)
-    return {each.own.path for each in copies if each.chunk.path != each.own.path}
+    made = (each.change for each in copies(kernel) if each.change)
+    return {each.own.path for each in made if each.chunk.path != each.own.path}
 
 
 def _is_plain(kernel: AnalyzedKernel, item: Statement) -> bool:
@@ -106,6 +117,15 @@ def _plain_items(kernel: AnalyzedKernel, block: Block) -> Iterator[tuple[Block, 
 def _writes(kernel: AnalyzedKernel, item: Statement, buffer: int) -> list[tuple[Access, Path]]:
     accesses = kernel.table.within(kernel.outline.allocations[buffer].buffer, item.path)
     return [(access, item.path) for access in accesses]
+
+
+def _writes_once(kernel: AnalyzedKernel, item: Statement, buffer: int) -> bool:
+    """A thread takes only one arm of a branch, so the two may write the same bytes."""
+    root, paths = kernel.outline.allocations[buffer].buffer, [item.path]
+    if isinstance(item, IfStatement):
+        paths = [arm.path for arm in item.blocks]
+    arms = ([(access, path) for access in kernel.table.within(root, path)] for path in paths)
+    return all(map(kernel.prover.are_disjoint, arms))
 
 
 def _waits(

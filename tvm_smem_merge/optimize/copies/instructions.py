@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import reduce
 from typing import cast
 
 import tvm_ffi
@@ -11,18 +12,22 @@ from tvm.tirx import Stmt
 
 from ...ir import tree
 from ...ir.dtypes import whole_bytes
+from ...ir.effects import KILL, name_of
 from ...ir.tree import zero
 from .chunks import Chunk
 
 _IF_ALIGNED = "tvm_smem_merge.if_aligned"
+_CP_ASYNC = "tirx.s_tir.cp_async_raw"
 
 
 @dataclass(frozen=True)
 class Instruction:
-    """``copy`` starts a chunk, and ``wait`` ends a thread's copies."""
+    """``copy`` starts a chunk. ``commit`` closes a thread's group of copies, and ``wait`` ends all
+    of its groups but so many of the latest."""
 
     copy: Callable[[Chunk], Stmt]
-    wait: Callable[[], list[Stmt]]
+    commit: Callable[[], Stmt]
+    wait: Callable[[int], Stmt]
 
 
 def _cp_async(chunk: Chunk) -> Stmt:
@@ -31,42 +36,83 @@ def _cp_async(chunk: Chunk) -> Stmt:
     for offset in range(0, chunk.size, size):
         target, source = (_address(element, offset) for element in (chunk.target, chunk.source))
         args = [target, 0, source, 0, size, *predicate]
-        steps.append(tirx.call_intrin(chunk.target.ty.dtype, "tirx.s_tir.cp_async_raw", *args))
+        steps.append(tirx.call_intrin(chunk.target.ty.dtype, _CP_ASYNC, *args))
     copy = tree.sequence([*map(tirx.Evaluate, steps)])
-    if chunk.is_wider:
-        copy = tirx.AttrStmt(0, _IF_ALIGNED, size, copy)
+    if chunk.tested is not None:
+        counts = (tree.cast(count, "uint64") for count in chunk.tested)
+        offset = reduce(tirx.BitwiseOr, counts, tirx.const(0, "uint64"))
+        copy = tirx.AttrStmt(0, _IF_ALIGNED, offset, copy)
     if chunk.wanted is None or chunk.otherwise is None:
         return copy
     return tirx.IfThenElse(chunk.wanted, copy, chunk.otherwise)
 
 
-def with_alignment_tests(kernel: Stmt) -> Stmt:
+def finished(kernel: Stmt) -> Stmt:
+    """Replace the attributes that the optimisations left for after all analysis."""
+    return _with_attributes(_with_tests(kernel), KILL, lambda body: body)
+
+
+def _with_tests(stmt: Stmt) -> Stmt:
     """TVM accepts a tensor at any address, so a widened copy falls back to single elements.
 
-    This comes after all analysis, as the fall-back touches just what the copy does.
+    That touches just what the copy does. One test serves the outermost statement that only copies,
+    as a compiler would turn a short fall-back into predicated instructions, which still take time.
     """
+    if not (marked := [a for a in tree.found(stmt, tirx.AttrStmt) if a.attr_key == _IF_ALIGNED]):
+        return stmt
+    stores, calls = tree.found(stmt, tirx.BufferStore), tree.found(stmt, tirx.Evaluate)
+    is_copy = not stores and all(map(_is_copy, calls))
+    if not is_copy or isinstance(stmt, tirx.SeqStmt) or tree.is_kernel(stmt):
+        return tree.with_children(stmt, [*map(_with_tests, tree.children(stmt))])
+    tests = dict.fromkeys(tvm_ffi.StructuralKey(_is_aligned(each)) for each in marked)
+    fast = _with_attributes(stmt, _IF_ALIGNED, lambda body: body)
+    slow = _with_attributes(
+        stmt, _IF_ALIGNED, lambda body: tree.sequence([*map(_by_elements, _steps(body))])
+    )
+    return tirx.IfThenElse(reduce(tirx.And, (each.key for each in tests)), fast, tree.renewed(slow))
 
-    def tested(attr: tirx.AttrStmt) -> Stmt:
-        if attr.attr_key != _IF_ALIGNED:
-            return attr
-        steps = [cast(ir.Call, step.value) for step in tree.found(attr.body, tirx.Evaluate)]
-        # Before sm_89, FP8StorageLegalize crashes on a pointer that is reinterpreted as a number.
-        tensor = steps[0].args[2].args[0].source
-        address = tirx.call_pure_extern("uint64", "(uint64_t)", tensor.data)
-        is_aligned = address % tirx.Cast("uint64", attr.value) == tirx.const(0, "uint64")
-        return tirx.IfThenElse(is_aligned, attr.body, tree.sequence([*map(_by_elements, steps)]))
 
-    return tvm_ffi.structural_map(kernel, (tirx.AttrStmt, tested))
+def _with_attributes(stmt: Stmt, key: str, replace: Callable[[Stmt], Stmt]) -> Stmt:
+    def replaced(attr: tirx.AttrStmt) -> Stmt:
+        return replace(attr.body) if attr.attr_key == key else attr
+
+    return tvm_ffi.structural_map(stmt, (tirx.AttrStmt, replaced))
+
+
+def _is_copy(stmt: tirx.Evaluate) -> bool:
+    return isinstance(stmt.value, ir.Call) and name_of(stmt.value) == _CP_ASYNC
+
+
+def _steps(copy: Stmt) -> list[ir.Call]:
+    return [cast(ir.Call, step.value) for step in tree.found(copy, tirx.Evaluate)]
+
+
+def _is_aligned(attr: tirx.AttrStmt) -> Expr:
+    _, _, source, _, size, *_ = _steps(attr.body)[0].args
+    tensor = source.args[0].source
+    # Before sm_89, FP8StorageLegalize crashes on a pointer that is reinterpreted as a number.
+    address = tirx.call_pure_extern("uint64", "(uint64_t)", tensor.data)
+    if not tree.is_constant(attr.value, 0):
+        address = tirx.BitwiseOr(address, attr.value * whole_bytes(tensor.ty.dtype.dtype))
+    return tirx.EQ(address % tirx.const(size.value, "uint64"), tirx.const(0, "uint64"))
 
 
 def _by_elements(copy: ir.Call) -> Stmt:
+    """If one buffer's elements are vectors, it goes by those."""
     target, _, source, _, size, *wanted = tree.listed(copy.args)
-    target, source, i = target.args[0], source.args[0], ir.Var("i", ir.PrimType("int32"))
-    value = tirx.BufferLoad(source.source, [source.indices[0] + i])
+    sides, i = (target.args[0], source.args[0]), ir.Var("i", ir.PrimType("int32"))
+    dtype = max((side.ty.dtype for side in sides), key=lambda each: each.lanes)
+
+    def index(side: ir.TensorLoad) -> Expr:
+        lanes = dtype.lanes // side.ty.dtype.lanes
+        first = side.indices[0] + i * lanes
+        return tirx.Ramp(first, tirx.const(1, first.ty.dtype), lanes) if lanes > 1 else first
+
+    value = tirx.BufferLoad(sides[1].source, [index(sides[1])])
     if wanted:
-        value = tirx.if_then_else(wanted[0], value, zero(value.ty.dtype))
-    store = tirx.BufferStore(target.source, value, [target.indices[0] + i])
-    return tirx.For(i, 0, size.value // whole_bytes(value.ty.dtype), tirx.ForKind.SERIAL, store)
+        value = tirx.if_then_else(wanted[0], value, zero(dtype))
+    store = tirx.BufferStore(sides[0].source, value, [index(sides[0])])
+    return tirx.For(i, 0, size.value // whole_bytes(dtype), tirx.ForKind.SERIAL, store)
 
 
 def _address(element: ir.TensorLoad, offset: int) -> Expr:
@@ -75,12 +121,17 @@ def _address(element: ir.TensorLoad, offset: int) -> Expr:
     return tirx.handle_add_byte_offset(address, spare) if spare else address
 
 
-def _commit_and_wait() -> list[Stmt]:
+def _commit_group() -> Stmt:
     from tvm.script import tirx as T
 
-    calls: list[ir.Call] = [T.ptx.cp.async_.commit_group(), T.ptx.cp.async_.wait_group(0)]
-    return [*map(tirx.Evaluate, calls)]
+    return tirx.Evaluate(T.ptx.cp.async_.commit_group())
 
 
-INSTRUCTIONS = {"cp.async": Instruction(_cp_async, _commit_and_wait)}
+def _wait_group(in_flight: int) -> Stmt:
+    from tvm.script import tirx as T
+
+    return tirx.Evaluate(T.ptx.cp.async_.wait_group(in_flight))
+
+
+INSTRUCTIONS = {"cp.async": Instruction(_cp_async, _commit_group, _wait_group)}
 """By the name that a device's memory model gives."""

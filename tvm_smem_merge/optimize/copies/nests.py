@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
@@ -58,24 +57,6 @@ def holds_only(stmt: Stmt, stores: Sequence[Stmt]) -> bool:
 
 def count_stores(stmt: Stmt) -> int:
     return len(tree.found(stmt, tirx.BufferStore))
-
-
-def may_be_unrolled(kernel: Stmt) -> bool:
-    """Return whether UnrollLoop has been asked to work on any loop."""
-    return any("unroll" in attr.attr_key for attr in tree.found(kernel, tirx.AttrStmt)) or any(
-        loop.kind == tirx.ForKind.UNROLLED for loop in tree.found(kernel, tirx.For)
-    )
-
-
-def kept_rolled(stmt: Stmt) -> list[Stmt]:
-    """Keep UnrollLoop from taking a nest apart."""
-
-    def serial(loop: tirx.For) -> Stmt:
-        header = loop.loop_var, loop.min, loop.extent, tirx.ForKind.SERIAL
-        return tirx.For(*header, loop.body, step=loop.step)
-
-    rolled = tvm_ffi.structural_map(stmt, [(tirx.For, serial), (tirx.AttrStmt, lambda a: a.body)])
-    return [tirx.AttrStmt(0, "pragma_auto_unroll_max_step", 0, rolled)]
 
 
 def nest_of(
@@ -131,18 +112,21 @@ def renumbered(number: Any, digits: Sequence[Digit]) -> Any:
 
 
 def remapped(
-    nest: Nest, order: Sequence[Axis], digits: Sequence[Digit], prover: IndexProver
+    nest: Nest, order: Sequence[Axis], digits: Sequence[Digit], prover: IndexProver, group: int = 1
 ) -> Stmt:
     """Points are numbered along ``order``, last axis fastest. Neighbouring threads take turns.
 
-    The points past those that ``digits`` number must be ones where the guards fail.
+    The points past those that ``digits`` number must be ones where the guards fail. A thread takes
+    a ``group`` of turns at a time, in a vectorized loop, and ``group`` must divide the first digit.
     """
-    iteration = Axis(ir.Var("trip", ir.PrimType("int32")), math.prod(a.extent for a in nest.loops))
-    prover.bound(iteration)
+    points, threads = math.prod(d.radix for d in digits), math.prod(a.extent for a in nest.threads)
+    iteration = _axis("iteration", -(-math.prod(a.extent for a in nest.loops) // group), prover)
     turn = tirx.const(0, "int32")
     for axis in (iteration, *nest.threads):
         turn = turn * axis.extent + tirx.Cast("int32", axis.variable)
-    point, values = renumbered(turn, digits), dict[Var, Expr]()
+    member = _axis("member", group, prover)
+    point = renumbered(turn * group + member.variable if group > 1 else turn, digits)
+    values = dict[Var, Expr]()
     for axis in reversed(order):
         values[axis.variable] = tirx.Cast(axis.variable.ty.dtype, point % axis.extent)
         point //= axis.extent
@@ -150,11 +134,20 @@ def remapped(
     def moved(expr: Expr) -> Expr:
         return prover.simplified(tree.substituted(expr, values))
 
-    store = nest.store
+    store, guards = nest.store, [*map(moved, nest.guards)]
     body: Stmt = tirx.BufferStore(store.buffer, moved(store.value), [moved(store.indices[0])])
-    for guard in reversed(nest.guards):
-        body = tirx.IfThenElse(moved(guard), body, None)
-    if (points := math.prod(d.radix for d in digits)) < math.prod(a.extent for a in order):
-        body = tirx.IfThenElse(prover.simplified(turn < points), body, None)
+    if group > 1:
+        while any(member.variable in set(tree.found(guard, Var)) for guard in guards):
+            body = tirx.IfThenElse(guards.pop(), body, None)
+        body = tirx.For(member.variable, 0, group, tirx.ForKind.VECTORIZED, body)
+    for guard in reversed(guards):
+        body = tirx.IfThenElse(guard, body, None)
+    if points // group < iteration.extent * threads:
+        body = tirx.IfThenElse(prover.simplified(turn < points // group), body, None)
     loop = tirx.For(iteration.variable, 0, iteration.extent, tirx.ForKind.SERIAL, body)
     return tree.sequence([*nest.views, loop])
+
+
+def _axis(name: str, extent: int, prover: IndexProver) -> Axis:
+    prover.bound(axis := Axis(ir.Var(name, ir.PrimType("int32")), extent))
+    return axis

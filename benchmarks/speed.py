@@ -1,0 +1,162 @@
+"""Times kernels on a GPU through TVM's runtime, beside cuBLAS: python -m benchmarks.speed."""
+
+from __future__ import annotations
+
+import argparse
+import statistics
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tvm_smem_merge.config import FLAG, OPTIONS
+from tvm_smem_merge.errors import SharedMemoryLimitError
+from tvm_smem_merge.pipeline import lowering
+from tvm_smem_merge.tuner import search, timing
+from tvm_smem_merge.tuner.gpu import Gpu, Timer
+
+from . import gemm, llm
+from .tilings import PLAIN_TILINGS, TILINGS, Tiling
+from .variants import launches, variants
+
+Builds = Mapping[str, tuple[Any, dict[str, Any]]]
+"""A function and its configuration, by the name of the contender."""
+Size = tuple[int, int, int]
+SIZE = 4096, 4096, 4096
+ALONE: dict[str, Any] = {FLAG: True}
+OPTIMIZE: dict[str, Any] = {FLAG: True, OPTIONS: {"optimize": True}}
+_CUBLAS_CALLS = 20
+
+
+def by_hand(draft: Tiling) -> Tiling:
+    """Return the same tile as an expert would write it."""
+    return replace(draft, layout="padded", stages=3)
+
+
+def race(gpu: Gpu, target: Any, builds: Builds, arguments: Sequence[Any], **peers: Timer) -> Any:
+    """Return median seconds by name. The first build has the right outputs, and others that
+    differ or do not fit are not timed."""
+    timers, expected, uploaded = dict(peers), None, gpu.upload(arguments)
+    for name, (func, config) in builds.items():
+        try:
+            lib = lowering.build(func.with_attr("global_symbol", "main"), target, config)
+        except SharedMemoryLimitError:
+            continue
+        outputs = gpu.outputs(lib, "main", arguments)
+        if timing.agree(outputs, expected := expected or outputs):
+            timers[name] = gpu.timer(lib, "main", uploaded)
+        else:
+            print(f"WRONG: {name}", file=sys.stderr)
+    medians = np.median(timing.interleaved([*timers.values()]), axis=1)
+    return dict(zip(timers, medians, strict=True))
+
+
+def cublas(a: Any, b: Any) -> dict[str, Timer]:
+    """TVM's wheel has no cuBLAS, so it is reached through PyTorch, if that is installed."""
+    if not find_spec("torch"):
+        return {}
+    import torch
+
+    left, right = (torch.from_numpy(each).cuda() for each in (a, b))
+    multiply = torch._int_mm if a.dtype == np.int8 else torch.mm
+
+    def timer() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(_CUBLAS_CALLS):
+            multiply(left, right.T)
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / _CUBLAS_CALLS
+
+    return {"cuBLAS": timer}
+
+
+def _speed(seconds: Mapping[str, float], name: str, over: str) -> str:
+    return f"{seconds[over] / seconds[name]:.2f}" if {name, over} <= seconds.keys() else ""
+
+
+def _row(*cells: str) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def _head(*cells: str) -> str:
+    return f"\n{_row(*cells)}\n{_row(*['---'] * len(cells))}"
+
+
+def drafts(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iterator[str]:
+    """Draft GEMMs under ``optimize``, against the same tile padded and pipelined by hand."""
+    yield _head("Draft under optimize", "Over the draft", "Over by hand", "Over cuBLAS")
+    for tiling in tilings:
+        draft, (arguments, _) = gemm.gemm(tiling, size), gemm.problem(tiling, size)
+        builds = {
+            "draft": (draft, gemm.CONFIG | ALONE),
+            "ours": (draft, gemm.CONFIG | OPTIMIZE),
+            "hand": (gemm.gemm(by_hand(tiling), size), gemm.CONFIG | ALONE),
+        }
+        seconds = race(gpu, target, builds, arguments, **cublas(*arguments[:2]))
+        yield _row(tiling.name, *(_speed(seconds, "ours", o) for o in ("draft", "hand", "cuBLAS")))
+
+
+def library(gpu: Gpu, target: Any, cases: Mapping[str, Any]) -> Iterator[str]:
+    """TVM's own kernels, each against itself with the flag off."""
+    columns, speeds = ("the flag alone", "optimize", "autotune"), list[list[float]]()
+    yield _head("Over the flag off", *columns)
+    for name, make in cases.items():
+        func, arguments = (case := make()).func.with_attr("global_symbol", "main"), case.arguments()
+        tuned = search.tune({"main": func}, target, gpu, arguments).options
+        configs: list[dict[str, Any]] = [ALONE, OPTIMIZE, {**ALONE, OPTIONS: tuned}, {}]
+        builds = {key: (func, c) for key, c in zip((*columns, "off"), configs, strict=True)}
+        seconds = race(gpu, target, builds, arguments)
+        if len(seconds) == len(builds):
+            speeds.append([seconds["off"] / seconds[column] for column in columns])
+        yield _row(name, *(_speed(seconds, column, "off") for column in columns))
+    for name, summary in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
+        yield _row(name, *(f"{summary(each):.2f}" for each in zip(*speeds, strict=True)))
+
+
+def tiles(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iterator[str]:
+    """Our best tile, against the best that fits with a static array for each buffer."""
+    builds, arch = dict[str, tuple[Any, dict[str, Any]]](), str(target.attrs["arch"])
+    for tiling in tilings:
+        func, unmerged = gemm.gemm(tiling, size), variants(tiling)["unmerged"].config
+        builds[f"ours {tiling.name}"] = func, gemm.CONFIG | ALONE
+        if not any(each.dynamic for each in launches(func, arch, unmerged).values()):
+            builds[f"static {tiling.name}"] = func, unmerged
+    arguments, _ = gemm.problem(tilings[0], size)
+    seconds = race(gpu, target, builds, arguments, **cublas(*arguments[:2]))
+    ours, static = (
+        min((name for name in seconds if name.startswith(kind)), key=seconds.get)
+        for kind in ("ours", "static")
+    )
+    yield _head("Our best tile", "Over the best unmerged static tile", "Over cuBLAS")
+    yield _row(ours.removeprefix("ours "), *(_speed(seconds, ours, o) for o in (static, "cuBLAS")))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument("--only", choices=("drafts", "library", "tiles"))
+    only = parser.parse_args().only
+    if not (device := tvm.cuda()).exist:
+        print("No GPU can be used here: TVM finds no CUDA device", file=sys.stderr)
+        return 2
+    target = tvm.target.Target.from_device(device)
+    gpu, halves = Gpu(target), [each for each in TILINGS if each.dtype == "float16"]
+    tables = {
+        "drafts": drafts(gpu, target, PLAIN_TILINGS, SIZE),
+        "library": library(gpu, target, llm.CASES),
+        "tiles": tiles(gpu, target, halves, SIZE),
+    }
+    print(f"{device.device_name}. Each figure is a ratio of speeds, from interleaved medians.")
+    for name in [only] if only else tables:
+        for line in tables[name]:
+            print(line, flush=True)
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

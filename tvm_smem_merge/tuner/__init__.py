@@ -1,0 +1,1 @@
+"""``autotune``: lets the user's GPU choose each kernel's options."""
