@@ -77,8 +77,23 @@ def test_any_number_of_iterations_reads_nothing_past_the_source(n, stages):
             "[64]", "[128]"
         ),
         RING.replace("range(n)", "range(2, n)"),
+        with_fill("row = k + 1", "column = tx", "a[column] = A[row, column]"),
+        with_fill('V = T.decl_buffer((512,), "float32", data=A.data)', "a[tx] = V[k * 64 + tx]"),
+        RING.replace("a[flip]", 'a[T.Cast("int32", T.Cast("float32", tx * 2) * 0.25)]'),
     ],
-    ids=["masked", "gathered", "two modes", "bound", "staged", "strided", "unrolled", "late"],
+    ids=[
+        "masked",
+        "gathered",
+        "two modes",
+        "bound",
+        "staged",
+        "strided",
+        "unrolled",
+        "late",
+        "locals",
+        "view",
+        "rounded",
+    ],
 )
 def test_each_form_of_copy_is_pipelined(body):
     assert verdicts(built(body)[0]) == "prefetched through 3 stages"
@@ -91,6 +106,13 @@ def test_each_form_of_copy_is_pipelined(body):
         (with_fill("a[tx] = X[k + 1, tx]"), "no direct copy"),
         (RING + "    X[1, tx] = a[flip]", "also used outside"),
         (with_fill(FILL, "a[tx] = a[tx] + 1.0"), "not filled once"),
+        (with_fill(FILL, "if tx == k:", "    a[tx] = -5.0"), "written twice"),
+        (
+            with_fill('with T.attr(0, "note", 1):', f"    {FILL}", "    b[tx] = 1.0 * k")
+            .replace("    for", "    b: float32[64]\n    for")
+            .replace("a[flip]", "a[flip] + b[flip]"),
+            "other work",
+        ),
         (RING + "        if k == 2:\n            break", "left early"),
         (
             with_fill("a[tx] = A[row[0], tx]", "row[0] = row[0] + 1").replace(
@@ -110,6 +132,44 @@ def test_each_form_of_copy_is_pipelined(body):
 def test_a_refusal_has_its_reason(body, reason):
     reported, code = built(body)
     assert reason in verdicts(reported) and "wait_group_1" not in code
+
+
+@pytest.mark.parametrize(
+    "fill",
+    [
+        "ids: int32[8]\nif tx < 8:\n    ids[tx] = tx\n"
+        "a[tx] = T.if_then_else(tx < 8, A[0, ids[tx]], 0.0)",
+        'h = T.alloc_buffer((1,), "float32x4", scope="local")\n'
+        "h[0] = A[0, T.Ramp(tx % 16 * 4, 1, 4)]\n"
+        "for i in T.unroll(4):\n    a[i * 64 + tx] = T.Shuffle([h[0]], [i])",
+        "q = T.meta_var(T.int32())\nfor v in T.vectorized(4):\n"
+        "    a[tx * 4 + v] = A[0, T.Let(q + q, where={q: tx % 8}) + v]",
+    ],
+    ids=["a guarded index", "a shuffle", "a let"],
+)
+def test_an_odd_fill_keeps_its_meaning(fill):
+    assert built(f"a: float32[256]\n{fill}\nX[0, tx] = a[flip]", optimize=True)[0].fits
+
+
+def test_a_schedules_pipeline_within_another_stays():
+    def pipelined(count, *stages):
+        notes = {
+            "software_pipeline_stage": [*stages],
+            "software_pipeline_order": [*range(len(stages))],
+        }
+        return f"T.serial({count}, annotations={notes})"
+
+    body = f"""
+        a: float32[64]
+        b: float32[64]
+        for p in {pipelined(3, 0, 0, 1, 1, 1)}:
+            b[tx] = A[p, tx] * 2.0
+            for k in {pipelined(4, 0, 1)}:
+                a[tx] = A[k + p, tx]
+                X[0, tx] = X[0, tx] + a[flip]
+            X[1, tx] = X[1, tx] + b[flip]
+    """
+    assert "prefetched" not in verdicts(built(body)[0])
 
 
 def test_stages_that_do_not_fit_are_refused():

@@ -154,3 +154,25 @@ def test_a_buffer_that_is_handed_over_stays_live_and_aligned(name, tmp_path):
     code = source(func)
     assert f"alignas({alignment}) uchar buf_shmem_ptr" in code
     assert f"{reported.bytes} bytes smem" in nvcc(code, tmp_path, "-arch=sm_90a")
+
+
+def test_a_loop_with_steps_locals_and_warp_indices_is_pipelined():
+    func = kernel("""
+warp = T.warp_id([4])
+lane = T.lane_id([32])
+a = T.alloc_buffer((256,), "float32", scope="shared")
+tile = 0
+while tile < 2:
+    for k in range(0, 6, 2):
+        for e in range(warp * 32 + lane, 256, 128):
+            row = k + e // 128
+            a[e] = A[row, e % 128]
+        T.cuda.cta_sync()
+        X[tile, tx] = X[tile, tx] + a[255 - tx]
+        T.cuda.cta_sync()
+    tile = tile + 1
+""")
+    a, given = np.arange(1024, dtype="float32").reshape(8, 128), {"pipeline_stages": 3}
+    result = check(func, "sm_90", [a, np.zeros_like(a)], {**ON, OPTIONS: given})
+    assert not result.findings and (result.outputs[1][:2] == a[1:6:2, ::-1].sum(0)).all()
+    assert "prefetched" in str(plan(func, "sm_90", **given))

@@ -209,7 +209,7 @@ def _call_access(
     if base is None or not op.width or (counts and not scalar):
         return None
     unit, index = (pointer.dtype and whole_bytes(pointer.dtype)) or 1, skip
-    if base and base[-1][1] == unit:
-        base, index = base[:-1], base[-1][0] + skip
+    while base and base[-1][1] == unit:
+        base, index = base[:-1], base[-1][0] + index
     form: Any = "call" if op.stride is None else "fragment"
     return Access(*where, base, index, unit, op.width, op.rows, pitch, form, op.lanes, op.guard)

@@ -203,6 +203,7 @@ class Outline:
     own_bytes: int | None = None
     """The dynamic shared memory that the author laid out, if any. It is left alone."""
     statements: int = 0
+    binds_pointers: bool = False
 
     @property
     def threads(self) -> int | None:

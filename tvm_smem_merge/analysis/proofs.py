@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
+import tvm_ffi
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer
@@ -28,6 +29,7 @@ from .table import AccessTable
 
 MOST_POINTS = 1 << 16
 _ANY_ALIGNMENT = 1 << 12
+_WORDS = "int32", "uint32", "int64", "uint64"
 
 
 class Axis(NamedTuple):
@@ -75,8 +77,9 @@ class IndexProver:
 
     def bounds(self, expr: Expr) -> tuple[int, int]:
         """Return numbers that ``expr`` is never below or above."""
-        known = self.analyzer.const_int_bound(self._with_ranges(expr))
-        return known.min_value, known.max_value
+        known = self.analyzer.const_int_bound(_in_integers(self._with_ranges(expr)))
+        wraps = known.min_value < 0 and str(expr.ty.dtype).startswith("uint")
+        return (0, 1 << 64) if wraps else (known.min_value, known.max_value)
 
     def _with_ranges(self, expr: Expr) -> Expr:
         expr = self.inlined(expr)
@@ -102,7 +105,7 @@ class IndexProver:
     def alignment(self, index: Expr) -> int:
         """Return a power of two that divides ``index``."""
         if index not in self._alignments:
-            known = self.analyzer.modular_set(self.inlined(index))
+            known = self.analyzer.modular_set(_in_integers(self.inlined(index)))
             bits = known.coeff | known.base | _ANY_ALIGNMENT
             self._alignments[index] = bits & -bits
         return self._alignments[index]
@@ -114,7 +117,8 @@ class IndexProver:
     def parameters(self, expr: Expr) -> list[Var]:
         """Return the integers in ``expr`` that are given at launch."""
         variables = dict.fromkeys(tree.found(self.inlined(expr), ir.Var))
-        given = (var for var in variables if key(var) not in self.definitions)
+        bound = {each.var for each in tree.found(self.inlined(expr), tirx.Let)}
+        given = (v for v in variables if key(v) not in self.definitions and v not in bound)
         return [v for v in given if isinstance(v.ty, ir.PrimType) and "int" in str(v.ty.dtype)]
 
     def axes(
@@ -194,6 +198,16 @@ class IndexProver:
         happens = np.logical_and.reduce([offsets == offsets, *(g for g in guards if g is not None)])
         rows = offsets[happens][:, None] + pitch * np.arange(access.rows)
         return origin * access.unit, rows.ravel().astype(np.int64) * access.unit
+
+
+def _in_integers(expr: Expr) -> Expr:
+    """TVM's analyzer looks through any cast, so one that rounds or wraps becomes a variable."""
+
+    def opaque(cast: tirx.Cast) -> Expr:
+        is_exact = str(cast.ty.dtype) in _WORDS and str(cast.value.ty.dtype) in _WORDS
+        return cast if is_exact else Var("cast", cast.ty)
+
+    return tvm_ffi.structural_map(expr, (tirx.Cast, opaque))
 
 
 class Coverage:

@@ -50,16 +50,28 @@ class Uniformity:
 
     def is_uniform(self, item: IfStatement | LoopStatement) -> bool:
         """Return whether threads that come to a branch or a loop together also decide alike."""
-        for block in item.blocks:  # the author's own barrier says that they do
-            before_any_jump = takewhile(lambda each: not each.jumps, block.items)
-            if any(isinstance(each.event, model.Barrier) for each in before_any_jump):
-                return True
+        if any(map(self._has_barrier, item.blocks)):  # the author's own barrier says that they do
+            return True
         if item.condition is not None:
             return self.indices.of(item.condition).uniform
         assert isinstance(item, LoopStatement) and item.variable is not None
         counter = self.indices.of(item.variable)
         bounds = (bound for variable in counter.variables for bound in variable.args)
         return counter.uniform and all(bound.uniform for bound in bounds)
+
+    def _has_barrier(self, block: Block) -> bool:
+        """Return whether a thread that enters the block is sure to come to a barrier in it."""
+        for item in takewhile(lambda each: not each.jumps, block.items):
+            if isinstance(item.event, model.Barrier):
+                return True
+            counter = item.variable if isinstance(item, LoopStatement) else None
+            if (
+                counter is not None
+                and self.indices.of(counter).values
+                and self._has_barrier(item.blocks[0])
+            ):
+                return True
+        return False
 
     def divergent_exits(self, part: Statement | Block) -> set[Jump]:
         """Return the kinds of divergent jump that leave an item or a block."""

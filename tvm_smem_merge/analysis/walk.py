@@ -6,7 +6,7 @@ from typing import Any
 
 import tvm_ffi
 from tvm import ir, tirx
-from tvm.ir import Var
+from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
 
 from ..errors import CannotPool
@@ -61,7 +61,7 @@ def _walked(kernel: Stmt, aliases: Aliases | None) -> "_Walker":
     quick = run(tree.SHARED_SCOPES, variables=False)
     if quick.outline.own_bytes is not None:
         return run(("shared",), variables=True)
-    return run(tree.SHARED_SCOPES, variables=True) if quick.binds_pointers else quick
+    return run(tree.SHARED_SCOPES, variables=True) if quick.outline.binds_pointers else quick
 
 
 _Items = list[Statement]
@@ -71,7 +71,6 @@ class _Walker:
     def __init__(self, scopes: tuple[str, ...], table: AccessTable | None) -> None:
         self.outline, self.scopes = Outline(), scopes
         self.finder = AccessFinder(self.outline.allocations, table)
-        self.binds_pointers = False
         self.is_asynchronous = False
 
     def statement(self, stmt: Stmt, path: Path, scope: Scope, items: _Items) -> None:
@@ -145,9 +144,28 @@ class _Walker:
 
     def _bind(self, stmt: tirx.Bind, path: Path, items: _Items) -> None:
         var, value = stmt.var, stmt.value
-        self.binds_pointers |= self.finder.name(var, value) is not None
-        self._define(var, value)
+        self.outline.binds_pointers |= self.finder.name(var, value) is not None
+        self._define(var, self._unshuffled(value))
         self._add_simple(path, items)
+
+    def _unshuffled(self, value: Expr) -> Expr:
+        """TIRx takes a warp's index from its first lane, where it is the same as in any other."""
+        if not isinstance(value, ir.Call) or effects.name_of(value) != "tirx.tvm_warp_shuffle":
+            return value
+        tags = [tag for tag, _ in self.finder.scope.threads if tag.startswith("threadIdx")]
+        index = value.args[1]
+        while isinstance(index, Var) and isinstance(
+            bound := self.outline.definitions.get(key(index)), Expr
+        ):
+            index = bound
+        if (
+            tags == ["threadIdx.x"]
+            and isinstance(index, tirx.FloorDiv)
+            and tree.is_constant(index.b, 32)
+        ):
+            is_thread = index.a.same_as(dict(self.finder.scope.threads)["threadIdx.x"])
+            return index if is_thread and tree.is_constant(value.args[4], 32) else value
+        return value
 
     def _allocate(self, stmt: tirx.AllocBuffer, path: Path, _: _Items) -> None:
         buffer, allocations = stmt.buffer, self.outline.allocations

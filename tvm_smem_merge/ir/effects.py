@@ -193,6 +193,11 @@ def is_asynchronous(name: str) -> bool:
     return "cp_async" in name or name.startswith("async_")
 
 
+def ignores_pointer_types(name: str) -> bool:
+    """Return whether an intrinsic takes its pointers as bare addresses."""
+    return name.startswith("tirx.ptx.") or name == "tirx.cuda.cvta_generic_to_shared"
+
+
 def is_matrix_product(name: str) -> bool:
     """Return whether an intrinsic runs on the tensor cores."""
     return bool(re.search(r"[._](wg)?mma(_sync|_async|_sp)?$|multiply_accumulate", name))

@@ -7,7 +7,9 @@ T.handle_add_byte_offset(p, 8)           p, plus 8 bytes
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import NamedTuple
 
 from tvm import DataType, ir, tirx
@@ -15,7 +17,7 @@ from tvm.ir import Expr, Var
 
 from .dtypes import natural_alignment, whole_bytes
 from .effects import name_of
-from .tree import is_buffer, listed
+from .tree import ZERO, is_buffer, listed
 
 Offset = tuple[tuple[Expr, int], ...]
 """A byte offset: the sum of each expression times its factor."""
@@ -43,9 +45,11 @@ class Pointer(NamedTuple):
     def element_index(self) -> Expr | None:
         """The index, if this is plainly the address of an element of a buffer."""
         base, offset = self.base, self.offset
-        if not is_buffer(base) or self.dtype != base.ty.dtype.dtype or offset is None or offset[1:]:
+        if not is_buffer(base) or self.dtype != base.ty.dtype.dtype or offset is None:
             return None
-        return offset[0][0] if offset else tirx.const(0, "int32")
+        if offset[1:] and any(unit != whole_bytes(base.ty.dtype.dtype) for _, unit in offset):
+            return None
+        return reduce(operator.add, (count for count, _ in offset)) if offset else ZERO
 
     def moved(self, count: Expr, unit: int, dtype: DataType | None) -> Pointer:
         """Return the pointer to ``dtype`` that is ``count`` times ``unit`` bytes further on."""
@@ -101,7 +105,9 @@ def _of_call(call: ir.Call, is_wanted: Callable[[Var], bool]) -> Pointer | None:
                 return start.moved(call.args[1], 1, None)
         case "tirx.cuda.func_call" if call.args[0].value == _POINTER_OFFSET:
             if start := resolve(call.args[1], is_wanted):
-                return start.moved(call.args[2], 0, None)
+                # The helper is a template, and counts what its argument points at.
+                kind = start.dtype if start.is_through_element else None
+                return start.moved(call.args[2], whole_bytes(kind) if kind else 0, kind)
         case "tirx.reinterpret" if isinstance(call.ty, ir.PointerType):
             if start := resolve(call.args[0], is_wanted):
                 return start._replace(dtype=None)

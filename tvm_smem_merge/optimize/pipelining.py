@@ -118,6 +118,9 @@ def _obstacle(kernel: AnalyzedKernel, loop: LoopStatement, path: Path, position:
     writers = [each for each in users if position in each.writes]
     if any(each.reads for each in writers) or users[: len(writers)] != writers:
         return f"{name} is not filled once, before it is read, by statements that do nothing else"
+    writes = [(a, each.path) for each in writers for a in table.within(buffer, each.path)]
+    if writers[1:] and not kernel.prover.are_disjoint(writes):
+        return f"{name} may be written twice in an iteration"
     sizes = [kernel.size(each) or None for each in kernel.positions]
     depth = sum(len(p) <= len(path) for p, _ in table.of(buffer)[0].scope.loops)
     if not KillAnalysis(kernel.outline, sizes, kernel.prover.indices).is_dead_before(
@@ -133,7 +136,10 @@ def _unstable(kernel: AnalyzedKernel, loop: tirx.For, path: Path, buffers: set[i
     early: list[Stmt] = [body.statements[i] for i in body.early]
     kinds = tirx.For, tirx.SeqStmt, tirx.Bind, tirx.IfThenElse, tirx.AttrStmt, tirx.DeclBuffer
     for part in (each for stmt in early for each in tree.found(stmt, tirx.Stmt)):
-        is_fill = isinstance(part, tirx.BufferStore) and tree.is_shared(part.buffer)
+        is_fill = (
+            isinstance(part, tirx.BufferStore)
+            and kernel.positions.get(kernel.table.root(part.buffer)) in buffers
+        )
         if not is_fill and not isinstance(part, kinds) and not rings.is_nothing(part):
             return "the statements that fill it also do other work"
     unchanged = kernel.plain_locals - stored(loop)

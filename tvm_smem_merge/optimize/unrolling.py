@@ -26,12 +26,12 @@ def _deferred(stmt: Stmt, only_copies: bool) -> Stmt:
 
 
 def _is_plain(loop: tirx.For, only_copies: bool) -> bool:
-    """An intrinsic may need constant operands, and a loop that both reads and writes shared memory
+    """A call or a shuffle may need constants, and a loop that both reads and writes shared memory
     may get other barriers if it is not unrolled."""
     loaded = [each.source for each in tree.found(loop, ir.TensorLoad)]
     stored = [each.buffer for each in tree.found(loop, tirx.BufferStore)]
     if any(map(tree.is_shared, loaded)) == any(map(tree.is_shared, stored)):
         return False
     is_copy = any(map(tree.is_global, loaded + stored)) and not any(map(tree.is_local, stored))
-    attributes = tree.found(loop, tirx.AttrStmt)
-    return (is_copy or not only_copies) and not attributes and effects.is_pure(loop)
+    is_special = any(tree.found(loop, kind) for kind in (tirx.AttrStmt, tirx.Shuffle))
+    return (is_copy or not only_copies) and not is_special and effects.is_pure(loop)

@@ -20,6 +20,7 @@ from ..planner import policy, verify
 from ..planner.budget import Budget
 from ..planner.model import Kernel, Plan
 from ..rewrite.indexing import with_indices
+from ..rewrite.normalize import normalized
 from ..rewrite.pointers import with_fences, with_pointers
 from ..rewrite.pool import Pool, array_kind, lay_out, lay_out_by_kind
 from ..rewrite.retype import all_static, nibbles_as_bytes
@@ -82,6 +83,10 @@ def merge_kernel(
     if device.backend.dynamic == "never":
         stmt = all_static(stmt)
     outline = outline_of(stmt)
+    allowed, buffers = [*filter(options.allows, OPTIMIZATIONS)], range(len(outline.allocations))
+    is_normalized = buffers and (allowed or outline.binds_pointers)
+    if is_normalized and not (plain := normalized(stmt)).same_as(stmt):
+        stmt, outline = plain, outline_of(plain)
 
     @cache
     def planned(version: Stmt) -> Outcome:
@@ -90,7 +95,6 @@ def merge_kernel(
         return Outcome(stmt, version, aliases, *_within_limits(name, its_outline, pooled))
 
     sizer = cache(lambda: policy.sizer(_planner_input(name, stmt, outline, device, options).kernel))
-    allowed, buffers = [*filter(options.allows, OPTIMIZATIONS)], range(len(outline.allocations))
     if not allowed or not buffers:
         return planned(stmt)
     pool = cache(lambda growth: sizer()(growth))

@@ -83,8 +83,7 @@ def chunk_of(transfer: Transfer, prover: IndexProver, sizes: Collection[int]) ->
     target = tirx.BufferLoad(store.buffer, indices[:1])
     source = tirx.BufferLoad(load.source, indices[1:])
     # A zero fill works out its source's address even where that is not wanted.
-    loads = (each.source for each in tree.found(indices[1], ir.TensorLoad))
-    fills = filler is not None and _is_zero(filler) and not any(map(is_global, loads))
+    fills = filler is not None and _is_zero(filler) and not tree.found(indices[1], ir.TensorLoad)
     # TVM loads a vector whole only if its index is a multiple of its lanes.
     is_whole = prover.alignment(index) % (own.width // unit) == 0
     is_wider = size > (own.width if is_whole else unit)

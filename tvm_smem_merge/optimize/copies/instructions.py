@@ -61,7 +61,7 @@ def _with_tests(stmt: Stmt) -> Stmt:
     if not (marked := [a for a in tree.found(stmt, tirx.AttrStmt) if a.attr_key == _IF_ALIGNED]):
         return stmt
     stores, calls = tree.found(stmt, tirx.BufferStore), tree.found(stmt, tirx.Evaluate)
-    is_copy = not stores and all(map(_is_copy, calls))
+    is_copy = not stores and not tree.found(stmt, tirx.DeclBuffer) and all(map(_is_copy, calls))
     if not is_copy or isinstance(stmt, tirx.SeqStmt) or tree.is_kernel(stmt):
         return tree.with_children(stmt, [*map(_with_tests, tree.children(stmt))])
     tests = dict.fromkeys(tvm_ffi.StructuralKey(_is_aligned(each)) for each in marked)
