@@ -233,10 +233,13 @@ def test_wrong_arguments_are_named(arguments, error, words):
 
 @pytest.mark.parametrize(
     ("body", "name"),
-    [('T.call_extern("void", "mystery", tx)', "mystery"), ("T.ptx.bar.sync(1)", "ptx.bar_sync")],
+    [
+        ('T.call_extern("void", "mystery", tx)', "the function mystery"),
+        ("T.ptx.tcgen05.fence__before_thread_sync()", "tcgen05"),
+    ],
 )
 def test_what_is_not_modelled_is_refused_even_if_it_is_never_reached(body, name):
-    with pytest.raises(CheckError, match=f"does not model the intrinsic {name}"):
+    with pytest.raises(CheckError, match=f"does not model {name}"):
         run(f"if n > 9:\n    {body}")
 
 

@@ -21,9 +21,9 @@ b[tx] = A[1, tx]
 T.cuda.cta_sync()
 X[1, tx] = b[127 - tx]
 """
-# Each leaves buffer t to hardware or to other warps, and gives the alignment that it must have.
+# Each hands buffer t to what is not followed, and gives the alignment that it must have.
 HANDED_OVER = {
-    "tma": (
+    "a load that is not waited for": (
         """
 bar = T.shared_scalar("uint64")
 if tx == 0:
@@ -32,12 +32,10 @@ if tx == 0:
         t.data, A.data, T.uint32(512), T.address_of(bar)
     )
     T.ptx.mbarrier.arrive.expect_tx.shared.b64(T.address_of(bar), T.uint32(512))
-T.cuda.cta_sync()
-T.cuda.mbarrier_wait(T.address_of(bar), 0)
-X[2, tx] = t[tx]""",
-        1024,
+""",
+        128,
     ),
-    "wgmma": (
+    "a descriptor that escapes": (
         """
 descriptor: T.uint64
 T.cuda.wgmma.encode_matrix_descriptor(T.address_of(descriptor), t.data, 1, 64, 3)
@@ -49,16 +47,6 @@ X[2, tx] = T.Cast("float32", descriptor)""",
 remote: T.uint64
 T.ptx.mapa.u64(remote, t.ptr_to([0]), T.uint32(1))
 X[2, tx] = T.Cast("float32", remote)""",
-        128,
-    ),
-    "specialised warps": (
-        """
-if tx < 64:
-    t[tx] = A[2, tx]
-    T.ptx.bar.arrive(1, 128)
-else:
-    T.ptx.bar.sync(1, 128)
-    X[2, tx] = t[127 - tx]""",
         128,
     ),
 }
@@ -154,6 +142,32 @@ def test_a_buffer_that_is_handed_over_stays_live_and_aligned(name, tmp_path):
     code = source(func)
     assert f"alignas({alignment}) uchar buf_shmem_ptr" in code
     assert f"{reported.bytes} bytes smem" in nvcc(code, tmp_path, "-arch=sm_90a")
+
+
+def test_no_barrier_is_added_among_named_barriers():
+    func = kernel(f"""{TWO_PHASES}
+t = T.alloc_buffer((128,), "float32", scope="shared")
+if tx < 64:
+    t[tx] = A[2, tx]
+    T.ptx.bar.arrive(1, 128)
+else:
+    T.ptx.bar.sync(1, 128)
+    X[2, tx] = t[127 - tx]""")
+    a = np.arange(1024, dtype="float32").reshape(8, 128)
+    result = check(func, "sm_90", [a, np.zeros_like(a)], ON)
+    assert not result.findings and (result.outputs[1][2, 64:] == a[2, 63::-1]).all()
+    assert plan(func, "sm_90a").kernels[0].bytes == 512
+
+
+def test_a_module_that_has_been_through_lower_tirx_keeps_its_pipeline():
+    func = kernel("""
+a = T.alloc_buffer((4, 128), "float32", scope="shared")
+Tx.cta.copy(a, A[0:4, :])
+T.cuda.cta_sync()
+Tx.cta.copy(X[0:4, :], a)""")
+    with as_target("sm_90a"):
+        mod = tvm.tirx.transform.LowerTIRx()(tvm.IRModule({"main": func}))
+    assert plan(mod, "sm_90a").kernels[0].bytes == 2048
 
 
 def test_a_loop_with_steps_locals_and_warp_indices_is_pipelined():

@@ -11,6 +11,7 @@ from functools import partial
 from itertools import count
 from multiprocessing import Pool
 
+from .bulk import BulkTrial
 from .loops import LoopTrial
 from .tiles import TileTrial
 from .trial import REFUSED, Trial
@@ -35,7 +36,11 @@ def main():
     parser.add_argument("--policies", nargs="+", default=["smallest", "occupancy"])
     parser.add_argument("--options", type=json.loads, default={}, help="further options, as JSON")
     parser.add_argument("--target", default="sm_80")
-    kinds = ("--tiles", TileTrial, "copy tiles"), ("--loops", LoopTrial, "can be pipelined")
+    kinds = [
+        ("--tiles", TileTrial, "copy tiles"),
+        ("--loops", LoopTrial, "can be pipelined"),
+        ("--bulk", BulkTrial, "use bulk copies, mbarriers and wgmma"),
+    ]
     for flag, kind, words in kinds:
         words = f"kernels that {words} instead"
         parser.add_argument(flag, dest="kind", action="store_const", const=kind, help=words)

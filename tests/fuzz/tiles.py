@@ -19,7 +19,8 @@ from .trial import REFUSED
 
 SIDE, MOST_TILES = 128, 3
 # A barrier that reuse needs could hide a race that the kernel itself has.
-UNMERGED = config(pools={f"tile{i}": str(i) for i in range(MOST_TILES)})
+_NAMES = *(f"tile{i}" for i in range(MOST_TILES)), "scratch", "result"
+UNMERGED = config(pools={name: name for name in _NAMES})
 
 
 def under(header, body):

@@ -13,12 +13,12 @@ from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer
 
-from ..ir import effects, pointers, tree
+from ..ir import effects, pointers, ptx, tree
 from ..ir.dtypes import natural_alignment, whole_bytes
 from ..ir.effects import STOCK_ALIGNMENT, Arguments, Operand
 from ..ir.pointers import Offset, Pointer
 from ..ir.tree import ZERO, Path, key
-from .outline import Access, Allocation, Kind, MemoryEffect, Scope, no_access
+from .outline import Access, Allocation, AsyncCall, Kind, MemoryEffect, Scope, no_access
 from .table import AccessTable
 
 _LazyAccess = Callable[[], Access | None]
@@ -47,6 +47,7 @@ class AccessFinder:
         self.path, self.scope = Path(), Scope()
         self.effects: list[MemoryEffect] = []
         self.partial_sync = False
+        self.async_calls: list[AsyncCall] = []
 
     def callbacks(self, variables: bool) -> list[tuple[type, Callable[..., None]]]:
         """Variables are many, and matter outside calls only if they are bound to pointers."""
@@ -83,32 +84,75 @@ class AccessFinder:
 
     def call(self, name: str, args: Arguments, result_is_used: bool) -> None:
         """Note what a call does through its pointers, and visit its other arguments."""
-        self.partial_sync |= effects.syncs_part_of_a_block(name, args, result_is_used)
+        step = None if result_is_used else ptx.operation(name, args)
+        self.partial_sync |= not step and effects.syncs_part_of_a_block(name, args, result_is_used)
         for element in effects.assigned_operands(name, args):
             if origin := self._origin(element.source):
                 self._add(origin, ["write"], 1)
                 self._obstruct(origin, f"an element is handed to {name or 'a function'}")
+        found: dict[int | None, tuple[Origin, Pointer]] = {}
         for position, arg in enumerate(args):
-            if not (found := self._resolved(arg)):
+            if not (resolved := self._resolved(arg)):
                 self.visit(arg)
                 continue
-            origin, pointer = found
+            origin, pointer = found[position] = resolved
             is_scalar = pointer.dtype is not None and pointer.dtype.lanes == 1
             scalar = whole_bytes(pointer.dtype) if pointer.dtype and is_scalar else 0
-            operand = effects.operand_at(position, name, args, scalar)
+            if step:
+                operand = effects.operand_of(step, position, name, args)
+            else:
+                operand = effects.operand_at(position, name, args, scalar)
             where = origin.root, self.path, self.scope, operand.writes
             access = partial(_call_access, where, origin.offset, pointer, operand, args, scalar)
             is_copy = operand.completion == "group" and not operand.reads
+            write: Kind = (
+                "copy" if is_copy else "bulk" if operand.completion == "token" else "write"
+            )
             kinds: list[Kind] = ["read"] * operand.reads
-            kinds += ["copy" if is_copy else "write"] * operand.writes
             # Within an expression, the call may stand in an arm that is not evaluated.
-            self._add(origin, kinds, operand.alignment, no_access if result_is_used else access)
-            if operand.completion != "return" and not is_copy:
+            known = no_access if result_is_used else access
+            self._add(origin, kinds + [write] * operand.writes, operand.alignment, known)
+            if operand.completion in ("group", "unknown") and not is_copy:
                 self._pin(origin, effects.why_unknown(name, args))
             is_listed = origin.position is not None or operand.completion == "group"
+            is_listed = not step and (is_listed or effects.ignores_pointer_types(name))
             is_listed &= self.table is not None and pointer.element_index is not None
             reason = f"its pointer is handed to {name or 'a function'}"
             self._list(origin, access if is_listed else no_access, reason)
+        if step or (found and "tensor" in name):
+            self.async_calls += self._async_calls(name, args, step, found)
+
+    def _async_calls(
+        self,
+        name: str,
+        args: Arguments,
+        step: ptx.Operation | None,
+        found: dict[int | None, tuple[Origin, Pointer]],
+    ) -> list[AsyncCall]:
+        """A tensor copy that is not understood still needs its alignment."""
+        if step is None:
+            given = ptx.decoded(name, args)
+            places = (
+                (given.positions.get(each) for each in ("dst_mem", "src_mem")) if given else found
+            )
+            tensor_map = given and ptx.tensor_map_of(given)
+            boxes = (found[at][0].position for at in places if at in found)
+            return [
+                AsyncCall(name, None, self.path, self.scope, b, tensor_map=tensor_map)
+                for b in boxes
+            ]
+        scope = self.scope if step.predicate is None else self.scope.under(step.predicate)
+        memory = found[step.memory][0].position if step.memory in found else None
+        call = AsyncCall(name, step, self.path, scope, memory, tensor_map=step.tensor_map)
+        if step.mbarrier not in found:
+            return [call]
+        origin, pointer = found[step.mbarrier]
+        # A pointer that was bound earlier has the values that locals had then.
+        earlier = (origin.offset or ())[: len(origin.offset or ()) - len(pointer.offset or ())]
+        is_current = not any(tree.found(count, ir.TensorLoad) for count, _ in earlier)
+        return [
+            call._replace(mbarrier=origin.position, offset=origin.offset if is_current else None)
+        ]
 
     def note_side_effects(self, call: ir.Call, name: str) -> None:
         if self.table and not effects.is_function(call):

@@ -221,6 +221,8 @@ class IndexExprs:
             return self.of(args[0])
         if name == "prim.if_then_else":
             return self._select(call, *args)
+        if name in ("tirx.cuda.elect_sync", "tirx.cuda.thread_rank"):  # the same each time
+            return self._variable(name, uniform=False)
         if name == "tirx.tvm_thread_invariant":
             inner = self.of(args[0])
             return inner if inner.uniform else self.unknown(uniform=self.trusting)

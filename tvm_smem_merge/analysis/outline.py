@@ -10,7 +10,7 @@ for k in range(8):            LoopStatement, which reads and writes {a}
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -21,11 +21,12 @@ from tvm.tirx import Buffer
 
 from ..ir.effects import Event, Jump
 from ..ir.pointers import Offset
+from ..ir.ptx import Operation
 from ..ir.tree import ZERO, Path
 from .indices import Definition
 
-Kind = Literal["read", "write", "copy"]
-"""A copy is an asynchronous write."""
+Kind = Literal["read", "write", "copy", "bulk"]
+"""A copy is a write that ends with its group, and a bulk one is in the asynchronous proxy."""
 
 
 class Scope(NamedTuple):
@@ -88,6 +89,22 @@ class MemoryEffect(NamedTuple):
     """Worked out on demand, as a plain build needs few."""
 
 
+class AsyncCall(NamedTuple):
+    """A step of an asynchronous protocol, with the positions of the buffers that it is given.
+
+    ``offset`` is the mbarrier's, in its buffer. ``operation`` is None if it is not understood.
+    """
+
+    name: str
+    operation: Operation | None
+    path: Path
+    scope: Scope
+    memory: int | None = None
+    mbarrier: int | None = None
+    offset: Offset | None = None
+    tensor_map: Var | None = None
+
+
 @dataclass
 class Allocation:
     """A shared buffer, and what its uses ask of it."""
@@ -120,12 +137,14 @@ class Statement:
         self.reads = {each.buffer for each in self.effects if each.kind == "read"}
         self.writes = {each.buffer for each in self.effects if each.kind != "read"}
         self.copies = {each.buffer for each in self.effects if each.kind == "copy"}
+        self.bulk = {each.buffer for each in self.effects if each.kind == "bulk"}
         self.only_accesses = self.event is None
         self.jumps: set[Jump] = {self.jump} if self.jump else set()
         for item in (item for block in self.blocks for item in block.items):
             self.reads |= item.reads
             self.writes |= item.writes
             self.copies |= item.copies
+            self.bulk |= item.bulk
             self.only_accesses &= item.only_accesses
             self.jumps |= item.jumps
             self.partial_sync |= item.partial_sync
@@ -144,6 +163,13 @@ class Block:
 
     path: Path
     items: list[Statement] = field(default_factory=list)
+
+    def walk(self) -> Iterator[Statement]:
+        """Yield every item, in program order."""
+        for item in self.items:
+            yield item
+            for block in item.blocks:
+                yield from block.walk()
 
     def companions(self, buffer: int) -> set[int]:
         """Return buffers that some one access in the block uses along with ``buffer``."""

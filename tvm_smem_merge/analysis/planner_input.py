@@ -59,8 +59,8 @@ def planner_input(
     constant = [size if isinstance(size, int) else None for size in sizes]
     indices = IndexExprs(outline.definitions, trusting=not backend.proves_uniformity)
     analysis = KillAnalysis(outline, constant, indices) if reuse and allocations[1:] else None
-    builder = _ModelBuilder(outline, Uniformity(indices), analysis)
-    body = builder.body(outline.body, _Context(together=True))
+    pinned = "specialised warps have barriers of their own" * _has_split_barriers(outline, indices)
+    body = _ModelBuilder(Uniformity(indices), analysis).body(outline.body, _Context(together=True))
     buffers = tuple(
         model.Buffer(
             name=str(each.buffer.name),
@@ -68,12 +68,26 @@ def planner_input(
             alignment=each.alignment if each.used else 1,
             dtype=str(each.buffer.ty.dtype.dtype),
             symbolic=size is None,
-            pinned=each.pinned or builder.pins.get(index, ""),
+            pinned=each.pinned or pinned,
             group=groups[index],
         )
         for index, (each, size) in enumerate(zip(allocations, constant, strict=True))
     )
     return PlannerInput(outline, sizes, model.Kernel(name, buffers, body))
+
+
+def _has_split_barriers(outline: Outline, indices: IndexExprs) -> bool:
+    """Specialised warps may each come to the block's barrier in an arm of their own. CUDA does not
+    define that, but it works, and such a barrier is then no sign that all threads are there."""
+    if not any(item.partial_sync for item in outline.body.items):
+        return False
+    for item in (each for each in outline.body.walk() if isinstance(each, IfStatement)):
+        inside = (each for arm in item.blocks for each in arm.walk())
+        if not indices.of(item.condition).uniform and any(
+            each.event == model.Barrier() for each in inside
+        ):
+            return True
+    return False
 
 
 @dataclass(frozen=True)
@@ -87,12 +101,8 @@ class _Context:
 
 
 class _ModelBuilder:
-    def __init__(
-        self, outline: Outline, uniformity: Uniformity, analysis: KillAnalysis | None
-    ) -> None:
+    def __init__(self, uniformity: Uniformity, analysis: KillAnalysis | None) -> None:
         self.uniformity, self.analysis = uniformity, analysis
-        self.specialised = any(item.partial_sync for item in outline.body.items)
-        self.pins: dict[int, str] = {}
         # Threads that skip the rest of an iteration meet again at the next. WGSL does not see that.
         self.harmless = {"continue"} if uniformity.indices.trusting else set()
 
@@ -106,8 +116,10 @@ class _ModelBuilder:
         for position, item in enumerate(block.items):
             here = together[position]
             if item.event:
-                if here or not isinstance(item.event, model.Barrier):
+                if not isinstance(item.event, model.Barrier):
                     nodes.append(item.event)
+                elif here:
+                    nodes.append(model.Barrier(Site(item.path)))
                 continue
             if here and item in kills:
                 nodes += map(model.Kill, kills[item])
@@ -115,8 +127,6 @@ class _ModelBuilder:
                 continue  # a barrier between two like accesses could serve no better than one after
             if here and not context.quiet and not first_sync < position <= last_sync:
                 nodes.append(model.BarrierSite(Site(item.path)))
-            if self.specialised and not here:
-                self.pins |= dict.fromkeys(item.reads | item.writes, "specialised warps use it")
             quiet = context.quiet or first_sync <= position <= last_sync
             nodes += self._nodes(item, _Context(here, all_alive, quiet, context.depth))
             all_alive &= "return" not in self.uniformity.divergent_exits(item)
@@ -127,7 +137,7 @@ class _ModelBuilder:
     def _nodes(self, item: Statement, context: _Context) -> list[model.Node]:
         if item.jump:
             return [model.Exit(item.jump, everyone=context.together)]
-        if item.is_one_access and not (self.specialised and item.blocks):
+        if item.is_one_access:
             return [_whole(item)]
         if isinstance(item, LoopStatement):
             return [self._loop(item, context)]
@@ -157,9 +167,10 @@ class _ModelBuilder:
 
 
 def _whole(item: Statement) -> model.Use:
-    return model.Use(*map(frozenset, (item.reads, item.writes - item.copies, item.copies)))
+    return model.Use(
+        *map(frozenset, (item.reads, item.writes - item.copies, item.copies, item.bulk))
+    )
 
 
 def _header(item: Statement) -> model.Use:
-    kinds = "read", "write", "copy"
-    return model.Use(*(frozenset(e.buffer for e in item.effects if e.kind == k) for k in kinds))
+    return _whole(Statement(item.path, item.effects))

@@ -6,9 +6,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tvm import ir, tirx
+from tvm.ir import Var
 from tvm.tirx import Buffer
 
 from ..ir import effects, pointers, tree
+from ..ir.tensor_maps import TensorMap, tensor_maps_in
 from ..ir.tree import Path, is_global
 from ..ir.vectors import lane
 from .outline import Access
@@ -19,11 +21,12 @@ class Aliases(NamedTuple):
 
     roots: dict[Buffer, Buffer]
     unknown: set[Buffer]
+    tensor_maps: dict[Var, TensorMap]
 
 
 def aliases_in(func: tirx.PrimFunc) -> Aliases:
-    """Views of global memory are declared on the host, so a kernel alone does not show them."""
-    roots, unknown = aliases = Aliases({}, set())
+    """Views of global memory and tensor maps are made on the host, and no kernel shows them."""
+    roots, unknown, _ = aliases = Aliases({}, set(), tensor_maps_in(func.body))
     for view in tree.found(func.body, tirx.DeclBuffer):
         pointer = pointers.resolve(view.data, tree.is_buffer)
         if pointer and pointer.offset == () and tree.is_buffer(base := pointer.base):

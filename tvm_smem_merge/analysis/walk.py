@@ -1,6 +1,6 @@
 """The one walk over a kernel's statements. It fills an outline, and on request an access table."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,15 +14,18 @@ from ..ir import effects, tree
 from ..ir.dtypes import natural_alignment
 from ..ir.effects import STOCK_ALIGNMENT, Jump
 from ..ir.sizes import is_symbolic
+from ..ir.tensor_maps import TensorMap
 from ..ir.tree import Path, key
 from ..planner import model
 from .accesses import AccessFinder, Origin
+from .asynchronous.completion import Completion, completion
 from .indices import Definition, LaunchVariable, LoopVariable
 from .outline import (
     Allocation,
     Block,
     IfStatement,
     LoopStatement,
+    MemoryEffect,
     Outline,
     Scope,
     Statement,
@@ -33,14 +36,14 @@ from .table import AccessTable, Aliases, Transfer
 MOST_DEPTH = 2_000
 
 
-def outline_of(kernel: Stmt) -> Outline:
-    """Paths in the outline start at ``kernel``."""
-    return _walked(kernel, None).outline
+def outline_of(kernel: Stmt, aliases: Callable[[], Aliases] | None = None) -> Outline:
+    """Paths in the outline start at ``kernel``. Without ``aliases``, no tensor map is known."""
+    return _walked(kernel, None, lambda: aliases().tensor_maps if aliases else {}).outline
 
 
 def outline_and_table_of(kernel: Stmt, aliases: Aliases) -> tuple[Outline, AccessTable]:
     """Here an ``if`` whose arms store to one element counts as one store."""
-    walker = _walked(kernel, aliases)
+    walker = _walked(kernel, aliases, lambda: aliases.tensor_maps)
     outline, table = walker.outline, walker.finder.table
     assert table
     for each in outline.allocations:
@@ -51,25 +54,37 @@ def outline_and_table_of(kernel: Stmt, aliases: Aliases) -> tuple[Outline, Acces
     return outline, table
 
 
-def _walked(kernel: Stmt, aliases: Aliases | None) -> "_Walker":
-    def run(scopes: tuple[str, ...], variables: bool) -> _Walker:
-        walker = _Walker(scopes, aliases and AccessTable(aliases))
+def _walked(
+    kernel: Stmt, aliases: Aliases | None, tensor_maps: Callable[[], Mapping[Var, TensorMap]]
+) -> "_Walker":
+    """Most kernels take one pass. What a pass finds may call for another."""
+
+    def run(scopes: tuple[str, ...], variables: bool, ends: Completion) -> _Walker:
+        walker = _Walker(scopes, aliases and AccessTable(aliases), ends)
         walk = partial(walker.statement, kernel, (), Scope(), walker.outline.body.items)
         tree.with_visitor(kernel, walker.finder, walker.finder.callbacks(variables), walk)
         return walker
 
-    quick = run(tree.SHARED_SCOPES, variables=False)
-    if quick.outline.own_bytes is not None:
-        return run(("shared",), variables=True)
-    return run(tree.SHARED_SCOPES, variables=True) if quick.outline.binds_pointers else quick
+    scopes: tuple[str, ...] = tree.SHARED_SCOPES
+    walker = run(scopes, False, Completion())
+    if walker.outline.own_bytes is not None or walker.outline.binds_pointers:
+        scopes = scopes if walker.outline.own_bytes is None else ("shared",)
+        walker = run(scopes, True, Completion())
+    if calls := walker.finder.async_calls:
+        ends = completion(kernel, walker.outline, calls, tensor_maps())
+        walker = run(scopes, True, ends)
+        ends.apply(walker.outline.allocations)
+    return walker
 
 
 _Items = list[Statement]
 
 
 class _Walker:
-    def __init__(self, scopes: tuple[str, ...], table: AccessTable | None) -> None:
-        self.outline, self.scopes = Outline(), scopes
+    def __init__(
+        self, scopes: tuple[str, ...], table: AccessTable | None, ends: Completion
+    ) -> None:
+        self.outline, self.scopes, self.ends = Outline(), scopes, ends
         self.finder = AccessFinder(self.outline.allocations, table)
         self.is_asynchronous = False
 
@@ -133,6 +148,10 @@ class _Walker:
         self.finder.note_side_effects(call, name)
         if not (control := effects.control_effects(name, args)):
             self.finder.call(name, args, result_is_used=False)
+            self.finder.effects += (
+                MemoryEffect(each, "read") for each in self.ends.reads.get(path, ())
+            )
+            self.finder.partial_sync |= path in self.ends.partial_syncs
             return self._add_simple(path, items)
         for each in control:
             if isinstance(each, str):

@@ -13,8 +13,9 @@ from ..config import FLAG, FOR_CHECKING, OPTIONS, STOCK_FLAG
 from ..demo import text as demo_text
 from ..errors import nearest
 from ..inputs import require_known, seeded_arguments
-from ..options import SWITCHES, Options
+from ..options import Options
 from ..pipeline.lowering import as_module, as_target, entry_name
+from ..pipeline.passes import unoptimized
 from ..report.report import NO_KERNELS
 from ..report.report import plan as make_report
 from ..simulate.check import check as run_check
@@ -56,13 +57,7 @@ def check(args: Namespace) -> bool:
         return run_check(mod, target, arguments, config | switches, args.lockstep)
 
     own_bytes = {buffer.name: buffer.name for kernel in kernels for buffer in kernel.buffers}
-    unchanged = dict.fromkeys(("optimize", *SWITCHES), False) | {
-        "pipeline_stages": 1,
-        "merge": True,
-    }
-    # Given for each kernel, these win over a function's attribute.
-    unmerged = {**unchanged, "pools": own_bytes, "limit_bytes": _NO_LIMIT}
-    apart = run({FLAG: True, OPTIONS: {"kernels": {"*": unmerged}}})
+    apart = run(unoptimized({}, pools=own_bytes, limit_bytes=_NO_LIMIT))
     try:
         merged = run({FLAG: not args.stock, STOCK_FLAG: args.stock, OPTIONS: options})
     except tvm.error.InternalError as error:

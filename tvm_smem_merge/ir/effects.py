@@ -1,6 +1,7 @@
 """The table of what each intrinsic does through each pointer operand, and to synchronisation.
 
-No other file judges a call by its name. What is not in the table is unknown, and costs bytes.
+No other file but ``ptx.py`` judges a call by its name. What is in neither is unknown, and
+costs bytes.
 """
 
 import re
@@ -13,6 +14,7 @@ from tvm.backend.cuda.ptx.table import TABLE as PTX_TABLE
 from tvm.ir import Expr
 
 from ..planner import model
+from . import ptx
 from .dtypes import natural_alignment
 from .tree import found
 
@@ -93,6 +95,21 @@ def _ptx_copy(effect: Operand) -> _Rule:
     )
 
 
+def _ptx_access(name: str, effect: Operand) -> _Rule:
+    """``ld`` and ``st`` move their type's vector, and ``ldmatrix`` and ``stmatrix`` rows of 16."""
+
+    def rule(args: Arguments, _: int) -> Operand:
+        if not (given := ptx.decoded(f"tirx.ptx.{name}", args)):
+            return _somewhere(effect)(args, 0)
+        modifiers, lanes = given.modifiers, None
+        width = int(re.sub(r"\D", "", modifiers["type"])) // 8 * int(modifiers.get("vec", "v1")[1:])
+        if "num" in modifiers:
+            width, lanes = 16, 8 * int(modifiers["num"][1:])
+        return replace(effect, alignment=width, width=width, lanes=lanes, guard=given.predicate)
+
+    return rule
+
+
 def _somewhere(effect: Operand, alignment: int = 16) -> _Rule:
     """An atomic or a masked access is as wide as its values, whatever its pointer's type."""
 
@@ -121,12 +138,11 @@ _TABLE = {
         "ptx.cp_async_cg_src_size ptx.cp_async_cg_ignore_src",
         {0: _somewhere(_ASYNC_WRITE)},
     ),
-    **_rows("ptx.ldmatrix ptx.ld ptx.ld_vec simdgroup_load masked_load", {_ANY: _somewhere(_READ)}),
-    **_rows(
-        "ptx.stmatrix ptx.st ptx.st_vec mma_store mma_store_legacy simdgroup_store masked_store",
-        {_ANY: _somewhere(_WRITE)},
-    ),
-    **_rows("atomic_add cuda.atomic_add cuda.atomic_cas", {_ANY: _ATOMIC}),
+    **{f"tirx.ptx.{n}": {_ANY: _ptx_access(n, _READ)} for n in ("ld", "ld_vec", "ldmatrix")},
+    **{f"tirx.ptx.{n}": {_ANY: _ptx_access(n, _WRITE)} for n in ("st", "st_vec", "stmatrix")},
+    **_rows("simdgroup_load masked_load", {_ANY: _somewhere(_READ)}),
+    **_rows("mma_store mma_store_legacy simdgroup_store masked_store", {_ANY: _somewhere(_WRITE)}),
+    **_rows("atomic_add cuda.atomic_add cuda.atomic_cas cuda.cta_reduce", {_ANY: _ATOMIC}),
 }
 _MOST_OPERANDS = {"tirx.s_tir.cp_async_raw": 6, "tirx.ptx_legacy.ldmatrix": 7}
 _PURE_FOREIGN = "tirx.call_pure_extern"
@@ -141,9 +157,9 @@ _PLAIN_MODIFIER = re.compile(
     r"|global|local|shared(::cta)?|c[agsv]|lu|w[bt]|L[12]::\w+|v[24]|[busf]\d+"
 )
 _PLAIN_FLAG = re.compile(r"|pred|keep|[ps]\d+")
-_NEEDS_SWIZZLE_ALIGNMENT = re.compile("bulk|wgmma|tcgen05")
 _SYNCS_PART_OF_A_BLOCK = re.compile(
     r"mbarrier|\bbar(rier)?[._](sync|arrive|red|cluster)|warpgroup_sync|cluster_sync|wait_until"
+    r"|setmaxnreg"
 )
 _PURE_EFFECTS = (0, 1)  # kExprAnnotation and kPure
 _JUMPS: dict[str, Jump] = {
@@ -166,8 +182,15 @@ def is_pure(node: ir.Node) -> bool:
 def is_function(call: ir.Call) -> bool:
     """TVM also calls pure a device's own effects, such as one that gives the thread's rank."""
     name = name_of(call)
+    if moves_pointer(name, call.args):
+        return True
     is_portable = name.count(".") == 1 and not re.search("extern|intrin|warp", name)
     return is_portable and call.op.get_attr("TCallEffectKind") in _PURE_EFFECTS
+
+
+def moves_pointer(name: str, args: Arguments) -> bool:
+    """Return whether a call is the helper through which TIRx's tile copies move a pointer."""
+    return name == "tirx.cuda.func_call" and args[0].value == "tvm_builtin_pointer_offset"
 
 
 def operand_at(position: int, name: str, args: Arguments, element: int) -> Operand:
@@ -177,15 +200,32 @@ def operand_at(position: int, name: str, args: Arguments, element: int) -> Opera
     rules = _TABLE.get(name, {})
     if (rule := rules.get(position, rules.get(_ANY))) and _is_understood(name, args):
         return rule(args, element)
-    alignment = 1024 if _NEEDS_SWIZZLE_ALIGNMENT.search(name) else STOCK_ALIGNMENT
+    alignment = ptx.alignment_at(position, name, args) or STOCK_ALIGNMENT
     return replace(_UPDATE, completion="unknown", alignment=alignment)
+
+
+def operand_of(step: ptx.Operation, position: int, name: str, args: Arguments) -> Operand:
+    """Return what a step of an asynchronous protocol starts to do through one pointer."""
+    alignment = ptx.alignment_at(position, name, args) or 1
+    if position == step.mbarrier:
+        return Operand(step.kind != "init", True, alignment=alignment)
+    if position != step.memory:
+        return operand_at(position, name, args, 0)
+    width = step.bytes.value if isinstance(step.bytes, tirx.IntImm) else 0
+    effect = Operand(step.kind == "store", step.kind == "load", "token", alignment, width)
+    return replace(effect, guard=step.predicate)
 
 
 def why_unknown(name: str, args: Arguments) -> str:
     """Return, for users, what a call does with a pointer that we then lose track of."""
     if name in _FOREIGN:
         return f"its pointer escapes through {next(iter(_texts(args)), 'a function')}"
-    return f"its pointer is handed to {name}"
+    return f"its pointer is handed to {spelt(name)}"
+
+
+def spelt(name: str) -> str:
+    """Return an intrinsic's name about as TVMScript has it."""
+    return f"T.{name.removeprefix('tirx.')}"
 
 
 def is_asynchronous(name: str) -> bool:
@@ -196,6 +236,13 @@ def is_asynchronous(name: str) -> bool:
 def ignores_pointer_types(name: str) -> bool:
     """Return whether an intrinsic takes its pointers as bare addresses."""
     return name.startswith("tirx.ptx.") or name == "tirx.cuda.cvta_generic_to_shared"
+
+
+def proxy_fence() -> tirx.Stmt:
+    """Return the fence between a thread's ordinary accesses and later asynchronous ones."""
+    from tvm.script import tirx as T
+
+    return tirx.Evaluate(T.ptx.fence.proxy.async_.shared__cta())
 
 
 def is_matrix_product(name: str) -> bool:
@@ -209,7 +256,8 @@ def assigned_operands(name: str, args: Arguments) -> list[ir.TensorLoad]:
         entry = PTX_TABLE.get(name.removeprefix("tirx.ptx."))
         writes = entry is None or any(operand.rw != "r" for operand in entry.operands)
     else:
-        writes = name in _FOREIGN and name != _PURE_FOREIGN and not _is_built_in_atomic(name, args)
+        is_known = _is_built_in_atomic(name, args) or moves_pointer(name, args)
+        writes = name in _FOREIGN and name != _PURE_FOREIGN and not is_known
     return [arg for arg in args if type(arg) is ir.TensorLoad] if writes else []
 
 

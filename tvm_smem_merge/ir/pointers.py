@@ -16,14 +16,12 @@ from tvm import DataType, ir, tirx
 from tvm.ir import Expr, Var
 
 from .dtypes import natural_alignment, whole_bytes
-from .effects import name_of
+from .effects import moves_pointer, name_of
 from .tree import ZERO, is_buffer, listed
 
 Offset = tuple[tuple[Expr, int], ...]
 """A byte offset: the sum of each expression times its factor."""
 
-# The helper through which TIRx's tile copies move a pointer.
-_POINTER_OFFSET = "tvm_builtin_pointer_offset"
 _TO_SHARED = "tirx.cuda.cvta_generic_to_shared"
 
 
@@ -100,10 +98,10 @@ def _of_call(call: ir.Call, is_wanted: Callable[[Var], bool]) -> Pointer | None:
             if start := resolve(call.args[1], is_wanted):
                 dtype = call.args[0].ty.dtype
                 return start.moved(call.args[2], whole_bytes(dtype), dtype)
-        case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset":
+        case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset" | "tirx.ptx.addr":
             if start := resolve(call.args[0], is_wanted):
                 return start.moved(call.args[1], 1, None)
-        case "tirx.cuda.func_call" if call.args[0].value == _POINTER_OFFSET:
+        case "tirx.cuda.func_call" if moves_pointer(name_of(call), call.args):
             if start := resolve(call.args[1], is_wanted):
                 # The helper is a template, and counts what its argument points at.
                 kind = start.dtype if start.is_through_element else None

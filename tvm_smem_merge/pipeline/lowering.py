@@ -96,8 +96,10 @@ def prim_funcs_of_model(mod: Any, target: Any) -> Any:
 
 def _pipeline_for(mod: Any) -> str:
     """A build is told its pipeline. Only "tirx" can lower TIRx's own statements."""
-    keys = (a.attr_key for f in mod.functions.values() for a in found(f.body, tirx.AttrStmt))
-    return "tirx" if "tirx.device_entry" in keys else "default"
+    bodies = [func.body for func in mod.functions.values()]
+    keys = (each.attr_key for each in found(bodies, tirx.AttrStmt))
+    names = (each.var.name for each in found(bodies, tirx.Bind))  # LowerTIRx leaves this one
+    return "tirx" if "tirx.device_entry" in keys or "warp_id_in_cta" in names else "default"
 
 
 def device_functions(lowered: Any) -> dict[str, Any]:

@@ -82,15 +82,15 @@ def merge_kernel(
     """Plan a kernel, after the optimisations that the options ask for."""
     if device.backend.dynamic == "never":
         stmt = all_static(stmt)
-    outline = outline_of(stmt)
+    outline = outline_of(stmt, aliases)
     allowed, buffers = [*filter(options.allows, OPTIMIZATIONS)], range(len(outline.allocations))
     is_normalized = buffers and (allowed or outline.binds_pointers)
     if is_normalized and not (plain := normalized(stmt)).same_as(stmt):
-        stmt, outline = plain, outline_of(plain)
+        stmt, outline = plain, outline_of(plain, aliases)
 
     @cache
     def planned(version: Stmt) -> Outcome:
-        its_outline = outline if version.same_as(stmt) else outline_of(version)
+        its_outline = outline if version.same_as(stmt) else outline_of(version, aliases)
         pooled = partial(_pooled, name, version, its_outline, device, options)
         return Outcome(stmt, version, aliases, *_within_limits(name, its_outline, pooled))
 

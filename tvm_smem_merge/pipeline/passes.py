@@ -16,13 +16,13 @@ from tvm.tirx import PrimFunc, Stmt
 
 from .. import devices
 from ..analysis.table import aliases_in
-from ..config import OPTIONS
+from ..config import FLAG, OPTIONS
 from ..devices import Device
 from ..errors import CannotPool, MergeWarning, SharedMemoryLimitError, nearest, warn
 from ..ir import tree
 from ..optimize.schedules import unpipelined
 from ..optimize.unrolling import with_unrolling_deferred
-from ..options import OPTIMIZATIONS, Options, matches
+from ..options import OPTIMIZATIONS, SWITCHES, Options, matches
 from ..recursion import deep_recursion
 from ..rewrite import shield
 from .lowering import lower
@@ -143,6 +143,13 @@ def collecting() -> Iterator[list[Outcome]]:
         yield outcomes
     finally:
         _collected.reset(token)
+
+
+def unoptimized(config: Mapping[str, Any], **options: Any) -> dict[str, Any]:
+    """Return a configuration that merges each kernel and changes nothing else in it."""
+    plain = dict.fromkeys(("optimize", *SWITCHES), False) | {"pipeline_stages": 1, "merge": True}
+    # Given for each kernel, these win over a function's attribute.
+    return {**config, FLAG: True, OPTIONS: {"kernels": {"*": plain | options}}}
 
 
 def _function_pass(name: str, transform: Callable[[Any, PrimFunc], PrimFunc]) -> Pass:

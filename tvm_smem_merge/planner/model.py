@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -25,11 +25,15 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Use:
-    """One statement. ``copies`` are writes that go on until a ``Wait`` covers them."""
+    """One statement. ``copies`` are writes that go on until a ``Wait`` covers them.
+
+    ``bulk`` are those of ``writes`` that are in the asynchronous proxy.
+    """
 
     reads: frozenset[int] = frozenset()
     writes: frozenset[int] = frozenset()
     copies: frozenset[int] = frozenset()
+    bulk: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,9 @@ class Kill:
 
 @dataclass(frozen=True)
 class Barrier:
-    """A barrier of the whole block that the kernel already has."""
+    """A barrier of the whole block that the kernel already has. A fence may go at ``site``."""
+
+    site: Hashable = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -135,6 +141,14 @@ class Plan:
     lower_bound: int = 0
     peak: tuple[int, ...] = ()
     above: tuple[tuple[int, ...], ...] | None = None
+    fences: tuple[Hashable, ...] = ()
+    """The barriers, by their sites, before which a proxy fence goes."""
+
+    def may_overlap(self, buffers: Sequence[Buffer], a: int, b: int) -> bool:
+        if self.above is not None:
+            return a not in self.above[b] and b not in self.above[a]
+        ends = (self.offsets[i] + buffers[i].size for i in (a, b))
+        return max(self.offsets[a], self.offsets[b]) < min(ends)
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations, islice
 from operator import or_
 
-from . import barriers, liveness, packing
+from . import barriers, liveness, packing, proxies
 from .bits import members
 from .graph import Graph
 from .model import AddedBarrier, BarrierSite, Kernel, Plan
@@ -125,4 +125,6 @@ class _Planner:
                 tuple(j for j in members(apart[i]) if ranks[j] < ranks[i]) for i in range(count)
             )
         bound = layout.lower_bound, layout.peak
-        return Plan(layout.offsets, layout.size, tuple(added), *bound, above)
+        plan = Plan(layout.offsets, layout.size, tuple(added), *bound, above)
+        needed = proxies.ordering(self.kernel, plan)
+        return replace(plan, fences=tuple(barriers.order(needed))) if needed else plan

@@ -6,7 +6,7 @@ It shares the model with the planner and nothing else: no graph, no liveness, no
 from collections.abc import Collection, Hashable, Iterable
 from itertools import combinations
 
-from . import model
+from . import model, proxies
 from .model import Body, Kernel, Loop, Ordering, Plan, Use
 
 Facts = frozenset[tuple[str, int]]
@@ -27,23 +27,18 @@ _AFTER_BACK_EDGE = {
 def objections(kernel: Kernel, plan: Plan) -> list[str]:
     """Return all that is wrong with the plan; nothing, if it is sound."""
     everyone = combinations(range(len(kernel.buffers)), 2)
-    pairs = [pair for pair in everyone if _may_overlap(kernel, plan, *pair)]
+    pairs = [pair for pair in everyone if plan.may_overlap(kernel.buffers, *pair)]
     sites = {barrier.site for barrier in plan.barriers}
     verifier = _Verifier(kernel, sites, [*pairs, *(pair[::-1] for pair in pairs)])
     verifier.check_layout(plan)
-    return verifier.verdict(kernel.body)
+    needed = proxies.ordering(kernel, plan)
+    is_unfenced = bool(needed and unordered(needed, plan.fences))
+    return verifier.verdict(kernel.body) + ["a bulk copy lacks its proxy fence"] * is_unfenced
 
 
 def unordered(ordering: Ordering, sites: Collection[Hashable]) -> list[str]:
     """Return all that synchronising at ``sites`` leaves out of order."""
     return _Verifier(ordering.kernel, {*sites}, ordering.pairs).verdict(ordering.body)
-
-
-def _may_overlap(kernel: Kernel, plan: Plan, a: int, b: int) -> bool:
-    if plan.above is not None:
-        return a not in plan.above[b] and b not in plan.above[a]
-    ends = (plan.offsets[i] + kernel.buffers[i].size for i in (a, b))
-    return max(plan.offsets[a], plan.offsets[b]) < min(ends)
 
 
 def _join(*states: State) -> State:

@@ -68,6 +68,7 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         changes=tuple(Change(**asdict(note)) for note in outcome.notes),
         registers=registers,
         spilled_bytes=spilled_bytes,
+        fences_added=len(plan.fences),
     )
 
 

@@ -1,7 +1,7 @@
 """The figures of one kernel. Their names are those of the JSON format; see docs/report.md."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 Bytes = int | str
 """A number, or an expression where sizes are symbolic."""
@@ -52,6 +52,19 @@ class Change:
 
 
 @dataclass(frozen=True)
+class OwnPool:
+    """A pool that the author laid out, and what the planner would make of the whole kernel."""
+
+    buffers: tuple[BufferReport, ...]
+    traffic: tuple[Traffic, ...]
+    steps: int
+    loops: tuple[tuple[int, int], ...]
+    own_barriers: tuple[int, ...]
+    planned_bytes: Bytes
+    planned_barriers: int
+
+
+@dataclass(frozen=True)
 class KernelReport:
     """One kernel's plan. Buffers are referred to by their position in ``buffers``."""
 
@@ -81,6 +94,14 @@ class KernelReport:
     changes: tuple[Change, ...]
     registers: int | None = None
     spilled_bytes: int | None = None
+    fences_added: int = 0
+    own_pool: OwnPool | None = None
+
+
+def as_laid_out(kernel: KernelReport, pool: OwnPool) -> KernelReport:
+    """Return the kernel with the author's pool in place of ours, for its table and its map."""
+    shared = {name: value for name, value in vars(pool).items() if hasattr(kernel, name)}
+    return replace(kernel, **shared, added_barriers=(), bytes=kernel.own_bytes, limit=0)
 
 
 def printable(name: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ..config import FLAG
@@ -13,8 +13,9 @@ from ..pipeline.passes import collecting
 from ..recursion import deep_recursion
 from . import svg, text
 from .describe import describe
+from .own_pools import own_pools
 from .ptxas import require_nvcc, usages
-from .records import BarrierReport, BufferReport, Change, KernelReport, Separation, Traffic
+from .records import BarrierReport, BufferReport, Change, KernelReport, OwnPool, Separation, Traffic
 
 FORMAT = "tvm-smem-merge-report"
 VERSION = 2
@@ -46,9 +47,9 @@ def plan(
     used = usages({name: kernels[name] for name in sorted(names)}, as_target(target))
     if is_model(mod):
         outcomes.sort(key=lambda outcome: -outcome.plan.size)
-    return Report(
-        tuple(describe(each, usage=used.get(each.given.kernel.name)) for each in outcomes)
-    )
+    own = own_pools(mod, target, config)
+    described = (describe(each, usage=used.get(each.given.kernel.name)) for each in outcomes)
+    return Report(tuple(replace(each, own_pool=own.get(each.name)) for each in described))
 
 
 @dataclass(frozen=True, repr=False)
@@ -87,6 +88,7 @@ _PARTS = {
     "added_barriers": BarrierReport,
     "traffic": Traffic,
     "changes": Change,
+    "own_pool": OwnPool,
 }
 
 

@@ -5,8 +5,8 @@ from itertools import pairwise
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from .records import KernelReport, figure, labels
-from .text import summary
+from .records import KernelReport, as_laid_out, figure, labels
+from .text import own_pool_line, summary
 
 WIDTH, LEFT, RIGHT, LINE = 900, 76, 20, 18
 PLOT_HEIGHT = 220
@@ -24,6 +24,9 @@ def draw(kernels: Sequence[KernelReport]) -> str:
         _text(root, 12, bottom, summary(kernel), WIDTH - 24, font_weight="bold")
         if kernel.steps and kernel.buffers:
             bottom = _Map(root, kernel, bottom + 10).draw()
+        if (pool := kernel.own_pool) and pool.steps:
+            _text(root, 12, bottom + 26, own_pool_line(kernel, pool), WIDTH - 24)
+            bottom = _Map(root, as_laid_out(kernel, pool), bottom + 36).draw()
     height = f"{bottom + 14:.0f}"
     paper.set("height", height)
     root.attrib |= {"width": str(WIDTH), "height": height, "viewBox": f"0 0 {WIDTH} {height}"}
@@ -78,7 +81,7 @@ class _Map:
         self._barriers()
         for index in range(len(self.names)):
             self._label(index)
-        if self.is_exact:
+        if self.is_exact and self.kernel.limit:
             y = self.y[self.kernel.limit]
             line = f"M{LEFT} {y:.1f}H{WIDTH - RIGHT}"
             _add(self.root, "path", d=line, stroke=LIMIT, stroke_width=2)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from ..devices import OPT_IN_BYTES
-from .records import KernelReport, Separation, figure, labels, printable
+from .records import KernelReport, OwnPool, Separation, as_laid_out, figure, labels, printable
 
 MOST_SEPARATIONS = 8
 _REASONS = {
@@ -24,20 +24,34 @@ def summary(kernel: KernelReport) -> str:
     if not kernel.buffers:
         return f"{name}: nothing to merge{own}" if own else f"{name}: no shared memory"
     sizes = f"{figure(kernel.unmerged_bytes)} -> {figure(kernel.bytes)} bytes"
-    barriers = f"{kernel.barriers_added} barrier{'s' * (kernel.barriers_added != 1)} added"
+    barriers = f"{counted(kernel.barriers_added, 'barrier')} added"
     return f"{name}: {sizes}, {kernel.scope}, {barriers}{own}"
 
 
 def kernel_text(kernel: KernelReport) -> str:
     """Return all that is reported of a kernel."""
-    if not kernel.buffers:
-        over = [] if kernel.fits else [f"  DOES NOT FIT: {kernel.limit_source}"]
-        return "\n".join([summary(kernel), *over])
-    names = labels(kernel)
-    parts = [*_figures(kernel), "", *_table(kernel, names), ""]
-    parts += [*_barriers(kernel, names), *_peak(kernel, names), *_traffic(kernel, names)]
-    parts += _changes(kernel, names)
+    parts = [] if kernel.fits else [f"DOES NOT FIT: {kernel.limit_source}"]
+    if names := labels(kernel):
+        parts = [*_figures(kernel), "", *_table(kernel, names), ""]
+        parts += [*_barriers(kernel, names), *_peak(kernel, names), *_traffic(kernel, names)]
+        parts += _changes(kernel, names)
+    if pool := kernel.own_pool:
+        names = labels(own := as_laid_out(kernel, pool))
+        parts += ["", own_pool_line(kernel, pool), "", *_table(own, names), *_traffic(own, names)]
     return "\n".join([summary(kernel), *(f"  {line}".rstrip() for line in parts)])
+
+
+def own_pool_line(kernel: KernelReport, pool: OwnPool) -> str:
+    """Return the heading of a pool that the author laid out."""
+    whole = " for all of the kernel's buffers" * bool(kernel.buffers)
+    planned = (
+        f"{figure(pool.planned_bytes)}{whole}, and add {counted(pool.planned_barriers, 'barrier')}"
+    )
+    return f"by hand: {kernel.own_bytes:,} bytes; the planner would take {planned}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _figures(kernel: KernelReport) -> Iterator[str]:
@@ -124,6 +138,8 @@ def _barriers(kernel: KernelReport, names: list[str]) -> Iterator[str]:
             yield f"{place}: separates one iteration's use of {later} from the next"
         else:
             yield f"{place}: {later} reuses bytes of {earlier}"
+    if kernel.fences_added:
+        yield f"proxy fences added: {kernel.fences_added}, where a bulk copy reuses bytes"
 
 
 def _peak(kernel: KernelReport, names: list[str]) -> Iterator[str]:

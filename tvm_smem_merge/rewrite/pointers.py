@@ -11,7 +11,7 @@ from ..analysis.outline import Allocation
 from ..analysis.planner_input import PlannerInput, Site
 from ..ir import tree
 from ..ir.dtypes import element_bits
-from ..ir.effects import control_effects, name_of
+from ..ir.effects import control_effects, name_of, proxy_fence
 from ..ir.tree import Edit, Move, Path, declared
 from ..planner.model import Barrier, Plan
 from .pool import NAME, Pool
@@ -66,13 +66,16 @@ def _twin(name: str, buffer: Buffer, pool: Pool, offset: int | Expr) -> tuple[Bu
 
 
 def barrier_edits(given: PlannerInput, plan: Plan) -> Iterator[tuple[Path, Edit]]:
-    """Yield the edits that add the plan's barriers."""
+    """Yield the edits that add the plan's barriers and fences."""
     barrier = tree.barrier()
     # Only CUDA takes a "shared.dyn" barrier for what it is.
     yield from (tree.replacing(path, barrier) for path in given.outline.dynamic_barriers)
     for added in plan.barriers:
         assert isinstance(added.site, Site)
-        yield added.site.inserting(barrier)
+        yield added.site.inserting(*[proxy_fence()] if added.site in plan.fences else [], barrier)
+    for site in (each for each in plan.fences if each not in [b.site for b in plan.barriers]):
+        assert isinstance(site, Site)
+        yield site.inserting(proxy_fence())
 
 
 def with_fences(kernel: Stmt, fence: tuple[str, int, str]) -> Stmt:

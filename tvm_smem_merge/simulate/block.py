@@ -1,21 +1,27 @@
 """A thread block as it runs: who is active, and its loads, stores, copies and barriers."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy as shallow_copy
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import numpy as np
 
 from ..errors import CheckError
 from .findings import Findings, Site
-from .hazards import ByteAccess, Hazards, Warps
+from .hazards import ByteAccess, Hazards
 from .memory import NEVER_WRITTEN, Memory, Pointer
+from .ordering import Clocks, Warps
+from .ptx.proxy import AsyncProxy
+from .scheduler import Scheduler
 from .values import Array, Element, Value, element, rearranged
 
 MOST_STEPS = 2_000_000
 MOST_COPIES = 1_024
 BYTE = element("uint8")
+How = Literal["plain", "atomic", "asynchronous"]
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,26 @@ class Block:
         self.jumped = {kind: np.zeros(size, bool) for kind in ("break", "continue", "return")}
         self._copies: list[_Copy] = []
         self._commits = np.zeros(size, np.int64)
-        self.activate(np.ones(size, bool))
+        self.allocations: dict[int, Pointer] = {}
+        """The shared ones, by the slot of their variable."""
+        self.addressed: dict[str, Pointer] = {}
+        """The shared buffers whose address was made a number, the latest last."""
+        self.state: dict[Any, Any] = {}
+        """What instructions keep for the block, such as its mbarriers."""
+        self.scheduler: Scheduler | None = None
+        self.members = np.ones(size, bool)
+        self.activate(self.members)
+
+    def run_by_warps(self, body: Callable[["Block"], None]) -> bool:
+        """Run each warp by itself, so that one can wait for another. Return whether all ended."""
+        self.warps = clocks = Clocks(self.size, self.warps.size, self.run.lockstep)
+        self.scheduler = Scheduler(clocks, self.run.findings, self._forget_accesses)
+        warps = [shallow_copy(self) for _ in range(0, self.size, clocks.size)]
+        for number, warp in enumerate(warps):
+            warp.variables, warp.jumped, warp._copies = {**self.variables}, {**self.jumped}, []
+            warp.addressed, warp.members = {}, self.everyone // clocks.size == number
+            warp.activate(warp.members)
+        return self.scheduler.run([partial(body, warp) for warp in warps])
 
     def activate(self, active: Array) -> bool:
         self.active, self.threads = active, self.everyone[active]
@@ -123,15 +148,25 @@ class Block:
         return int(rows[0, 0])
 
     def allocate_shared(self, size: int, alignment: int) -> Memory:
-        memory = Memory(size, address=alignment)
+        """Its address is the next that has this alignment and no more."""
+        top = self.state.get("top", 0)
+        memory = Memory(size, address=top + (alignment - top) % (2 * alignment))
+        self.state["top"] = memory.address + size
         memory.hazards = Hazards(len(memory.data), self.warps, self.run.findings)
+        if isinstance(self.warps, Clocks):
+            memory.hazards.watcher = AsyncProxy(len(memory.data), self.warps, self.run.findings)
         self.shared.append(memory.hazards)
         return memory
 
     def barrier(self) -> None:
-        if len(self.threads) < self.size:
-            threads = self.threads[0], self.everyone[~self.active][0]
-            self.run.findings.add("divergent-barrier", [self.site], threads)
+        if len(missing := self.everyone[self.members & ~self.active]):
+            self.run.findings.add("divergent-barrier", [self.site], (self.threads[0], missing[0]))
+        if self.scheduler:
+            self.scheduler.arrive(self.site, self.everyone[self.members], 0, self.size, waits=True)
+        else:
+            self._forget_accesses()
+
+    def _forget_accesses(self) -> None:
         for hazards in self.shared:
             hazards.barrier()
 
@@ -140,15 +175,14 @@ class Block:
             self._report("misaligned", pointer, threads, offsets, wrong != 0, size)
 
     def read(
-        self, pointer: Pointer, threads: Array, offsets: Array, kind: Element, atomic: bool = False
+        self, pointer: Pointer, threads: Array, offsets: Array, kind: Element, how: How = "plain"
     ) -> Value:
         memory, size = pointer.memory, kind.dtype.itemsize
         places, inside = self._places(pointer, threads, offsets, size)
         data = memory.data.view(kind.dtype)[places]
         taint = memory.taint.view(f"u{size}")[places]
         if memory.hazards:
-            how = "atomic" if atomic else "read"
-            access = self._access(how, pointer, threads, places, size, inside)
+            access = self._access("read", pointer, threads, places, size, inside, how)
             if (foreign := memory.hazards.read(access)).any():
                 taint[inside] |= foreign.reshape(-1, size).any(1) * taint.dtype.type(NEVER_WRITTEN)
         if not taint.any():
@@ -165,7 +199,7 @@ class Block:
         return Value(data, taint)
 
     def write(
-        self, pointer: Pointer, threads: Array, offsets: Array, value: Value, atomic: bool = False
+        self, pointer: Pointer, threads: Array, offsets: Array, value: Value, how: How = "plain"
     ) -> None:
         memory, size = pointer.memory, value.data.dtype.itemsize
         places, inside = self._places(pointer, threads, offsets, size)
@@ -180,8 +214,7 @@ class Block:
                 self.run.stored_by |= dict.fromkeys(np.unique(taint).tolist(), self.site)
         memory.taint.reshape(-1, size)[where] = taint
         if memory.hazards and old is not None:
-            how = "atomic" if atomic else "write"
-            access = self._access(how, pointer, threads, places, size, inside)
+            access = self._access("write", pointer, threads, places, size, inside, how)
             memory.hazards.write(access, *(a.view(np.uint8) for a in (old, new, cells[where])))
 
     def start_copy(self, target: Pointer, offsets: Array, value: Value) -> None:
@@ -232,13 +265,21 @@ class Block:
         return offsets // size, inside
 
     def _access(
-        self, kind: str, pointer: Pointer, threads: Array, places: Array, size: int, inside: Array
+        self,
+        kind: str,
+        pointer: Pointer,
+        threads: Array,
+        places: Array,
+        size: int,
+        inside: Array,
+        how: How = "plain",
     ) -> ByteAccess:
         if pointer.volatile:  # TVM's reductions rely on this within a warp
             self.warps.sync(threads)
         owners = threads[:, None].repeat(places.shape[1], 1)[inside].repeat(size)
         each_byte = (places[inside][:, None] * size + np.arange(size)).ravel()
-        return ByteAccess(kind, self.site, pointer.buffer, owners, each_byte, size, self.warps.now)
+        place = self.site, pointer.buffer, owners, each_byte, size, self.warps.now
+        return ByteAccess("atomic" if how == "atomic" else kind, *place, how == "asynchronous")
 
     def _report(
         self, kind: str, pointer: Pointer, threads: Array, offsets: Array, wrong: Array, size: int

@@ -61,7 +61,10 @@ def _reinterpret(block: Block, result: str, value: Value | Pointer) -> Value:
     return Value(np.ascontiguousarray(value.data).view(element(result).dtype), taint)
 
 
-def _address(_: Block, result: str, pointer: Pointer) -> Value:
+def _address(block: Block, result: str, pointer: Pointer) -> Value:
+    if pointer.memory.hazards:
+        block.addressed.pop(pointer.buffer, None)
+        block.addressed[pointer.buffer] = pointer
     return Value((pointer.offset + pointer.memory.address).astype(element(result).dtype))
 
 
@@ -80,13 +83,13 @@ def _dp4a(_: Block, result: str, a: Value, b: Value, total: Value) -> Value:
     return Value(data, None if taint is None else taint.max(1, keepdims=True))
 
 
-def _atomic(update: Call) -> Call:
+def atomic(update: Call) -> Call:
     """Threads take their turns in rising order."""
 
     def call(block: Block, _: str, pointer: Pointer, *operands: Value) -> Value:
         kind, offsets = element(str(operands[0].data.dtype)), block.rows(pointer.offset)
         block.require_aligned(pointer, block.threads, offsets, kind.dtype.itemsize)
-        old = block.read(pointer, block.threads, offsets, kind, atomic=True)
+        old = block.read(pointer, block.threads, offsets, kind, "atomic")
         rows, current = [block.rows(each.data)[:, 0] for each in operands], {}  # type: ignore[var-annotated]
         for row, offset in enumerate(offsets[:, 0]):
             old.data[row] = before = current.get(offset, old.data[row, 0])
@@ -96,7 +99,7 @@ def _atomic(update: Call) -> Call:
         taint = joint_taint(None if update is _exchange else old.taint, *taints)
         if taint is not None:  # what one thread brings stays for all that follow
             taint = (taint.T * (offsets == offsets.T)).max(1, keepdims=True)
-        block.write(pointer, block.threads, offsets, Value(final, taint), atomic=True)
+        block.write(pointer, block.threads, offsets, Value(final, taint), "atomic")
         return block.spread(old)
 
     return call
@@ -137,16 +140,17 @@ def _sync(block: Block, _: str, scope: str = "shared", *rest: Any) -> None:
         raise CheckError(f"check does not model a barrier of scope {scope!r}")
 
 
-def _copy(block: Block, target: Pointer, source: Pointer, size: int, wanted: Array) -> None:
-    """Threads for which ``wanted`` is false fill their bytes with zeros."""
+def start_copy(block: Block, target: Pointer, source: Pointer, size: int, wanted: Array) -> None:
+    """Each thread reads its first ``wanted`` bytes, and fills the rest with zeros."""
     each_byte, nothing = np.arange(size), constant(0, np.uint8)
     value = Value(nothing.data.repeat(size, 1))
-    with block.only(wanted) as anyone:
+    with block.only(wanted > 0) as anyone:
         if anyone:
             starts = block.rows(source.offset)
             block.require_aligned(source, block.threads, starts, size)
-            read = block.read(source, block.threads, starts + each_byte, BYTE)
-            value = chosen(Value(wanted), block.spread(read), nothing)
+            offsets = starts + np.minimum(each_byte, block.rows(wanted).astype(np.int64) - 1)
+            read = block.read(source, block.threads, offsets, BYTE)
+            value = chosen(Value(each_byte < wanted), block.spread(read), nothing)
     starts = block.rows(target.offset)
     block.require_aligned(target, block.threads, starts, size)
     block.start_copy(target, starts + each_byte, rearranged(value, block.rows))
@@ -159,16 +163,56 @@ def _raw_copy(block: Block, result: str, *args: Any) -> None:
     target, to, source, at, size, wanted, *_ = *args, _ALWAYS
     bits = element(result).bits
     ends = target.moved(block.defined(to), bits), source.moved(block.defined(at), bits)
-    _copy(block, *ends, block.uniform(size, "a copy's size"), block.defined(wanted) != 0)
+    count = block.uniform(size, "a copy's size")
+    start_copy(block, *ends, count, (block.defined(wanted) != 0) * count)
 
 
-def _ptx_copy(block: Block, _: str, target: Pointer, source: Pointer, size: Value) -> None:
-    _copy(block, target, source, block.uniform(size, "a copy's size"), _ALWAYS.data)
+def _pointer_offset(block: Block, _: str, base: Pointer, count: Value, *__: str) -> Pointer:
+    return base.moved(block.defined(count))
 
 
-def _wait_all(block: Block, *_: Any) -> None:
-    block.commit()
-    block.wait(0)
+def _elect(block: Block, result: str) -> Value:
+    """The first active lane of each warp is chosen."""
+    _, firsts = np.unique(block.threads // block.warps.size, return_index=True)
+    return Value(
+        np.isin(block.everyone, block.threads[firsts])[:, None].astype(element(result).dtype)
+    )
+
+
+_REDUCTIONS: dict[str, Any] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
+
+
+def _warp_reduce(block: Block, _: str, value: Value, operation: str, width: Value) -> Value:
+    """A butterfly, so that floats are added up in a GPU's order."""
+    for step in (1 << bit for bit in reversed(range(int(width.data.item()).bit_length() - 1))):
+        partners = np.minimum(block.everyone ^ step, block.size - 1)
+        other = value if len(value.data) == 1 else rearranged(value, operator.itemgetter(partners))
+        value = Value(
+            _REDUCTIONS[operation](value.data, other.data), joint_taint(value.taint, other.taint)
+        )
+    return value
+
+
+def _block_reduce(
+    block: Block, result: str, value: Value, operation: str, warps: Value, scratch: Pointer
+) -> Value:
+    """Each warp leaves its part in ``scratch``, and the first thread then leaves the whole."""
+    kind, size = element(str(value.data.dtype)), block.warps.size
+    places = scratch.offset + np.arange(int(warps.data.item())) * kind.dtype.itemsize
+    part = _warp_reduce(block, result, value, operation, constant(size, int))
+    with block.only(block.everyone[:, None] % size == 0) as anyone:
+        if anyone:
+            own = block.rows(scratch.offset + block.everyone[:, None] // size * kind.dtype.itemsize)
+            block.write(scratch, block.threads, own, rearranged(part, block.rows))
+    block.barrier()
+    with block.only(block.everyone[:, None] == 0) as anyone:
+        if anyone:
+            parts = block.read(scratch, block.threads, block.rows(places), kind)
+            whole = _REDUCTIONS[operation].reduce(parts.data, 1, keepdims=True).astype(kind.dtype)
+            taint = None if parts.taint is None else parts.taint.max(1, keepdims=True)
+            block.write(scratch, block.threads, block.rows(scratch.offset), Value(whole, taint))
+    block.barrier()
+    return block.spread(block.read(scratch, block.threads, block.rows(scratch.offset), kind))
 
 
 def jump(block: Block, kind: str) -> None:
@@ -180,7 +224,7 @@ def jump(block: Block, kind: str) -> None:
 LLVM_CALLS: dict[str, Call] = dict.fromkeys(
     ("llvm.amdgcn.s.waitcnt", "llvm.amdgcn.s.wait.dscnt"), lambda *_: None
 )
-_ATOMICS: dict[str, Call] = {
+ATOMICS: dict[str, Call] = {
     "Add": operator.add,
     "Sub": operator.sub,
     "Max": max,
@@ -192,10 +236,11 @@ _ATOMICS: dict[str, Call] = {
     "CAS": lambda old, expected, new: new if old == expected else old,
 }
 FOREIGN_CALLS: dict[str, Call] = {
-    **{f"atomic{name}": _atomic(update) for name, update in _ATOMICS.items()},
+    **{f"atomic{name}": atomic(update) for name, update in ATOMICS.items()},
     "__cvta_generic_to_shared": _address,
     "(uint64_t)": _address,
     "__dp4a": _dp4a,
+    "tvm_builtin_pointer_offset": _pointer_offset,
 }
 _TIRX: dict[str, Call] = {
     **{name: _real(function) for name, function in _REAL.items()},
@@ -222,11 +267,12 @@ _TIRX: dict[str, Call] = {
     "cuda.cta_sync": _sync,
     "cuda.warp_sync": lambda block, _: block.warps.sync(block.threads),
     "s_tir.cp_async_raw": _raw_copy,
-    "ptx.cp_async_ca": _ptx_copy,
-    "ptx.cp_async_cg": _ptx_copy,
-    "ptx.cp_async_commit_group": lambda block, *_: block.commit(),
-    "ptx.cp_async_wait_group": lambda block, _, n, *rest: block.wait(block.uniform(n, "a wait")),
-    "ptx.cp_async_wait_all": _wait_all,
+    "cuda.elect_sync": _elect,
+    "cuda.thread_rank": lambda block, _: Value(block.everyone[:, None]),
+    "cuda.warp_reduce": _warp_reduce,
+    "cuda.cta_reduce": _block_reduce,
+    **dict.fromkeys(("cuda.uint_as_float", "cuda.float_as_uint"), _reinterpret),
+    **dict.fromkeys(("cuda.thread_fence", "cuda.nano_sleep"), lambda *_: None),
     "break_loop": lambda block, _: jump(block, "break"),
     "continue_loop": lambda block, _: jump(block, "continue"),
     "thread_return": lambda block, _: jump(block, "return"),

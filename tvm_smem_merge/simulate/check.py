@@ -16,6 +16,7 @@ from ..errors import CheckError
 from ..ir.tree import found
 from ..options import Options
 from ..pipeline.lowering import as_module, as_target, device_functions, entry_name, lower
+from ..pipeline.own_pools import owners
 from ..recursion import deep_recursion
 from . import launches
 from .arguments import bind
@@ -49,13 +50,14 @@ def check(
     host, run = keeper.modules[-1][name], Run(lockstep, as_target(target).kind.name != "cuda")
     bound = bind(list(host.params), arguments)
     compiled: dict[str, _Kernel] = {}
+    views = {str(view.name): str(owner.name) for view, owner in owners(mod[name]).items()}
     given = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
     options = Options.parse(given).of_function(host.attrs)
 
     def launch(_: Block, kernel: str, values: list[Any]) -> None:
         if kernel not in compiled:
             limit = options.of_kernel(kernel).limit_bytes
-            compiled[kernel] = _Kernel(kernel, kernels[kernel], limit)
+            compiled[kernel] = _Kernel(kernel, kernels[kernel], limit, views)
         compiled[kernel].launch(run, values)
 
     statements, block = Statements(name, launch), Block(run)
@@ -80,11 +82,13 @@ class _HostKeeper:
 
 
 class _Kernel:
-    def __init__(self, name: str, func: Any, limit_bytes: int | None) -> None:
+    def __init__(
+        self, name: str, func: Any, limit_bytes: int | None, views: Mapping[str, str]
+    ) -> None:
         # The rest of a build's passes, but for the one that turns intrinsics into foreign calls.
         finish = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
         func = tvm.transform.Sequential(finish)(tvm.IRModule({name: func}))[name]
-        self.statements = Statements(name)
+        self.statements = Statements(name, views=views)
         self.body = self.statements.compile(func.body)
         self.parameters = [self.statements.slot(parameter) for parameter in func.params]
         self.tags = [str(tag) for tag in func.attrs["tirx.kernel_launch_params"]]
@@ -98,7 +102,8 @@ class _Kernel:
         extents = dict(zip(self.tags, numbers, strict=False))
         for tag in self.tags:
             if not tag.startswith(("blockIdx", "threadIdx", _DYNAMIC_BYTES)):
-                raise CheckError(f"check does not model a launch with {tag}")
+                feature = "clusters" if "cluster" in tag.lower() else f"a launch with {tag}"
+                raise CheckError(f"check does not model {feature}")
         grid = [extents.get(f"blockIdx.{axis}", 1) for axis in "zyx"]
         shape = [extents.get(f"threadIdx.{axis}", 1) for axis in "zyx"]
         dynamic = extents.get(_DYNAMIC_BYTES, 0)
@@ -112,7 +117,10 @@ class _Kernel:
                 of_block = constant(position["zyx".index(tag[-1])], dtype)
                 of_thread = Value(places[tag[-1]].astype(dtype))
                 block.variables[slot] = of_block if tag.startswith("block") else of_thread
-            self.body(block)
+            if not self.statements.expressions.has_waits:
+                self.body(block)
+            elif not block.run_by_warps(self.body):
+                return  # every block would hang, or the launch at least
 
     def _can_run(self, run: Run, grid: list[int], block: list[int], dynamic: int) -> bool:
         """Report a launch that would be refused. Too many bytes can still be run, within reason."""

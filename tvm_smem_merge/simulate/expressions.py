@@ -1,6 +1,7 @@
 """Compiles expressions to closures, so that TVM's nodes are walked once."""
 
 import operator
+import re
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,13 +14,25 @@ from ..errors import CheckError
 from ..ir.tree import is_constant
 from . import elements
 from .block import Block
-from .calls import CALLS, FOREIGN_CALLS, LLVM_CALLS, Call
+from .calls import CALLS, FOREIGN_CALLS, LLVM_CALLS
 from .matrices import MATRIX_CALLS
 from .memory import Pointer
+from .ptx import tensor_maps
+from .ptx.operands import pointer_at
+from .ptx.table import HOPPER_CALLS, INSTRUCTIONS, instruction, needs_scheduler
 from .values import Array, Value, chosen, constant, element, element_of, joint_taint
 
 Code = Callable[[Block], Any]
 """Gives a Value, a Pointer, a string, or the storage of matrix fragments."""
+
+
+_BY_NAME = (
+    "call_extern",
+    "call_pure_extern",
+    "cuda.func_call",
+    "tvm_call_packed",
+    "tvm_stack_alloca",
+)
 
 
 def _divide(a: Array, b: Array) -> Array:
@@ -65,6 +78,8 @@ class Expressions:
 
     def __init__(self) -> None:
         self._slots: dict[Any, int] = {}
+        self.has_waits = False
+        """Whether a warp may wait for another, or for an asynchronous proxy."""
 
     def slot(self, var: Any) -> int:
         return self._slots.setdefault(var, len(self._slots))
@@ -219,41 +234,43 @@ class Expressions:
             return lambda _: bits
         if name == "tirx.reinterpret" and isinstance(call.ty, ir.PointerType):
             return self._retyped(call)
-        table = {**CALLS, **MATRIX_CALLS}
-        if name.startswith("tirx.ptx.") and name in table:
-            return self._ptx(name, table[name], args)
+        if name == "tirx.address_of":  # of a tensor map
+            return self.compile(args[0])
+        if name == "tirx.tensormap_encode_tiled":
+            return tensor_maps.encoding(call, self.compile)
+        self.has_waits |= needs_scheduler(name)
+        if name.removeprefix("tirx.ptx.") in INSTRUCTIONS:
+            return instruction(call, self)
+        table = {**CALLS, **MATRIX_CALLS, **HOPPER_CALLS}
         if name == "tirx.call_llvm_intrin":
             name, table = llvm_get_intrinsic_name(args[0].value), LLVM_CALLS
-        if name in ("tirx.call_extern", "tirx.call_pure_extern"):
-            name, args, table = str(args[0].value), args[1:], FOREIGN_CALLS
+        if name.removeprefix("tirx.") in _BY_NAME:
+            name, args, table = str(args[0].value), args[1:], FOREIGN_CALLS | tensor_maps.CALLS
         if name not in table:
-            raise CheckError(f"check does not model the intrinsic {name.removeprefix('tirx.')}")
+            raise CheckError(f"check does not model {_feature(name)}")
         function, codes = table[name], [*map(self.compile, args)]
         result = str(getattr(call.ty, "dtype", ""))
         return lambda block: function(block, result, *[code(block) for code in codes])
 
-    def _ptx(self, name: str, function: Call, args: list[Any]) -> Code:
-        """Its operands come first, then any predicate, its modifiers, and one string of flags."""
-        flags = set(args[-1].value.split(",")) - {""}
-        if unknown := flags - {"pred"}:
-            raise CheckError(f"check does not model {name[len('tirx.') :]} with {min(unknown)}")
-        operands = [_without_cvta(arg) for arg in args if not isinstance(arg, ir.StringImm)]
-        predicate = self.compile(operands.pop() if flags else tirx.const(True))
-        codes = [*map(self.compile, operands)]
-
-        def run(block: Block) -> None:
-            with block.only(block.defined(predicate(block)) != 0) as anyone:
-                if anyone:
-                    function(block, "", *[code(block) for code in codes])
-
-        return run
-
     def _retyped(self, call: Any) -> Code:
-        if not isinstance(call.args[0].ty, ir.PointerType):
-            raise CheckError("check does not model a pointer that is made from an integer")
         code, pointee = self.compile(call.args[0]), str(call.ty.element_type.dtype)
         bits = element(pointee).bits * call.ty.element_type.dtype.lanes if pointee else 8
-        return lambda block: replace(code(block), bits=bits)
+
+        def retyped(block: Block) -> Any:
+            if isinstance(pointer := code(block), Value):
+                pointer = pointer_at(block, pointer)
+            return replace(pointer, bits=bits) if isinstance(pointer, Pointer) else pointer
+
+        return retyped
+
+
+def _feature(name: str) -> str:
+    """Return a call as its author knows it."""
+    if re.search("tcgen05|tmem", name):
+        return "tcgen05 and tensor memory"
+    if re.search("cluster|mapa|multicast|_s2c|getctarank", name):
+        return f"clusters, as in T.{name.removeprefix('tirx.')}"
+    return f"T.{name.removeprefix('tirx.')}" if name.startswith("tirx.") else f"the function {name}"
 
 
 def _caster(cast: Any) -> Callable[[Array], Array]:
@@ -261,9 +278,3 @@ def _caster(cast: Any) -> Callable[[Array], Array]:
     if kind.bits < 8:
         return lambda data: data.astype(kind.dtype) << 4 >> 4
     return lambda data: data.astype(kind.dtype)
-
-
-def _without_cvta(arg: Any) -> Any:
-    """Keep the pointer behind a shared address."""
-    is_cvta = isinstance(arg, ir.Call) and arg.op.name == "tirx.cuda.cvta_generic_to_shared"
-    return arg.args[0] if is_cvta else arg

@@ -1,11 +1,15 @@
 """Watches one shared allocation for races, pending copies and buffers that clobber each other."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 
 from .findings import Findings, Site
+from .ordering import Clocks, Warps
 from .values import Array
 
 # What each kind of access races with. Atomics do not race with each other.
@@ -16,25 +20,6 @@ _RACES = {
     "atomic": {"read": _WAR, "write": _WAW},
 }
 _MOST_BACKLOG_BYTES = 1 << 19
-
-
-class Warps:
-    """When each warp last synchronised. With ``lockstep``, a warp's threads never race."""
-
-    def __init__(self, threads: int, size: int, lockstep: bool) -> None:
-        self.size, self.lockstep, self.now = size, lockstep, 0
-        self.synced_at = np.zeros(-(-threads // size), np.int64)
-
-    def sync(self, threads: Array) -> None:
-        self.now += 1
-        self.synced_at[threads // self.size] = self.now
-
-    def unordered(self, earlier: Array, then: Array, later: Array) -> Array:
-        """Return whether nothing orders thread ``earlier``, at time ``then``, before ``later``."""
-        warp = later // self.size
-        apart = earlier // self.size != warp
-        within = not self.lockstep and (earlier != later) & (then >= self.synced_at[warp])
-        return apart | within
 
 
 @dataclass(eq=False)
@@ -48,6 +33,15 @@ class ByteAccess:
     bytes: Array
     size: int
     time: int
+    is_asynchronous: bool = False
+    """Whether a bulk copy or a wgmma makes it, on behalf of its thread."""
+
+
+class Watcher(Protocol):
+    """Looks for further hazards in an allocation."""
+
+    def check(self, access: ByteAccess) -> None: ...
+    def barrier(self) -> None: ...
 
 
 class _Shadow:
@@ -58,14 +52,21 @@ class _Shadow:
     """
 
     def __init__(self, size: int, warps: Warps) -> None:
-        self.warps, self.is_empty = warps, True
+        self.size, self.warps, self.is_empty = size, warps, True
         self.sources: dict[tuple[Site, str], int] = {}
-        # Each has rows of threads, times and sources.
-        self._latest, self._other = np.full((2, 3, size), -1, np.int32)
         self._is_blank = True
         # Most accesses meet a barrier before anything is compared with them.
         self._backlog: list[ByteAccess] = []
         self._backlog_bytes = 0
+
+    @cached_property
+    def _latest(self) -> Array:
+        """Rows of threads, times and sources."""
+        return np.full((3, self.size), -1, np.int32)
+
+    @cached_property
+    def _other(self) -> Array:
+        return np.full((3, self.size), -1, np.int32)
 
     def add(self, access: ByteAccess) -> None:
         self.is_empty = False
@@ -120,7 +121,8 @@ class Hazards:
 
     def __init__(self, size: int, warps: Warps, findings: Findings) -> None:
         self.size, self.warps, self.findings = size, warps, findings
-        self.shadows = {kind: _Shadow(size, warps) for kind in _RACES}
+        self.shadows: dict[tuple[str, int], _Shadow] = defaultdict(lambda: _Shadow(size, warps))
+        self.watcher: Watcher | None = None
         self.pending: list[ByteAccess] = []
         self.is_pending = np.zeros(size, bool)
         # For each byte, its last writer: which (site, buffer), and which thread.
@@ -134,6 +136,8 @@ class Hazards:
     def barrier(self) -> None:
         for shadow in self.shadows.values():
             shadow.clear()
+        if self.watcher:
+            self.watcher.barrier()
 
     def read(self, access: ByteAccess) -> Array:
         """Return which bytes another buffer wrote last. To this one they are undefined."""
@@ -152,7 +156,8 @@ class Hazards:
         """The bytes held ``old``, were given ``new``, and of those ``kept`` the last thread's."""
         name = self.names.setdefault(access.buffer, len(self.names))
         # Threads that write the same value to one buffer cannot harm each other.
-        self._check(access, matters=(old != new) | (self.owner[access.bytes] != name))
+        is_new = (old != new) | (self.owner[access.bytes] != name)
+        self._check(access, matters=is_new | access.is_asynchronous)
         self.owner[access.bytes] = name
         writer = self.writers.setdefault((access.site, access.buffer), len(self.writers))
         self.last_writer[access.bytes], self.last_thread[access.bytes] = writer, access.threads
@@ -182,13 +187,17 @@ class Hazards:
                 copy = next(c for c in self.pending if access.bytes[i] in c.bytes)
                 thread = copy.threads[copy.bytes == access.bytes[i]][0]
                 self._report("pending-copy", copy.site, copy.buffer, thread, access, i)
-        for kind, race in _RACES[access.kind].items():
-            if not (shadow := self.shadows[kind]).is_empty:
+        if self.watcher:
+            self.watcher.check(access)
+        for (kind, _), shadow in self.shadows.items():
+            if not shadow.is_empty and (race := _RACES[access.kind].get(kind)):
                 races = shadow.races(access, matters | (kind != access.kind))
                 for site, buffer, thread, i in races:
                     self._report(race, site, buffer, thread, access, i)
-        if log:
-            self.shadows[access.kind].add(access)
+        if log and not access.is_asynchronous and len(access.threads):
+            # Where warps order each other in pairs, a write may race with any one's reads.
+            is_apart = isinstance(self.warps, Clocks) and access.kind == "read"
+            self.shadows[access.kind, is_apart * access.threads[0] // self.warps.size].add(access)
 
     def _report(
         self, kind: str, site: Site, buffer: str, thread: int, later: ByteAccess, i: int

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,8 @@ from .memory import Pointer
 from .values import Array, Element, Value, element, rearranged
 
 WARP = 32
+Layout = tuple[Array, Array]
+"""The row and the column of each lane's registers, as in the PTX manual."""
 _GROUP, _MEMBER = np.divmod(np.arange(WARP)[:, None], 4)
 
 
@@ -43,7 +46,7 @@ class Fragments:
         held.data[warps], held.taint[warps] = value.data, 0 if value.taint is None else value.taint
 
 
-def _whole_warps(block: Block) -> Array:
+def whole_warps(block: Block) -> Array:
     """Return the active warps, which must be whole."""
     padded = np.pad(block.active, (0, -block.size % WARP)).reshape(-1, WARP)
     for warp in np.flatnonzero(padded.any(1) & ~padded.all(1))[:1]:
@@ -70,14 +73,14 @@ def _tile(block: Block, held: Fragments, args: Any) -> Array:
 def _fill_fragment(
     block: Block, _: str, into: Fragments, m: Value, n: Value, k: Value, index: Value, value: Value
 ) -> None:
-    warps, shape = _whole_warps(block), into.shape(m, n, k)
+    warps, shape = whole_warps(block), into.shape(m, n, k)
     filled = rearranged(value, lambda v: np.tile(block.rows(v)[::WARP, :, None], (1, *shape)))
     into.put(block, index, warps, filled)
 
 
 def _load_fragment(block: Block, _: str, into: Fragments, *args: Any) -> None:
     m, n, k, index, pointer = args[:5]
-    warps, shape, bits = _whole_warps(block), into.shape(m, n, k), _tile(block, into, args)
+    warps, shape, bits = whole_warps(block), into.shape(m, n, k), _tile(block, into, args)
     value = elements.load(block, pointer, block.threads[::WARP], bits, into.kind)
     into.put(block, index, warps, rearranged(value, lambda rows: rows.reshape(-1, *shape)))
     block.warps.sync(block.threads)
@@ -85,13 +88,13 @@ def _load_fragment(block: Block, _: str, into: Fragments, *args: Any) -> None:
 
 def _store_fragment(block: Block, _: str, held: Fragments, *args: Any) -> None:
     index, pointer = args[3:5]
-    warps, bits = _whole_warps(block), _tile(block, held, args)
+    warps, bits = whole_warps(block), _tile(block, held, args)
     value = rearranged(held.get(block, index, warps), lambda tiles: tiles.reshape(len(warps), -1))
     elements.store(block, pointer, block.threads[::WARP], bits, held.kind, value)
     block.warps.sync(block.threads)
 
 
-def _product(a: Value, b: Value, c: Value) -> Value:
+def product(a: Value, b: Value, c: Value) -> Value:
     """Return ``a @ b + c`` for each warp. An undefined element spoils its row or column."""
     data = a.data.astype(np.float64) @ b.data.astype(np.float64) + c.data.astype(np.float64)
     taint = np.zeros(data.shape, np.uint8) if c.taint is None else c.taint
@@ -103,15 +106,16 @@ def _product(a: Value, b: Value, c: Value) -> Value:
 
 
 def _multiply_fragments(block: Block, _: str, into: Fragments, index: Value, *args: Any) -> None:
-    warps = _whole_warps(block)
+    warps = whole_warps(block)
     operands = (held.get(block, at, warps) for held, at in zip(args[::2], args[1::2], strict=True))
-    into.put(block, index, warps, _product(*operands))
+    into.put(block, index, warps, product(*operands))
 
 
 def _ldmatrix(block: Block, _: str, transposed: Value, count: Value, __: str, *args: Any) -> None:
     """Lane ``8 * i + r`` names row ``r`` of matrix ``i``; each lane gets a word of each matrix."""
     local, to, shared, at = args
-    warps, matrices, half = _whole_warps(block), count.data.item(), element("uint16")
+    whole_warps(block)
+    matrices, half = count.data.item(), element("uint16")
     if transposed.data.item() and shared.bits != 16:
         raise CheckError("check models a transposed ldmatrix only for 16-bit elements")
     naming = np.arange(len(block.threads)) % WARP < 8 * matrices
@@ -119,14 +123,17 @@ def _ldmatrix(block: Block, _: str, transposed: Value, count: Value, __: str, *a
     starts = block.rows(shared.moved(block.defined(at)).offset)[naming]
     block.require_aligned(shared, threads, starts, 16)
 
-    def dealt(rows: Array) -> Array:
-        tiles = rows.reshape(len(warps), matrices, 8, 8)
-        tiles = tiles.swapaxes(2, 3) if transposed.data.item() else tiles
-        return tiles.reshape(-1, matrices, WARP, 2).swapaxes(1, 2).reshape(-1, matrices * 2)
-
-    value = rearranged(block.read(shared, threads, starts + np.arange(8) * 2, half), dealt)
+    rows = block.read(shared, threads, starts + np.arange(8) * 2, half)
+    value = rearranged(rows, lambda each: dealt(each, matrices, transposed.data.item()))
     _put_registers(block, local.moved(block.defined(to)), half, value)
     block.warps.sync(block.threads)
+
+
+def dealt(rows: Array, matrices: int, transposed: bool) -> Array:
+    """Return each lane's halves, given the rows of each warp's 8x8 matrices."""
+    tiles = rows.reshape(-1, matrices, 8, 8)
+    tiles = tiles.swapaxes(2, 3) if transposed else tiles
+    return tiles.reshape(-1, matrices, WARP, 2).swapaxes(1, 2).reshape(-1, matrices * 2)
 
 
 def _registers(block: Block, pointer: Pointer, count: int, kind: Element) -> Value:
@@ -139,7 +146,7 @@ def _put_registers(block: Block, pointer: Pointer, kind: Element, value: Value) 
     elements.store(block, pointer, block.threads, bits, kind, value)
 
 
-def _accumulator_layout(count: int) -> tuple[Array, Array]:
+def accumulator_layout(count: int) -> Layout:
     """Return the row and column of each lane's registers, for tiles of 16x8 side by side."""
     i = np.arange(count)
     return _GROUP + i // 2 % 2 * 8, _MEMBER * 2 + i % 2 + i // 4 * 8
@@ -150,34 +157,46 @@ _PTX_TYPES |= {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
 def _mma(block: Block, _: str, shape: str, a_layout: str, b_layout: str, *args: Any) -> None:
-    """The layouts are those that the PTX manual gives for the shapes m16n8kK."""
     depth = re.fullmatch(r"m16n8k(\d+)", shape)
     if not depth or (a_layout, b_layout) != ("row", "col"):
         raise CheckError(f"check does not model mma of shape {shape}, {a_layout}.{b_layout}")
-    warps, k = _whole_warps(block), int(depth[1])
-    kinds = [element(_PTX_TYPES.get(name, name)) for name in args[:3]]
+    whole_warps(block)
+    k, kinds = int(depth[1]), [element(_PTX_TYPES.get(name, name)) for name in args[:3]]
     pointers = [args[i].moved(block.defined(args[i + 1])) for i in (3, 5, 7)]
-    per_word = 32 // kinds[0].bits
+    a, b, c = map(partial(_registers, block), pointers, (k // 2, k // 4, 4), kinds)
+    _put_registers(block, pointers[2], kinds[2], multiplied(k, a, b, c, kinds[0].bits))
+
+
+def multiplied(k: int, a: Value, b: Value, c: Value, bits: int) -> Value:
+    """Return the registers of an m16n8kK product. ``bits`` are those of an operand's element."""
+    word, within = np.divmod(np.arange(k // 4), 32 // bits)
+    right = (_MEMBER + word * 4) * (32 // bits) + within, _GROUP.repeat(k // 4, 1)
+    layouts = operand_layout(k, bits), right, accumulator_layout(4)
+    return scattered(product(*map(assembled, (a, b, c), layouts)), layouts[2])
+
+
+def operand_layout(k: int, bits: int) -> Layout:
+    """Return the row and column of each lane's registers, for a left operand of 16 rows."""
+    per_word = 32 // bits
     word, within = np.divmod(np.arange(k // 2), per_word)
-    along = _MEMBER * per_word + within
-    layouts = [
-        (_GROUP + word % 2 * 8, along + word // 2 * 4 * per_word),
-        ((along + word * 4 * per_word)[:, : k // 4], _GROUP.repeat(k // 4, 1)),
-        _accumulator_layout(4),
-    ]
+    return _GROUP + word % 2 * 8, _MEMBER * per_word + within + word // 2 * 4 * per_word
 
-    def matrix(pointer: Pointer, kind: Element, layout: tuple[Array, Array]) -> Value:
-        def assembled(registers: Array) -> Array:
-            whole = np.zeros((len(warps), *(axis.max() + 1 for axis in layout)), registers.dtype)
-            whole[:, layout[0], layout[1]] = registers.reshape(len(warps), WARP, -1)
-            return whole
 
-        return rearranged(_registers(block, pointer, layout[0].shape[1], kind), assembled)
+def assembled(registers: Value, layout: Layout) -> Value:
+    """Return each warp's matrix."""
 
-    rows, columns = layouts[2]
-    result = _product(*map(matrix, pointers, kinds, layouts))
-    registers = rearranged(result, lambda whole: whole[:, rows, columns].reshape(-1, 4))
-    _put_registers(block, pointers[2], kinds[2], registers)
+    def whole(rows: Array) -> Array:
+        shape = len(rows) // WARP, *(axis.max() + 1 for axis in layout)
+        matrices = np.zeros(shape, rows.dtype)
+        matrices[:, layout[0], layout[1]] = rows.reshape(shape[0], WARP, -1)
+        return matrices
+
+    return rearranged(registers, whole)
+
+
+def scattered(matrices: Value, layout: Layout) -> Value:
+    """Return each lane's registers."""
+    return rearranged(matrices, lambda m: m[:, layout[0], layout[1]].reshape(len(m) * WARP, -1))
 
 
 def _mma_fill(block: Block, result: str, count: Value, local: Pointer, at: Value) -> None:
@@ -188,8 +207,8 @@ def _mma_fill(block: Block, result: str, count: Value, local: Pointer, at: Value
 
 def _mma_store(block: Block, result: str, m: Value, n: Value, *args: Any) -> None:
     target, local, at, stride = args
-    warps, kind = _whole_warps(block), element(result)
-    rows, columns = (np.tile(axis, (len(warps), 1)) for axis in _accumulator_layout(8))
+    warps, kind = whole_warps(block), element(result)
+    rows, columns = (np.tile(axis, (len(warps), 1)) for axis in accumulator_layout(8))
     value = _registers(block, local.moved(block.defined(at)), 8, kind)
     index = rows * block.rows(block.defined(stride)) + columns
     bits = block.rows(target.offset) * 8 + index * kind.bits

@@ -1,7 +1,7 @@
 """Compiles statements to closures. Threads that diverge run one side after the other."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,7 +9,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from ..errors import CheckError
-from ..ir.tree import thread_axis
+from ..ir.tree import is_constant, thread_axis
 from . import elements
 from .block import Block
 from .calls import jump
@@ -21,16 +21,23 @@ from .values import Value, element, element_of, rearranged
 
 Launcher = Callable[[Block, str, list[Any]], None]
 
-# Our pool and those of TVM's own merge. A view of one is a buffer in its own right.
-POOLS = ("buf_shmem", "buf_dyn_shmem")
+# An author's SMEMPool has no size of its own. TVM lays it out as if it started on 1,024 bytes.
+_OWN_POOL, _OWN_POOL_ALIGNMENT = "SMEMPool", 1024
+# With our pool and those of TVM's own merge. A view of one is a buffer in its own right.
+POOLS = ("buf_shmem", "buf_dyn_shmem", _OWN_POOL)
 _JUMPS = {tirx.Break: "break", tirx.Continue: "continue", tirx.Return: "return"}
 
 
 class Statements:
-    """Compiles one function. ``launch`` runs a kernel that it calls."""
+    """Compiles one function. ``launch`` runs a kernel that it calls.
 
-    def __init__(self, name: str, launch: Launcher | None = None) -> None:
-        self.name, self.launch = name, launch
+    ``views`` has, by name, the buffer of an author's pool that each is a view of.
+    """
+
+    def __init__(
+        self, name: str, launch: Launcher | None = None, views: Mapping[str, str] | None = None
+    ) -> None:
+        self.name, self.launch, self.views = name, launch, views or {}
         self.expressions = Expressions()
         self.thread_slots: dict[int, tuple[str, Any]] = {}
         """For each thread or block index, its tag and numpy type."""
@@ -112,16 +119,18 @@ class Statements:
             return lambda _: Fragments(name, scope, kind)
         size, volatile = self._size(buffer), "tirx.volatile" in stmt.annotations
         alignment, slot = buffer.ty.data_alignment, self.slot(buffer)
+        if scope == "shared.dyn" and is_constant(buffer.ty.shape[0], 0):
+            name, alignment = _OWN_POOL, _OWN_POOL_ALIGNMENT
 
         def allocate(block: Block) -> Pointer:
             if not scope.startswith("shared"):
                 memory = Memory(size(block), copies=1 if scope == "global" else block.size)
-            elif slot in block.variables:  # the bytes are the same in each iteration
-                return block.variables[slot]
-            else:
+                return Pointer.to(memory, name, bits, volatile)
+            if slot not in block.allocations:  # the bytes are the same in each iteration
                 declared = block.dynamic_bytes if scope == "shared.dyn" else size(block)
                 memory = block.allocate_shared(declared, alignment)
-            return Pointer.to(memory, name, bits, volatile)
+                block.allocations[slot] = Pointer.to(memory, name, bits, volatile)
+            return block.allocations[slot]
 
         return allocate
 
@@ -138,7 +147,8 @@ class Statements:
             if not pointer.buffer.startswith(POOLS):
                 return replace(pointer, bits=bits)
             # Our pass names a buffer's pointer as TVM's code generator would.
-            pointer = replace(pointer, bits=bits, buffer=name.removesuffix("_ptr" * is_part))
+            owner = name.removesuffix("_ptr") if is_part else self.views.get(name, name)
+            pointer = replace(pointer, bits=bits, buffer=owner)
             if size:
                 low = block.uniform(Value(pointer.offset), "a buffer's offset")
                 pointer = replace(pointer, low=low, high=low + size(block))

@@ -1,0 +1,75 @@
+"""Decides until when each asynchronous operation holds its buffer.
+
+    if tx == 0:
+        bulk_load(a, bar)             a write of a
+        arrive_expect_tx(bar, 512)
+    mbarrier_wait(bar, 0)             proved to cover the load, so this counts as a read of a
+    X[tx] = a[tx]
+
+Liveness then keeps the buffer until the wait, and a barrier must follow the wait before another
+buffer takes its bytes. A buffer with an operation that no wait is proved to cover is pinned.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tvm.ir import Var
+from tvm.tirx import Stmt
+
+from ...ir.effects import spelt
+from ...ir.tensor_maps import TensorMap
+from ...ir.tree import Path
+from ..indices import IndexExprs
+from ..outline import Allocation, AsyncCall, Outline
+from . import groups, mbarriers
+from .descriptors import Descriptors
+
+
+@dataclass
+class Completion:
+    """``reads`` has the buffers that a statement is to read, and ``pins`` why others stay live.
+
+    ``partial_syncs`` are the uses of mbarriers, if a barrier among them could deadlock.
+    """
+
+    reads: dict[Path, set[int]] = field(default_factory=dict)
+    pins: dict[int, str] = field(default_factory=dict)
+    alignments: list[tuple[int, int]] = field(default_factory=list)
+    partial_syncs: set[Path] = field(default_factory=set)
+
+    def apply(self, allocations: Sequence[Allocation]) -> None:
+        for position, reason in self.pins.items():
+            allocations[position].pinned = allocations[position].pinned or reason
+        for position, alignment in self.alignments:
+            allocations[position].alignment = max(allocations[position].alignment, alignment)
+
+
+def completion(
+    kernel: Stmt, outline: Outline, calls: Sequence[AsyncCall], maps: Mapping[Var, TensorMap]
+) -> Completion:
+    """``outline`` is from a walk that found ``calls``, and knew nothing of their ends."""
+    ends, indices = Completion(), IndexExprs(outline.definitions)
+    for call in calls:
+        if call.memory is not None and (call.tensor_map is not None or not call.operation):
+            known = None if call.tensor_map is None else maps.get(call.tensor_map)
+            ends.alignments.append((call.memory, (known or TensorMap()).alignment))
+    counted = mbarriers.count(kernel, outline, calls, maps, indices)
+    ends.pins |= counted.pins
+    for path, buffer in counted.covered:
+        ends.reads.setdefault(path, set()).add(buffer)
+    if not counted.is_in_order or any(item.partial_sync for item in outline.body.items):
+        ends.partial_syncs = {each.path for each in calls if mbarriers.is_use(each)}
+    descriptors, waits = Descriptors(kernel, calls), groups.Waits(outline, calls, indices)
+    ends.pins |= dict.fromkeys(descriptors.escaped, "a descriptor of it escapes")
+    for call in (
+        each for each in calls if each.operation and each.operation.kind in ("store", "wgmma")
+    ):
+        buffers = descriptors.buffers(call) | {each for each in [call.memory] if each is not None}
+        ends.reads.setdefault(call.path, set()).update(buffers)
+        if (wait := waits.covering(call)) is None:
+            ends.pins |= dict.fromkeys(
+                buffers, f"no wait is proved to cover its {spelt(call.name)}"
+            )
+        else:
+            ends.reads.setdefault(wait, set()).update(buffers)
+    return ends

@@ -1,0 +1,110 @@
+"""Follows matrix descriptors from where they are encoded to the wgmma that reads them.
+
+describe(address_of(d[0]), a)         d stands for a
+e = T.bind(d[0] + 2)                  and so does e
+wgmma(..., e, ...)                    a read of a
+X[0] = e                              the descriptor escapes, so a is pinned
+"""
+
+from collections.abc import Sequence
+
+from tvm import ir, tirx
+from tvm.ir import Var
+from tvm.tirx import Stmt
+
+from ...ir import effects, pointers, tree
+from ..outline import AsyncCall
+
+
+class Descriptors:
+    """``escaped`` has the buffers with a descriptor that goes where it cannot be followed."""
+
+    def __init__(self, kernel: Stmt, calls: Sequence[AsyncCall]) -> None:
+        self.escaped: set[int] = set()
+        self._encodes: dict[Var, list[AsyncCall]] = {}
+        self._holds: dict[Var, set[int]] = {}
+        self._assigned: set[Var] = set()
+        for call in (
+            each for each in calls if each.operation and each.operation.kind == "describe"
+        ):
+            assert call.operation
+            into = pointers.resolve(call.operation.descriptors[0], tree.is_buffer)
+            buffers = {each for each in [call.memory] if each is not None}
+            if into and tree.is_buffer(into.base) and tree.is_local(into.base):
+                self._encodes.setdefault(into.base, []).append(call)
+                self._holds.setdefault(into.base, set()).update(buffers)
+            else:
+                self.escaped |= buffers
+        known = {call.path for call in calls if call.operation and call.operation.descriptors}
+        leaves = (
+            [stmt for path, stmt in tree.walk(kernel) if path not in known] if self._holds else []
+        )
+        flows = [(_named(each), _targets(each)) for each in leaves if not tree.children(each)]
+        while sum(self._flow(*each) for each in flows):
+            pass
+
+    def buffers(self, call: AsyncCall) -> set[int]:
+        """Return the buffers that a call's descriptors may point into."""
+        assert call.operation
+        named = (var for each in call.operation.descriptors for var in tree.found(each, Var))
+        return set[int]().union(*(self._held_at(var, call) for var in named))
+
+    def _flow(self, sources: set[Var], targets: set[Var] | None) -> bool:
+        """Return whether anything new was learnt."""
+        buffers = set[int]().union(*(self._holds.get(var, ()) for var in sources))
+        if targets is None:
+            self.escaped |= buffers
+            return False
+        self._assigned |= targets
+        new = [var for var in targets if not buffers <= self._holds.get(var, set())]
+        for var in new:
+            self._holds.setdefault(var, set()).update(buffers)
+        return bool(new)
+
+    def _held_at(self, var: Var, use: AsyncCall) -> set[int]:
+        """A scalar that is only ever encoded holds its last encoding, if that always runs."""
+        encodes = self._encodes.get(var, [])
+        earlier = [each for each in encodes if each.path < use.path]
+        is_scalar = tree.is_buffer(var) and tree.is_constant(var.ty.shape[0], 1)
+        if earlier and is_scalar and var not in self._assigned:
+            last = earlier[-1]
+            loops = [path for path, _ in use.scope.loops[len(last.scope.loops) :]]
+            is_repeated = any(tree.is_within(each.path, p) for each in encodes for p in loops)
+            if _dominates(last, use) and not is_repeated:
+                return {each for each in [last.memory] if each is not None}
+        return self._holds.get(var, set())
+
+
+def _dominates(first: AsyncCall, second: AsyncCall) -> bool:
+    """Return whether all that surrounds the first call also surrounds the second."""
+    inner, outer = first.scope, second.scope
+    pairs = zip(
+        (*inner.conditions, *inner.loops),
+        (*outer.conditions[: len(inner.conditions)], *outer.loops),
+        strict=False,
+    )
+    is_deeper = len(inner.conditions) > len(outer.conditions) or len(inner.loops) > len(outer.loops)
+    return not is_deeper and all(a is b for a, b in pairs)
+
+
+def _named(stmt: Stmt) -> set[Var]:
+    return set() if isinstance(stmt, tirx.AllocBuffer) else set(tree.found(stmt, Var))
+
+
+def _targets(stmt: Stmt) -> set[Var] | None:
+    """Return the variables and locals that a statement writes, or None if it may write more."""
+    if isinstance(stmt, tirx.Evaluate) and isinstance(call := stmt.value, ir.Call):
+        name, args = effects.name_of(call), tree.listed(call.args)
+        written = {each.source for each in effects.assigned_operands(name, args)}
+        is_move = name.startswith(("tirx.ptx.mov", "tirx.ptx.shfl")) and all(
+            map(tree.is_local, written)
+        )
+        return {*written} if is_move else None
+    calls = (effects.name_of(c) for c in tree.found(stmt, ir.Call) if not effects.is_function(c))
+    if any("shuffle" not in name for name in calls):
+        return None
+    if isinstance(stmt, tirx.BufferStore):
+        return {stmt.buffer} if tree.is_local(stmt.buffer) else None
+    return (
+        {stmt.var} if isinstance(stmt, tirx.Bind) and isinstance(stmt.var.ty, ir.PrimType) else None
+    )

@@ -1,0 +1,218 @@
+"""Runs a kernel's control flow for all of its threads, to list when some statements run.
+
+    for k in range(4):
+        if tx == 0:
+            arrive(bar[k % 2])        four times, by thread 0, with k at 0, 1, 2 and 3
+
+It knows integers that follow from constants and thread indices, in variables and in plain locals.
+"""
+
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from functools import cache
+from typing import Any
+
+import numpy as np
+from tvm import ir, tirx
+from tvm.ir import Expr
+from tvm.tirx import Stmt
+
+from ...ir import tree
+from ...ir.tree import Path, key
+from ...planner import model
+from ..indices import Grid, IndexExpr, IndexExprs, LaunchVariable
+from ..outline import Outline
+from ..stability import plain_locals, stored
+
+MOST_STEPS = 100_000
+Mask = Any
+"""A boolean for each thread."""
+Steps = Iterator[tuple[Path | None, Mask]]
+
+
+class Doubt(Exception):
+    """It cannot be told how often a statement runs, or with what."""
+
+
+class Undecided(Exception):
+    """A condition on the launch's arguments decides, so both of its outcomes have to be traced."""
+
+
+class _Values(IndexExprs):
+    """Only thread indices are defined. A plain local is a variable, like any other."""
+
+    def __init__(self, outline: Outline, locals_: Collection[tirx.Buffer]) -> None:
+        launched = outline.definitions.items()
+        super().__init__({k: v for k, v in launched if isinstance(v, LaunchVariable)})
+        self.locals = locals_
+
+    def of(self, expr: Expr) -> IndexExpr:
+        if isinstance(expr, ir.TensorLoad) and expr.source in self.locals:
+            return super().of(expr.source)
+        return super().of(expr)
+
+
+class Trace:
+    """``wanted`` are the statements to list. ``outcomes`` decides conditions on the arguments."""
+
+    def __init__(
+        self,
+        kernel: Stmt,
+        outline: Outline,
+        indices: IndexExprs,
+        wanted: Collection[Path],
+        outcomes: Mapping[Hashable, bool],
+    ) -> None:
+        if outline.threads is None:
+            raise Doubt("the block's size is not constant")
+        self.kernel, self.outline, self.indices, self.outcomes = kernel, outline, indices, outcomes
+        self.wanted, self.around = {*wanted}, {p[:i] for p in wanted for i in range(len(p))}
+        self.barriers = {item.path for item in outline.body.walk() if item.event == model.Barrier()}
+        self.exits = {item.path: item.jump for item in outline.body.walk() if item.jump}
+        self.locals = {
+            each for each in plain_locals(kernel) if tree.is_constant(each.ty.shape[0], 1)
+        }
+        self.of = cache(_Values(outline, self.locals).of)
+        self.children, self.stored = cache(tree.children), cache(lambda s: stored(s) & self.locals)
+        self.everyone, self.steps = np.ones(outline.threads, bool), 0
+        self.known: dict[IndexExpr, tuple[Any, Mask]] = {}
+        self.alive, self.lost = self.everyone.copy(), ""
+
+    def run(self) -> Steps:
+        """Yield each statement with the threads that run it, and None for a barrier of them all."""
+        return self._statement(self.kernel, (), self.everyone)
+
+    def values(self, expr: Expr, active: Mask) -> Any:
+        """Return each thread's value, or None unless the active threads' are known."""
+        value = self.of(expr)
+        for variable in value.variables - self.known.keys():
+            if (ids := self._of_threads(variable.op)) is not None:
+                self.known[variable] = ids, self.everyone
+        if not value.is_function_of(self.known):
+            return None
+        if not all(self.known[each][1][active].all() for each in value.variables):
+            return None
+        grid = Grid({}, ((each, self.known[each][0]) for each in value.variables))
+        return np.broadcast_to(grid.at(value), active.shape)
+
+    def _of_threads(self, name: Any) -> Any:
+        """Whichever lane is elected, it is one for each warp, and always the same."""
+        ranks = np.arange(len(self.everyone))
+        extents = [int(self.outline.extents.get(f"threadIdx.{axis}", 1)) for axis in "zyx"]
+        ids = {
+            f"threadIdx.{a}": i
+            for a, i in zip("zyx", np.unravel_index(ranks, extents), strict=True)
+        }
+        return (
+            ids | {"tirx.cuda.thread_rank": ranks, "tirx.cuda.elect_sync": ranks % 32 == 0}
+        ).get(name)
+
+    def _assign(self, var: Expr, values: Any, active: Mask) -> None:
+        old, is_known = self.known.get(variable := self.of(var), (0, ~self.everyone))
+        if values is None:
+            self.known[variable] = old, is_known & ~active
+        else:
+            self.known[variable] = np.where(active, values, old), is_known | active
+
+    def _statement(self, stmt: Stmt, path: Path, active: Mask) -> Steps:
+        self.steps += 1
+        if self.steps > MOST_STEPS:
+            raise Doubt(f"its loops take more than {MOST_STEPS:,} steps to follow")
+        if not (active := active & self.alive).any():
+            return
+        if path in self.wanted:
+            if self.lost:
+                raise Doubt(self.lost)
+            yield path, active
+        elif path in self.barriers and active.all():
+            yield None, active
+        elif path in self.exits:
+            if self.exits[path] != "return":
+                raise Doubt("its loop may be left early")
+            self.alive &= ~active
+        elif isinstance(stmt, tirx.Bind):
+            value = self.outline.definitions.get(key(stmt.var))
+            value = value if isinstance(value, Expr) else stmt.value
+            self._assign(
+                stmt.var, self.values(value, active) if _is_integer(value) else None, active
+            )
+        elif isinstance(stmt, tirx.BufferStore) and stmt.buffer in self.locals:
+            self._assign(
+                stmt.buffer,
+                self.values(stmt.value, active) if _is_integer(stmt.value) else None,
+                active,
+            )
+        elif isinstance(stmt, tirx.IfThenElse):
+            yield from self._branch(stmt, path, active)
+        elif isinstance(stmt, tirx.For | tirx.While):
+            yield from self._loop(stmt, path, active)
+        else:
+            for position, child in enumerate(self.children(stmt)):
+                yield from self._statement(child, (*path, position), active)
+
+    def holds(self, condition: Expr, active: Mask, matters: bool = True) -> Mask | None:
+        """Return where a condition holds, or None if that is unknown."""
+        if (values := self.values(condition, active)) is not None:
+            return values != 0
+        meaning = self.indices.of(condition)
+        if (
+            not matters
+            or not meaning.uniform
+            or any(v.depth is not None for v in meaning.variables)
+        ):
+            return None
+        if meaning not in self.outcomes:
+            raise Undecided(meaning)
+        return self.everyone & self.outcomes[meaning]
+
+    def _branch(self, stmt: tirx.IfThenElse, path: Path, active: Mask) -> Steps:
+        matters = path in self.around or any(tree.is_within(each, path) for each in self.exits)
+        if (taken := self.holds(stmt.condition, active, matters)) is None:
+            return self._skip(
+                stmt, path, active, "it is under a condition that is known only at run time"
+            )
+        for position, arm in enumerate(self.children(stmt)):
+            yield from self._statement(arm, (*path, position), active & (taken ^ bool(position)))
+
+    def _loop(self, loop: tirx.For | tirx.While, path: Path, active: Mask) -> Steps:
+        reason = "its loop's iterations are counted only at run time"
+        if path not in self.around:
+            return self._skip(loop, path, active, reason, ("return",))
+        test = _test(loop)
+        if isinstance(loop, tirx.For):
+            self._assign(loop.loop_var, self.values(loop.min, active), active)
+            following = loop.loop_var + (1 if loop.step is None else loop.step)
+        while (active := active & self.alive).any():
+            if (going_on := self.values(test, active)) is None:
+                raise Doubt(reason)
+            yield from self._statement(loop.body, (*path, 0), active := active & (going_on != 0))
+            if isinstance(loop, tirx.For):
+                self._assign(loop.loop_var, self.values(following, active), active)
+
+    def _skip(
+        self,
+        stmt: Stmt,
+        path: Path,
+        active: Mask,
+        reason: str,
+        jumps: Collection[str] = ("return", "break", "continue"),
+    ) -> None:
+        """Forget what a statement may change, as it is not known whether or how often it runs."""
+        if path in self.around:
+            raise Doubt(reason)
+        for local in self.stored(stmt):
+            self._assign(local, None, active)
+        if any(tree.is_within(at, path) and jump in jumps for at, jump in self.exits.items()):
+            self.lost = "some threads may have jumped past it"
+
+
+def _test(loop: tirx.For | tirx.While) -> Expr:
+    if isinstance(loop, tirx.While):
+        return loop.condition
+    return loop.loop_var < loop.min + loop.extent
+
+
+def _is_integer(value: Expr) -> bool:
+    kind = value.ty
+    return (
+        isinstance(kind, ir.PrimType) and kind.dtype.lanes == 1 and "float" not in str(kind.dtype)
+    )

@@ -1,0 +1,1 @@
+"""The instructions of ``T.ptx``, with their meanings from the PTX manual."""

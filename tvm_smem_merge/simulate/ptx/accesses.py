@@ -1,0 +1,119 @@
+"""Loads, stores, atomics, ``ldmatrix``, ``stmatrix``, ``mma`` and ``cp.async``."""
+
+import re
+
+import numpy as np
+
+from ...errors import CheckError
+from .. import calls, matrices
+from ..block import How
+from ..matrices import WARP
+from ..memory import Pointer
+from ..values import Array, Element, Value, element, rearranged
+from .operands import Operands, resized, type_of, viewed
+
+_HALF = element("uint16")
+
+
+def _elements(given: Operands, kind: Element) -> tuple[Pointer, Array]:
+    """Return the offsets of each thread's vector, which must be aligned as a whole."""
+    block, pointer = given.block, given.pointer("addr")
+    starts, size = block.rows(pointer.offset), kind.dtype.itemsize
+    count = int(given.modifiers.get("vec", "v1")[1:])
+    block.require_aligned(pointer, block.threads, starts, count * size)
+    if given.modifiers.get("sem") == "volatile":
+        block.warps.sync(block.threads)
+    return pointer, starts + np.arange(count) * size
+
+
+def _how(given: Operands) -> How:
+    return "atomic" if given.modifiers.get("sem") in ("relaxed", "acquire", "release") else "plain"
+
+
+def load(given: Operands) -> None:
+    pointer, offsets = _elements(given, kind := type_of(given.modifiers["type"]))
+    given.assign("d", given.block.read(pointer, given.block.threads, offsets, kind, _how(given)))
+
+
+def store(given: Operands) -> None:
+    pointer, offsets = _elements(given, kind := type_of(given.modifiers["type"]))
+    value = resized(given.values("value"), kind)
+    given.block.write(pointer, given.block.threads, offsets, value, _how(given))
+
+
+def atomic(given: Operands) -> None:
+    """``atom`` and ``red``. Each element of a vector is updated by itself."""
+    block, token, operation = given.block, given.modifiers["type"], given.modifiers["op"]
+    updates = {name.lower(): update for name, update in calls.ATOMICS.items()}
+    if operation not in updates:
+        raise CheckError(f"check does not model an atomic {operation}")
+    kind, names = type_of(token.removesuffix("x2")), filter(given.has, ("compare", "value"))
+    convert = viewed if token.endswith("x2") else resized
+    operands = [block.spread(convert(given.values(name), kind)) for name in names]
+    pointer, olds = _elements(given, kind)[0], []
+    for lane in range(operands[0].data.shape[1]):
+        columns = (rearranged(each, lambda rows, at=lane: rows[:, [at]]) for each in operands)
+        place = pointer.moved(np.array([[lane]]), kind.bits)
+        olds.append(block.rows(calls.atomic(updates[operation])(block, "", place, *columns).data))
+    if given.has("d"):
+        old = Value(np.hstack(olds))
+        given.assign("d", viewed(old, given.kind("d")) if token.endswith("x2") else old)
+
+
+def _matrix_rows(given: Operands) -> tuple[Pointer, Array, Array, int]:
+    """Lane ``8 * i + r`` names row ``r`` of matrix ``i``."""
+    block, pointer, count = given.block, given.pointer("p"), int(given.modifiers["num"][1:])
+    matrices.whole_warps(block)
+    naming = np.arange(len(block.threads)) % WARP < 8 * count
+    threads, starts = block.threads[naming], block.rows(pointer.offset)[naming]
+    block.require_aligned(pointer, threads, starts, 16)
+    return pointer, threads, starts + np.arange(8) * 2, count
+
+
+def ldmatrix(given: Operands) -> None:
+    pointer, threads, offsets, count = _matrix_rows(given)
+    rows = given.block.read(pointer, threads, offsets, _HALF)
+    dealt = rearranged(
+        rows, lambda each: matrices.dealt(each, count, bool(given.modifiers["trans"]))
+    )
+    given.assign("r", viewed(dealt, element("uint32")))
+    given.block.warps.sync(given.block.threads)
+
+
+def stmatrix(given: Operands) -> None:
+    pointer, threads, offsets, count = _matrix_rows(given)
+
+    def gathered(registers: Array) -> Array:
+        tiles = registers.reshape(-1, WARP, count, 2).swapaxes(1, 2).reshape(-1, count, 8, 8)
+        return (tiles.swapaxes(2, 3) if given.modifiers["trans"] else tiles).reshape(-1, 8)
+
+    rows = rearranged(viewed(given.values("r"), _HALF), gathered)
+    given.block.write(pointer, threads, offsets, rows)
+    given.block.warps.sync(given.block.threads)
+
+
+def mma(given: Operands) -> None:
+    shape, layouts = given.modifiers["shape"], (given.modifiers[f"{each}layout"] for each in "ab")
+    if not re.fullmatch(r"m16n8k\d+", shape) or [*layouts] != ["row", "col"]:
+        raise CheckError(f"check does not model mma of shape {shape} with these layouts")
+    matrices.whole_warps(given.block)
+    a, b, c = (viewed(given.values(x), type_of(given.modifiers[f"{x}type"])) for x in "abc")
+    result = matrices.multiplied(int(shape.partition("k")[2]), a, b, c, a.data.itemsize * 8)
+    result = Value(result.data.astype(type_of(given.modifiers["dtype"]).dtype), result.taint)
+    given.assign("d", viewed(result, given.kind("d")))
+
+
+def copy(given: Operands) -> None:
+    """``cp.async``, which may read fewer bytes than it writes."""
+    block, size = given.block, given.number("cp_size")
+    wanted = np.array([[size]])
+    if given.has("src_size"):
+        wanted = block.defined(given.raw("src_size"))
+    elif given.has("ignore_src"):
+        wanted = (block.defined(given.raw("ignore_src")) == 0) * size
+    calls.start_copy(block, given.pointer("dst_mem"), given.pointer("src_mem"), size, wanted)
+
+
+def wait_all(given: Operands) -> None:
+    given.block.commit()
+    given.block.wait(0)

@@ -1,0 +1,35 @@
+"""The commit groups in which a thread waits for its bulk stores, or for its wgmma."""
+
+from dataclasses import dataclass, field
+
+from ..block import Block
+from ..memory import Pointer
+from .mbarriers import parts, proxy_of
+from .proxy import Operation
+
+
+@dataclass
+class _Queue:
+    open: list[Operation] = field(default_factory=list)
+    committed: list[list[Operation]] = field(default_factory=list)
+
+
+def add(block: Block, kind: str, pointer: Pointer) -> None:
+    """Put the access that the first active thread has just started in its open group."""
+    if (proxy := proxy_of(pointer)) and proxy.latest:
+        block.state.setdefault((kind, block.threads[0]), _Queue()).open.append(proxy.latest)
+
+
+def commit(block: Block, kind: str) -> None:
+    for queue in filter(None, (block.state.get((kind, thread)) for thread in block.threads)):
+        queue.committed.append(queue.open)
+        queue.open = []
+
+
+def wait(block: Block, kind: str, in_flight: int) -> None:
+    """Only the waiting thread then knows that the groups are over."""
+    now = parts(block)[0].tick(block.threads)
+    for queue in filter(None, (block.state.get((kind, thread)) for thread in block.threads)):
+        while len(queue.committed) > in_flight:
+            for operation in queue.committed.pop(0):
+                operation.column, operation.time = operation.thread, now

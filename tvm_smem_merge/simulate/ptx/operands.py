@@ -1,0 +1,128 @@
+"""One run of an instruction, with its operands by the names that TVM's table gives them."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ...errors import CheckError
+from .. import elements
+from ..block import Block
+from ..memory import Pointer
+from ..values import Array, Element, Value, element, rearranged
+
+Code = Callable[[Block], Any]
+_TYPES = {"b": "uint", "u": "uint", "s": "int", "f": "float", "bf": "bfloat"}
+_NAMED_TYPES = {"tf32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
+
+
+class Register(NamedTuple):
+    """Code for the value of some registers, and if they are assigned, for their place."""
+
+    value: Code
+    place: Code | None
+    kind: Element | None
+
+
+def type_of(token: str) -> Element:
+    """Return the element of a PTX type such as "f16"."""
+    family = token.rstrip("0123456789")
+    if token not in _NAMED_TYPES and (
+        family not in _TYPES or int(token[len(family) :]) not in (8, 16, 32, 64)
+    ):
+        raise CheckError(f"check does not model the PTX type {token}")
+    return element(_NAMED_TYPES.get(token) or _TYPES[family] + token[len(family) :])
+
+
+def viewed(value: Value, kind: Element) -> Value:
+    """Return the same bits as other elements, which may be more or fewer."""
+    data = np.ascontiguousarray(value.data)
+    new = data.view(kind.dtype)
+    if value.taint is None:
+        return Value(new)
+    each_byte = np.broadcast_to(value.taint, np.broadcast_shapes(value.taint.shape, data.shape))
+    each_byte = each_byte.repeat(data.itemsize, 1)
+    return Value(new, each_byte.reshape(len(each_byte), -1, new.itemsize).max(2))
+
+
+def resized(value: Value, kind: Element) -> Value:
+    """Return a register's bits in a narrower or a wider type, extending a signed integer."""
+    old = value.data.dtype
+    bits = value.data if old.kind == "i" else value.data.view(f"u{old.itemsize}")
+    return Value(bits.astype(f"u{kind.dtype.itemsize}").view(kind.dtype), value.taint)
+
+
+def pointer_at(block: Block, address: Pointer | Value) -> Pointer:
+    """A number is looked up among the shared buffers whose address was taken. Of those that
+    overlap, the one that wrote there last is taken, and else the latest."""
+    if isinstance(address, Pointer):
+        return address
+    numbers, found = block.defined(address).astype(np.int64), []
+    first = block.rows(numbers)[0, 0]
+    for pointer in reversed(block.addressed.values()):
+        hazards, offset = pointer.memory.hazards, first - pointer.memory.address
+        if hazards and pointer.low <= offset < pointer.high:
+            is_owner = hazards.owner[offset] == hazards.names.get(pointer.buffer)
+            found.append((not is_owner, replace(pointer, offset=numbers - pointer.memory.address)))
+    if not found:
+        raise CheckError(f"check cannot tell what an address points at: {block.site.text}")
+    return min(found, key=lambda each: each[0])[1]
+
+
+@dataclass(frozen=True)
+class Operands:
+    """Values have a row for each active thread."""
+
+    block: Block
+    modifiers: Mapping[str, str]
+    registers: Mapping[str, Sequence[Register]]
+
+    def has(self, name: str) -> bool:
+        return bool(self.registers.get(name))
+
+    def raw(self, name: str) -> Any:
+        return self.registers[name][0].value(self.block)
+
+    def pointer(self, name: str) -> Pointer:
+        return pointer_at(self.block, self.raw(name))
+
+    def values(self, name: str) -> Value:
+        """Return a column for each register."""
+        parts = [
+            rearranged(each.value(self.block), self.block.rows) for each in self.registers[name]
+        ]
+        taints = [np.zeros(p.data.shape, np.uint8) if p.taint is None else p.taint for p in parts]
+        is_clean = all(part.taint is None for part in parts)
+        data = np.hstack([part.data.astype(parts[0].data.dtype) for part in parts])
+        return Value(data, None if is_clean else np.hstack(taints))
+
+    def numbers(self, name: str) -> Array:
+        """Return integers that steer the instruction."""
+        columns = (self.block.defined(each.value(self.block)) for each in self.registers[name])
+        return np.hstack([self.block.rows(each).astype(np.int64) for each in columns])
+
+    def number(self, name: str) -> int:
+        return self.block.uniform(self.raw(name), f"the operand {name}")
+
+    def kind(self, name: str) -> Element:
+        """Return the type of the registers that an operand assigns."""
+        kind = self.registers[name][0].kind
+        assert kind
+        return kind
+
+    def assign(self, name: str, value: Value) -> None:
+        """``value`` has a column for each register."""
+        first = 0
+        for _, place, kind in self.registers[name]:
+            assert place and kind
+            base, bits = place(self.block)
+            columns = np.s_[:, first : (first := first + bits.shape[1])]
+            part = resized(rearranged(value, lambda rows, at=columns: rows[at]), kind)
+            elements.store(self.block, base, self.block.threads, bits, kind, part)
+
+    def each_thread(self) -> Iterator[int]:
+        """Make the active threads the only active one in turn."""
+        for thread in self.block.threads:
+            with self.block.only(self.block.everyone[:, None] == thread):
+                yield int(thread)

@@ -1,0 +1,106 @@
+"""``wgmma``. Each warp of the warpgroup works out its own 16 rows, at once."""
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+
+from ..block import Block
+from ..calls import FOREIGN_CALLS
+from ..matrices import (
+    accumulator_layout,
+    assembled,
+    operand_layout,
+    product,
+    scattered,
+    whole_warps,
+)
+from ..memory import Pointer
+from ..values import Array, Element, Value, constant, rearranged
+from . import groups, tensor_maps
+from .operands import Operands, pointer_at, type_of, viewed
+
+_FIELD = 0x3FFF
+_PIECE = 16
+# A descriptor numbers its swizzles the other way round from a tensor map. This goes both ways.
+_SWIZZLES = 0, 3, 2, 1
+
+
+def describe(
+    block: Block,
+    _: str,
+    into: Pointer,
+    matrix: Pointer,
+    leading: Value,
+    stride: Value,
+    swizzle: Value,
+) -> None:
+    """``T.cuda.wgmma.encode_matrix_descriptor``."""
+    address = FOREIGN_CALLS["__cvta_generic_to_shared"](block, "uint64", matrix).data
+    mode = np.array(_SWIZZLES)[block.defined(swizzle)]
+    # An address past 256 KiB, in a kernel that is too large to launch, runs into unused bits.
+    fields = address >> 4, block.defined(leading) & _FIELD, block.defined(stride) & _FIELD, mode
+    shifted = (
+        each.astype(np.uint64) << np.uint64(at)
+        for each, at in zip(fields, (0, 16, 32, 62), strict=True)
+    )
+    block.write(into, block.threads, block.rows(into.offset), Value(block.rows(sum(shifted))))
+
+
+def multiply(given: Operands) -> None:
+    block, modifiers = given.block, given.modifiers
+    (warp,) = whole_warps(block)
+    n, k = map(int, re.findall(r"[nk](\d+)", modifiers["shape"]))
+    a_kind, b_kind, d_kind = (type_of(modifiers[f"{each}type"]) for each in "abd")
+    if given.has("a_desc"):
+        a = _operand(given, "a", warp % 4 * 16 + np.arange(16), k, a_kind)
+    else:
+        a = assembled(viewed(given.values("a"), a_kind), operand_layout(k, a_kind.bits))
+    b = rearranged(_operand(given, "b", np.arange(n), k, b_kind), lambda each: each.swapaxes(1, 2))
+    sign = np.prod([given.number(name) for name in ("scale_a", "scale_b") if given.has(name)])
+    layout, total = accumulator_layout(n // 2), Value(np.zeros((1, 16, n), d_kind.dtype))
+    if given.number("scale_d"):
+        total = assembled(viewed(given.values("d"), d_kind), layout)
+    result = product(
+        Value(_exact(a.data, modifiers) * sign, a.taint),
+        Value(_exact(b.data, modifiers), b.taint),
+        total,
+    )
+    given.assign("d", viewed(scattered(result, layout), given.kind("d")))
+
+
+def _exact(data: Array, modifiers: Mapping[str, str]) -> Array:
+    """tf32 ignores the low 13 bits of a float."""
+    if modifiers["atype"] == "tf32":
+        data = (data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    return data.astype(np.float64)
+
+
+def _operand(given: Operands, name: str, rows: Array, k: int, kind: Element) -> Value:
+    """Read ``k`` elements of some rows, by the manual's canonical layouts."""
+    block, descriptor = given.block, given.number(f"{name}_desc")
+    leading, stride = ((descriptor >> at & _FIELD) * _PIECE for at in (16, 32))
+    swizzle, size = _SWIZZLES[descriptor >> 62], kind.dtype.itemsize
+    pointer = pointer_at(block, constant((descriptor & 0xFFFF) * _PIECE, np.int64))
+    row, column, line = rows[:, None], np.arange(k), _PIECE << swizzle
+    if given.has(f"trans_{name}") and given.number(f"trans_{name}"):
+        across, down = (leading, stride) if swizzle else (stride, leading)
+        offsets = (
+            row * size % line + row * size // line * across + column % 8 * line + column // 8 * down
+        )
+    else:
+        along = column * size if swizzle else column * size % line + column * size // line * leading
+        offsets = row % 8 * line + row // 8 * stride + along
+    tensor_maps.require_aligned(block, pointer, swizzle)
+    offsets = tensor_maps.swizzled(offsets + pointer.offset.item() - pointer.low, swizzle)
+    value = block.read(
+        pointer, block.threads[:1], pointer.low + offsets.reshape(1, -1), kind, "asynchronous"
+    )
+    groups.add(block, "wgmma", pointer)
+    return rearranged(value, lambda each: each.reshape(1, len(rows), k))
+
+
+def wait(given: Operands) -> None:
+    """The warp waits as one."""
+    groups.wait(given.block, "wgmma", given.number("group"))
+    given.block.warps.sync(given.block.threads)
