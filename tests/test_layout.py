@@ -9,7 +9,6 @@ from benchmarks import gemm, library, movers
 from benchmarks.tilings import PLAIN_TILINGS, Tiling
 from tvm_smem_merge import check, plan
 from tvm_smem_merge.analysis.proofs import IndexProver
-from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.optimize import layouts
 from tvm_smem_merge.optimize.copies import coalescing, direct
 
@@ -310,11 +309,10 @@ def test_older_targets_keep_ordinary_copies():
     assert "no such instruction" in str(plan(func, "sm_75", given))
 
 
-def test_other_back_ends_say_that_nothing_changed():
-    with pytest.warns(MergeWarning, match="only CUDA's banks and sectors are modelled"):
-        assert source(kernel(COLUMNS), config(**ALL), "metal") == source(
-            kernel(COLUMNS), ON, "metal"
-        )
+def test_a_target_that_names_no_chip_says_what_is_assumed():
+    report = plan(kernel(COLUMNS), "metal", **ALL)
+    assert "assume 32 lanes and 32 banks" in str(report)
+    assert report.kernels[0].traffic[0].after == report.kernels[0].traffic[0].ideal_after
 
 
 @pytest.mark.parametrize("name", library.EXAMPLES)

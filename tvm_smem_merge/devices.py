@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 KIB = 1024
@@ -39,7 +39,9 @@ class MemoryModel:
 
     Shared memory has ``banks`` banks of one ``word``, and a lane asks for at most ``widest``.
     Global memory is read a ``sector`` at a time. ``direct_copy`` is the instruction that copies
-    from global to shared memory without registers, in one of ``direct_sizes``.
+    from global to shared memory without registers, in one of ``direct_sizes``. If it
+    ``lands_by_lane``, a wave names one place, and its lanes land side by side from there.
+    ``wide_reads`` is the order in which fours of lanes are served, when each reads ``widest``.
     """
 
     warp: int = 32
@@ -49,6 +51,8 @@ class MemoryModel:
     sector: int = 32
     direct_copy: str = ""
     direct_sizes: tuple[int, ...] = ()
+    lands_by_lane: bool = False
+    wide_reads: tuple[int, ...] = (0,)
 
     @property
     def row(self) -> int:
@@ -62,7 +66,7 @@ class Backend:
 
     ``dynamic`` says when a pool is dynamic: if any of its buffers is, only if it must be, or never.
     ``access`` says how a buffer reaches the pool: as a typed pointer into it, by indexing its
-    words, or by indexing an array of like elements, of which the pool may then have several.
+    words, or by indexing like elements. In the last two cases the pool may have several arrays.
     One that declares no alignment gets a pool of vectors, at most ``widest_word`` bytes each.
     One that ``pads_triples`` gives a vector of three the room of four. One that
     ``proves_uniformity`` refuses a barrier that rests on ``tvm_thread_invariant`` alone. One that
@@ -90,7 +94,7 @@ class Device:
     """Otherwise ``limit`` is only assumed."""
     generation: int | None = None
     """As in sm_80. Only NVIDIA's devices have one."""
-    memory: MemoryModel | None = None
+    memory: MemoryModel = MemoryModel()
     fence: tuple[str, int, str] | None = None
     """Where a barrier orders no memory: the intrinsic that does, its operand, and its type."""
     most_threads: int | None = 1024
@@ -132,6 +136,14 @@ _ROCM = {
     "gfx942": Multiprocessor(64 * KIB, 512, 0, 32, 2048, warp=64),
     "gfx950": Multiprocessor(160 * KIB, 1280, 0, 32, 2048, warp=64),
 }
+# Banks and phases are from AMD's guide to Composable Kernel, and its measurements of each chip.
+_PAIRED = 0, 5, 1, 4, 2, 7, 3, 6
+_CDNA = MemoryModel(warp=64, sector=64, wide_reads=_PAIRED)
+_CDNA3 = replace(_CDNA, direct_copy="global_load_lds", direct_sizes=(4,), lands_by_lane=True)
+_CDNA4 = replace(_CDNA3, banks=64, direct_sizes=(4, 16), wide_reads=(0, 3, 5, 6, 1, 2, 4, 7))
+_RDNA, _RDNA4 = MemoryModel(sector=128, wide_reads=_PAIRED), MemoryModel(sector=128)
+ASSUMED_MEMORY = "metal", "opencl", "webgpu"
+"""The targets that do not say what chip they are."""
 # By generation: wait for LDS accesses alone. The counters' bits are those of LLVM's AMDGPUBaseInfo.
 _LDS_FENCES = {
     **dict.fromkeys((6, 7, 8), ("llvm.amdgcn.s.waitcnt", 0x007F, "int32")),
@@ -169,4 +181,6 @@ def _amd(chip: str, stated_limit: int) -> Device:
     unit, generation = _ROCM.get(chip), int(re.findall(r"gfx(1\d|\d)|$", chip)[0] or 9)
     limit, fence = unit.room(1) if unit else stated_limit, _LDS_FENCES[max(6, min(generation, 12))]
     known = unit is not None or generation < 12 or chip.startswith("gfx120")
-    return Device(chip, BACKENDS["rocm"], limit, limit, unit, known, fence=fence)
+    memory = _CDNA if generation < 10 else _RDNA if generation < 12 else _RDNA4
+    memory = {"gfx942": _CDNA3, "gfx950": _CDNA4}.get(chip, memory)
+    return Device(chip, BACKENDS["rocm"], limit, limit, unit, known, memory=memory, fence=fence)

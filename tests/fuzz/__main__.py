@@ -18,7 +18,7 @@ from .trial import REFUSED, Trial
 
 
 def judge(seed, policies, options, target, kind):
-    trial = kind(seed) if kind else Trial(seed, target=target)
+    trial = (kind or Trial)(seed, **{"target": target} if target else {})
     for policy in policies:
         given = {**options, "policy": policy}
         if (fault := trial.fault(**given)) == REFUSED:
@@ -35,7 +35,7 @@ def main():
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--policies", nargs="+", default=["smallest", "occupancy"])
     parser.add_argument("--options", type=json.loads, default={}, help="further options, as JSON")
-    parser.add_argument("--target", default="sm_80")
+    parser.add_argument("--target", help="default: sm_80, or for --bulk sm_90a")
     kinds = [
         ("--tiles", TileTrial, "copy tiles"),
         ("--loops", LoopTrial, "can be pipelined"),

@@ -179,8 +179,8 @@ class BulkTrial:
 
     made = frozenset()
 
-    def __init__(self, seed):
-        rng = random.Random(seed)
+    def __init__(self, seed, target="sm_90a"):
+        self.target, rng = target, random.Random(seed)
         data = np.random.default_rng(seed).integers(1, 9, (ROWS, THREADS)).astype("float32")
         tasks = [Task(rng, number, data) for number in range(rng.randint(2, MOST_TASKS))]
         queues, steps = [task.steps for task in tasks], []
@@ -199,7 +199,7 @@ class BulkTrial:
         with warnings.catch_warnings(), collecting() as outcomes:
             warnings.simplefilter("error", MergeWarning)
             try:
-                result = check(self.func, "sm_90a", self.arguments, config(**options))
+                result = check(self.func, self.target, self.arguments, config(**options))
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
         ((plan, sizes),) = ((each.plan, each.given.sizes) for each in outcomes)

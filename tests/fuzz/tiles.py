@@ -1,6 +1,7 @@
 """Kernels that copy tiles in and out of shared memory, for the options that change layouts.
 
-TVM places their barriers. With the options on, each must do what it does unmerged.
+TVM places their barriers. With the options on, each must do what it does unmerged, and
+for AMD it must compile.
 """
 
 import random
@@ -10,6 +11,7 @@ import warnings
 import numpy as np
 import tvm
 
+from benchmarks import amd
 from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.pipeline.passes import collecting
@@ -137,7 +139,8 @@ def function(down, across, dtype, statements):
 class TileTrial:
     write, made = staticmethod(script), frozenset()
 
-    def __init__(self, seed):
+    def __init__(self, seed, target="sm_80"):
+        self.target = target
         (self.script, dtype), rng = self.write(seed), np.random.default_rng(seed)
         self.func = tvm.script.from_source(self.script)
         self.arguments = [
@@ -153,7 +156,7 @@ class TileTrial:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "pools names", MergeWarning)
-                expected = check(self.func, "sm_80", self.arguments, UNMERGED)
+                expected = check(self.func, self.target, self.arguments, UNMERGED)
         except tvm.error.InternalError:
             return REFUSED
         if expected.findings:
@@ -161,7 +164,9 @@ class TileTrial:
         with warnings.catch_warnings(), collecting() as outcomes:
             warnings.simplefilter("error", MergeWarning)
             try:
-                result = check(self.func, "sm_80", self.arguments, config(**options))
+                result = check(self.func, self.target, self.arguments, config(**options))
+                if self.target.startswith("gfx"):
+                    amd.assembly(self.func, config(**options), self.target)
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
         self.made = {note.option for each in outcomes for note in each.notes if note.made}

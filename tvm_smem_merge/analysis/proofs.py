@@ -45,9 +45,9 @@ class IndexProver:
     ``inlined`` expands each binding whose value would be the same at any other time.
     """
 
-    def __init__(self, outline: Outline, table: AccessTable) -> None:
+    def __init__(self, outline: Outline, table: AccessTable, trusting: bool) -> None:
         self.outline, self.table, self.definitions = outline, table, outline.definitions
-        self.indices, self.analyzer = IndexExprs(self.definitions), tvm.sym.Analyzer()
+        self.indices, self.analyzer = IndexExprs(self.definitions, trusting), tvm.sym.Analyzer()
         self._ranged: set[int] = set()
         self.inlined = inliner(self._invariant_value)
         self.writes_are_disjoint = cache(self._writes_are_disjoint)

@@ -63,7 +63,7 @@ def _option_flags() -> ArgumentParser:
         flags.add_argument(f"--{option}", choices=choices, help=f"default: {choices[0]}")
     paying = "make each change that is expected to pay"
     flags.add_argument("--optimize", action="store_true", default=None, help=paying)
-    effects = "pad or swizzle buffers", "remap strided copies", "copy with cp.async"
+    effects = "pad or swizzle buffers", "remap strided copies", "copy without registers"
     for option, effect in zip(SWITCHES, effects, strict=True):
         flag = f"--{option.replace('_', '-')}"
         flags.add_argument(flag, action=BooleanOptionalAction, help=effect)

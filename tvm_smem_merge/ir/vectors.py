@@ -10,12 +10,12 @@ from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 from .effects import name_of
 
 
-def lane(expr: Expr, which: Expr) -> Expr | None:
-    """Return one lane of ``expr``, or None if it cannot be written as a scalar expression."""
+def lane(expr: Expr, which: Expr, count: int = 1) -> Expr | None:
+    """Return ``count`` lanes of ``expr`` from one on, or None if they cannot be written apart."""
 
     def of_lanes(make: Callable[..., Expr], *operands: Expr) -> Expr | None:
-        scalars = [lane(each, which) for each in operands]
-        return None if any(each is None for each in scalars) else make(*scalars)
+        parts = [lane(each, which, count) for each in operands]
+        return None if any(each is None for each in parts) else make(*parts)
 
     match expr:
         case _ if expr.ty.dtype.lanes == 1:
@@ -23,11 +23,12 @@ def lane(expr: Expr, which: Expr) -> Expr | None:
         case BinaryOpExpr() | CmpExpr() | tirx.And() | tirx.Or():
             return of_lanes(type(expr), expr.a, expr.b)
         case tirx.Ramp():
-            return expr.base + expr.stride * which
+            first = expr.base + expr.stride * which
+            return tirx.Ramp(first, expr.stride, count) if count > 1 else first
         case tirx.Broadcast():
-            return expr.value
+            return tirx.Broadcast(expr.value, count) if count > 1 else expr.value
         case tirx.Cast():
-            return of_lanes(partial(tirx.Cast, expr.ty.dtype.with_lanes(1)), expr.value)
+            return of_lanes(partial(tirx.Cast, expr.ty.dtype.with_lanes(count)), expr.value)
         case ir.TensorLoad(source=buffer) if buffer.ty.dtype.dtype.lanes == 1:
             return of_lanes(lambda index: tirx.BufferLoad(buffer, [index]), expr.indices[0])
         case ir.Call() if name_of(expr) == "prim.if_then_else":

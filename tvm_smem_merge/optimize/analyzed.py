@@ -15,10 +15,11 @@ from ..analysis.sums import Sums
 from ..analysis.table import AccessTable, Aliases
 from ..analysis.uniformity import Uniformity
 from ..analysis.walk import outline_and_table_of
-from ..devices import MemoryModel
+from ..devices import Device
 from ..ir.sizes import size_in_bytes
 from ..ir.tree import is_global
 from . import layouts, traffic
+from .copies.lds import WaveLoad, wave_loads
 from .sampling import Sampler
 from .traffic import Count
 
@@ -31,8 +32,8 @@ class AnalyzedKernel:
     ``versions`` keeps what changes made of it, and ``previous`` is what it was made from.
     """
 
-    def __init__(self, stmt: Stmt, aliases: Aliases, memory: MemoryModel) -> None:
-        self.stmt, self.aliases, self.memory = stmt, aliases, memory
+    def __init__(self, stmt: Stmt, aliases: Aliases, device: Device) -> None:
+        self.stmt, self.aliases, self.device, self.memory = stmt, aliases, device, device.memory
         self.versions: dict[Any, tuple[AnalyzedKernel, Any]] = {}
         self.previous: AnalyzedKernel | None = None
         self._results: dict[Any, Any] = {}
@@ -41,11 +42,11 @@ class AnalyzedKernel:
 
     def of(self, stmt: Stmt) -> AnalyzedKernel:
         """Return another version of the kernel."""
-        return self if stmt.same_as(self.stmt) else AnalyzedKernel(stmt, self.aliases, self.memory)
+        return self if stmt.same_as(self.stmt) else AnalyzedKernel(stmt, self.aliases, self.device)
 
     def changed_to(self, stmt: Stmt) -> AnalyzedKernel:
         """Return the version that a change makes of this one."""
-        changed = AnalyzedKernel(stmt, self.aliases, self.memory)
+        changed = AnalyzedKernel(stmt, self.aliases, self.device)
         changed.previous = self
         return changed
 
@@ -57,7 +58,8 @@ class AnalyzedKernel:
 
     @cached_property
     def prover(self) -> IndexProver:
-        return IndexProver(*outline_and_table_of(self.stmt, self.aliases))
+        trusting = not self.device.backend.proves_uniformity
+        return IndexProver(*outline_and_table_of(self.stmt, self.aliases), trusting)
 
     @property
     def outline(self) -> Outline:
@@ -89,6 +91,11 @@ class AnalyzedKernel:
     def sums(self) -> Sums:
         return Sums(self.prover)
 
+    def wave_loads(self, buffer: Buffer) -> list[WaveLoad]:
+        """Return the direct copies into a buffer, if their lanes must land side by side."""
+        loads = wave_loads(self.stmt) if self.memory.lands_by_lane else []
+        return [each for each in loads if self.table.root(each.target.source).same_as(buffer)]
+
     def size(self, buffer: Buffer) -> int:
         """Return a buffer's bytes, or 0 if they are symbolic."""
         return size if isinstance(size := size_in_bytes(buffer, self.stmt), int) else 0
@@ -103,4 +110,5 @@ class AnalyzedKernel:
         if not (accesses := self.table.of(buffer)):
             return layouts.Choice(None, Count(), self.table.obstacles.get(buffer, "it is not used"))
         phases, size = self.phases(buffer), self.size(buffer)
-        return layouts.choose(accesses, phases, size, self.sums, may_grow)
+        spans = {each.span for each in self.wave_loads(buffer)}
+        return layouts.choose(accesses, phases, size, self.sums, may_grow, spans)

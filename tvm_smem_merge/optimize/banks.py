@@ -16,6 +16,7 @@ from ..ir import tree
 from . import addressing
 from .addressing import Mapped
 from .analyzed import AnalyzedKernel
+from .copies import lds
 from .costs import Cost
 from .fusion import wavefronts_as_compiled
 from .layouts import Layout, Swizzle
@@ -51,13 +52,19 @@ def _proposals(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Re
 def _apply(kernel: AnalyzedKernel, changes: Sequence[Relayout]) -> Stmt:
     maps: dict[Buffer, Mapped] = {}
     resized: dict[Buffer, Buffer] = {}
+    edits = []
     for root, layout in changes:
         size = layout.size(kernel.size(root))
         for buffer in addressing.names_of(kernel.outline.allocations[kernel.positions[root]]):
             maps[buffer] = Mapped(partial(_moved, layout, kernel.sums), layout.moved)
             # Banks hold words, so the buffer must start on one.
             resized[buffer] = addressing.resized(buffer, size, kernel.memory.word)
-    return tree.substituted(addressing.relocated(kernel.stmt, maps), resized)
+        for load in kernel.wave_loads(root) if isinstance(layout, Swizzle) else ():
+            into = resized[load.target.source]  # so its place is not moved below
+            edits.append(
+                tree.replacing(load.path, lds.permuted(load, layout.moved, into, kernel.prover))
+            )
+    return tree.substituted(addressing.relocated(tree.edited(kernel.stmt, edits), maps), resized)
 
 
 AVOID_BANK_CONFLICTS = Optimization(_OPTION, _proposals, _apply)

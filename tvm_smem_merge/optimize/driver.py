@@ -15,6 +15,7 @@ from .banks import AVOID_BANK_CONFLICTS
 from .copies.canonical import CANONICAL_COPIES
 from .copies.coalescing import COALESCE_COPIES
 from .copies.direct import DIRECT_COPIES
+from .copies.landing import LAND_COPIES
 from .copies.widening import WIDEN_COPIES
 from .costs import Cost, Model
 from .pipelining import PIPELINE_STAGES
@@ -25,6 +26,7 @@ OPTIMIZATIONS: Sequence[Optimization[Any]] = (
     CANONICAL_COPIES,
     COALESCE_COPIES,
     WIDEN_COPIES,
+    LAND_COPIES,
     DIRECT_COPIES,
     AVOID_BANK_CONFLICTS,
     PIPELINE_STAGES,

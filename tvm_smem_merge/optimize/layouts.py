@@ -1,13 +1,14 @@
 """Chooses padding or a swizzle for a buffer, from all of its accesses."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..analysis.outline import Access
 from ..analysis.proofs import IndexProver
 from ..analysis.sums import Sum, Sums
+from ..analysis.waves import Span
 from ..devices import MemoryModel
 from .traffic import Count, Phases
 
@@ -43,6 +44,10 @@ class Swizzle:
 
     def suits(self, access: Access, prover: IndexProver) -> bool:
         return access.rows == 1 and self.piece % access.width == 0
+
+    def keeps(self, span: Span) -> bool:
+        """Return whether a wave can still fill its span by one direct load."""
+        return span.may_permute and span.size % self.row == span.alignment % self.row == 0
 
     def __str__(self) -> str:
         return f"swizzled its {self.piece}-byte pieces by rows of {self.period} bytes"
@@ -84,6 +89,10 @@ class Padding:
         moved = prover.simplified(self.moved(access.index, access.unit))
         return prover.alignment(moved) * access.unit >= wanted
 
+    def keeps(self, span: Span) -> bool:
+        """Return whether a wave can still fill its span by one direct load."""
+        return self.period % span.size == span.alignment % span.size == 0
+
     def __str__(self) -> str:
         return f"padded with {self.gap} bytes after every {self.period}"
 
@@ -108,7 +117,12 @@ class Choice(NamedTuple):
 
 
 def choose(
-    accesses: Sequence[Access], phases: Phases, size: int, sums: Sums, may_grow: bool
+    accesses: Sequence[Access],
+    phases: Phases,
+    size: int,
+    sums: Sums,
+    may_grow: bool,
+    spans: Collection[Span],
 ) -> Choice:
     """Return the layout with the fewest wavefronts and registers, and then the fewest bytes."""
     prover = sums.prover
@@ -127,7 +141,7 @@ def choose(
     periods += [pitch * accesses[0].unit for pitch in pitches]
     pickiest = {(a.width, a.rows): a for a in accesses}.values()
     for layout in sorted(_layouts(piece, size, periods, memory), key=lambda each: each.size(size)):
-        if not all(layout.suits(access, prover) for access in pickiest):
+        if not all(map(layout.keeps, spans)) or not all(layout.suits(a, prover) for a in pickiest):
             continue
         if (wavefronts := phases.wavefronts(layout.moved)).actual >= best.weight:
             continue

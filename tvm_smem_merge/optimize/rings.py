@@ -33,10 +33,10 @@ from ..ir.tree import Path
 from ..planner import model
 from . import addressing
 from .analyzed import AnalyzedKernel
-from .copies.instructions import INSTRUCTIONS
+from .copies import instructions, lds
 from .protocol import sites_for
 
-_BEFORE, _TOP, _AFTER = "before the loop", "at the top of its body", "after the loop"
+_BEFORE, _AFTER = "before the loop", "after the loop"
 
 
 class Pipeline(NamedTuple):
@@ -146,18 +146,17 @@ class _Builder:
         self.loop, self.body = loop, Body.of(kernel, loop, self.path, pipeline.buffers)
         self.allocations = [kernel.outline.allocations[i] for i in sorted(pipeline.buffers)]
         self.rings = {each.buffer for each in self.allocations}
-        self.instruction = INSTRUCTIONS[kernel.memory.direct_copy]
         self.stage = Var("stage", ir.PrimType("int32"))
         self.counter = tree.declared("last_stage", 1, "int32", "local")
         self.statements = tree.parts(self._in_stage(loop.body))
-        # One of the three named places, or a position in the body.
+        # One of the two named places, or a position in the body.
         self.sites = {site[0] for site in sites_for(self._ordering()) if isinstance(site, tuple)}
 
     def edit(self) -> tuple[Path, tree.Edit]:
         """An unrolling pragma stays directly around its loop."""
         inner = self.path[len(self.item.path) :]
         body = tree.replacing((*inner, 0), *self._iteration())
-        before, after = self._prologue(), [self.instruction.wait(0), *self._barrier(_AFTER)]
+        before, after = self._prologue(), [instructions.wait(0), *self._barrier(_AFTER)]
         return self.item.path, lambda old: [*before, tree.edited(old, [body]), *after]
 
     def _prologue(self) -> list[Stmt]:
@@ -177,7 +176,12 @@ class _Builder:
         ahead, last = self.pipeline.stages - 1, tirx.BufferLoad(self.counter, [0])
         done = self.loop.loop_var - self.loop.min
         is_there = tirx.const(ahead, done.ty.dtype) < self.loop.extent - done
-        body = [self.instruction.wait(ahead - 1), *self._barrier(_TOP)]
+        wait = instructions.wait(ahead - 1)
+        if self.kernel.memory.lands_by_lane:
+            fills = tree.sequence([self.statements[i] for i in self.body.early])
+            are_fetched = tirx.const(ahead - 1, done.ty.dtype) < self.loop.extent - done
+            wait = lds.counted(wait, ahead - 1, fills, are_fetched)
+        body = [wait, tree.barrier()]
         body += self._fetch(done + ahead, is_there, last)
         body.append(tirx.Bind(self.stage, tirx.if_then_else(last < ahead, last + 1, 0)))
         body.append(tirx.BufferStore(self.counter, self.stage, [0]))
@@ -193,7 +197,7 @@ class _Builder:
         early = tree.sequence([self.statements[i] for i in self.body.early])
         early = tree.substituted(early, {self.loop.loop_var: self.loop.min + iteration})
         fills = tree.renewed(tree.sequence([tirx.Bind(self.stage, stage), early]))
-        return [tirx.IfThenElse(is_there, fills, None), self.instruction.commit()]
+        return [tirx.IfThenElse(is_there, fills, None), instructions.commit()]
 
     def _barrier(self, site: Hashable) -> list[Stmt]:
         return [tree.barrier()] * (site in self.sites)
@@ -233,7 +237,7 @@ class _Builder:
         }
         nodes: list[model.Node] = []
         for stage in range(stages):
-            nodes += [model.Wait(stages - 2), model.BarrierSite((_TOP, stage)), *fill(stage - 1)]
+            nodes += [model.Wait(stages - 2), model.Barrier(), *fill(stage - 1)]
             for i in rest:
                 tokens = [stages + stage] * (i in readers)
                 tokens += [stretches[sum(each < i for each in barriers)]] * is_seen[i]

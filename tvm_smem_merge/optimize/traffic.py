@@ -54,7 +54,7 @@ class Phases:
 def requests(accesses: Sequence[Access], sampler: Sampler) -> Count:
     """Return the sectors that one block's accesses to global memory take."""
     total = np.zeros(2)
-    for starts, width, weight in _instructions(accesses, sampler):
+    for starts, width, weight, _ in _instructions(accesses, sampler):
         total += np.multiply(sectors(starts, width, sampler.memory), weight)
     return Count(*map(float, total))
 
@@ -71,7 +71,11 @@ def phases(accesses: Sequence[Access], sampler: Sampler) -> Phases:
     """Return the phases of one block's accesses to a shared buffer."""
     banks, word = sampler.memory.banks, sampler.memory.word
     rows, weights = [np.full(banks, IDLE)], [np.zeros(1)]
-    for starts, width, weight in _instructions(accesses, sampler):
+    for starts, width, weight, writes in _instructions(accesses, sampler):
+        if width == sampler.memory.widest and not writes:
+            order = (4 * np.array(sampler.memory.wide_reads)[:, None] + np.arange(4)).ravel()
+            runs, starts = len(starts), _in_groups(starts, len(order))[:, order]
+            starts = starts.reshape(runs, -1) if runs else starts
         words = np.arange(0, width, word)
         lanes = _in_groups(starts, banks // len(words))[:, :, None]
         rows.append(np.where(lanes == IDLE, IDLE, lanes // word * word + words))
@@ -87,8 +91,10 @@ def phases(accesses: Sequence[Access], sampler: Sampler) -> Phases:
 _MIXERS = np.random.default_rng(0).integers(1 << 40, size=64)
 
 
-def _instructions(accesses: Sequence[Access], sampler: Sampler) -> Iterator[tuple[Any, int, float]]:
-    """Yield each lane's first byte on sampled runs, the width, and what each run weighs."""
+def _instructions(
+    accesses: Sequence[Access], sampler: Sampler
+) -> Iterator[tuple[Any, int, float, bool]]:
+    """Yield each lane's first byte on sampled runs, the width, a run's weight, and if it writes."""
     warp, widest = sampler.memory.warp, sampler.memory.widest
     for access, indices, pitches, active, weight in sampler.samples(accesses):
         starts, pitch = indices * access.unit, pitches * access.unit
@@ -97,13 +103,19 @@ def _instructions(accesses: Sequence[Access], sampler: Sampler) -> Iterator[tupl
             width = min(access.width, 32 if access.unit == 4 else 16)
             leaders = active & (np.arange(sampler.threads) % warp == 0)
             rows = starts[leaders][:, None] + pitch[leaders][:, None] * np.arange(access.rows)
-            yield from ((rows + column, width, weight) for column in range(0, access.width, width))
+            for column in range(0, access.width, width):
+                yield rows + column, width, weight, access.writes
             continue
         width = min(access.width & -access.width, widest)
         if access.form == "plain" and (starts[active] % width).any():
             width = min(access.unit, widest)  # TVM loads a misaligned vector by lanes
         for row, column in product(range(access.rows), range(0, access.width, width)):
-            yield np.where(active, np.abs(starts + row * pitch + column), IDLE), width, weight
+            yield (
+                np.where(active, np.abs(starts + row * pitch + column), IDLE),
+                width,
+                weight,
+                access.writes,
+            )
 
 
 def _in_groups(starts: Any, size: int) -> Any:

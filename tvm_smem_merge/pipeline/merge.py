@@ -13,20 +13,21 @@ from ..analysis.walk import outline_of
 from ..devices import Device
 from ..errors import Unverified, warn
 from ..optimize.analyzed import AnalyzedKernel
-from ..optimize.copies.instructions import finished
+from ..optimize.copies import instructions, lds
 from ..optimize.driver import Note, Room, optimized
 from ..options import OPTIMIZATIONS, Options
 from ..planner import policy, verify
 from ..planner.budget import Budget
-from ..planner.model import Kernel, Plan
+from ..planner.model import Kernel, Plan, Wait, walk
 from ..rewrite.indexing import with_indices
 from ..rewrite.normalize import normalized
 from ..rewrite.pointers import with_fences, with_pointers
-from ..rewrite.pool import Pool, array_kind, lay_out, lay_out_by_kind
-from ..rewrite.retype import all_static, nibbles_as_bytes
+from ..rewrite.pool import Pool, array_kind, lay_out, lay_out_by_kind, lay_out_by_overlap
+from ..rewrite.retype import all_static, bools_as_words, nibbles_as_bytes
 
 MOST_BUFFERS = 256
 MOST_STATEMENTS = 50_000
+VOLATILE = "volatile"
 _BUG = "This is a bug in tvm_smem_merge; please report it."
 
 
@@ -67,13 +68,21 @@ class Outcome:
         if not self.given.kernel.buffers:
             return self.optimized
         backend = self.budget.device.backend
-        rewrite = with_pointers if backend.access == "pointers" else with_indices
-        kernel = rewrite(self.optimized, self.given, self.plan, self.pool)
+        parts = self.optimized, self.given, self.plan, self.pool
+        if backend.access == "pointers":
+            kernel = self._finished(with_pointers(*parts))
+        else:
+            kernel = with_indices(*parts, self._finished)
         if fence := self.budget.device.fence:
             kernel = with_fences(kernel, fence)
-        if any(note.made and note.option == "direct_copies" for note in self.notes):
-            kernel = finished(kernel)
         return nibbles_as_bytes(kernel) if backend.lacks_nibbles else kernel
+
+    def _finished(self, kernel: Stmt) -> Stmt:
+        """Direct copies get their last form only after all analysis."""
+        if not any(note.made and note.option == "direct_copies" for note in self.notes):
+            return kernel
+        by_lane = self.budget.device.memory.lands_by_lane
+        return (lds.finished if by_lane else instructions.finished)(kernel)
 
 
 def merge_kernel(
@@ -82,6 +91,8 @@ def merge_kernel(
     """Plan a kernel, after the optimisations that the options ask for."""
     if device.backend.dynamic == "never":
         stmt = all_static(stmt)
+    if device.backend.access == "elements":
+        stmt = bools_as_words(stmt)
     outline = outline_of(stmt, aliases)
     allowed, buffers = [*filter(options.allows, OPTIMIZATIONS)], range(len(outline.allocations))
     is_normalized = buffers and (allowed or outline.binds_pointers)
@@ -116,13 +127,11 @@ def analyzed(
     stmt: Stmt, outline: Outline, aliases: Aliases, device: Device
 ) -> AnalyzedKernel | str:
     """Return a kernel ready for the cost model, or why its traffic cannot be counted."""
-    if device.memory is None:
-        return "only CUDA's banks and sectors are modelled"
     if outline.threads is None:
         return "the block's size is not constant"
     if outline.statements > MOST_STATEMENTS:
         return "the kernel is too large"
-    return AnalyzedKernel(stmt, aliases, device.memory)
+    return AnalyzedKernel(stmt, aliases, device)
 
 
 _Parts = tuple[PlannerInput, Plan, Pool, Budget]
@@ -148,8 +157,11 @@ def _budget(outline: Outline, device: Device, options: Options) -> Budget:
 
 def _kinds(outline: Outline, device: Device) -> list[str]:
     """Buffers of different kinds are in different arrays."""
-    is_typed = device.backend.access == "elements"
-    return [array_kind(each) if is_typed else "" for each in outline.allocations]
+    if device.backend.access == "elements":
+        return [*map(array_kind, outline.allocations)]
+    return [
+        VOLATILE * (device.backend.access == "words" and a.volatile) for a in outline.allocations
+    ]
 
 
 def _planner_input(
@@ -169,9 +181,20 @@ def _pooled(
     if not kernel.buffers:
         return given, Plan((), 0), Pool((), (), (), 1, dynamic=False), budget
     plan = _verified_plan(kernel, budget) if reuse else policy.plan_without_reuse(kernel)
+    if reuse and plan.size > budget.limit and VOLATILE in _kinds(outline, device):
+        # Better a volatile array than a kernel that does not fit.
+        groups = (replace(b, group=(options.pools.get(b.name), "")) for b in kernel.buffers)
+        given = replace(given, kernel=(kernel := replace(kernel, buffers=(*groups,))))
+        plan = _verified_plan(kernel, budget)
     dynamic = budget.is_dynamic(kernel, plan)
     if backend.access == "elements":
         return given, plan, lay_out_by_kind(given, plan, _kinds(outline, device)), budget
+    # Among several arrays, LLVM waits for every direct load into one before it reads any of it.
+    is_static = backend.access == "words" and not dynamic and outline.own_bytes is None
+    if is_static and not any(isinstance(node, Wait) for node in walk(kernel.body)):
+        pool = lay_out_by_overlap(given, plan, backend)
+        if int(pool.size) <= max(budget.limit, plan.size):
+            return given, plan, pool, budget
     return given, plan, lay_out(given, plan, dynamic, backend), budget
 
 

@@ -96,7 +96,7 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
         kernels = _kernels(var, func, parsed)
 
         def prepared(kernel: Stmt) -> Stmt:
-            if device.memory and any(map(next(kernels)[1].allows, OPTIMIZATIONS)):
+            if any(map(next(kernels)[1].allows, OPTIMIZATIONS)):
                 kernel = with_unrolling_deferred(kernel, only_copies=device.generation is None)
             return shield.shielded(kernel)
 
@@ -115,7 +115,7 @@ def without_replaced_pipelines(mod: Any, options: Mapping[str, Any]) -> Any:
     def replaced(var: Any, func: PrimFunc) -> PrimFunc:
         if not _may_pipeline(parsed.of_function(func.attrs)):
             return func
-        if not (device := _device_of(func)) or not device.memory or not device.memory.direct_copy:
+        if not (device := _device_of(func)) or not device.memory.direct_copy:
             return func
         body, names = unpipelined(func.body)
         if not names:

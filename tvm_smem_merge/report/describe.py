@@ -5,7 +5,7 @@ from typing import Any
 
 from tvm.tirx import Buffer
 
-from ..pipeline.merge import Outcome, analyzed
+from ..pipeline.merge import VOLATILE, Outcome, analyzed
 from ..planner.explain import explain
 from .ptxas import Usage
 from .records import BarrierReport, BufferReport, Bytes, Change, KernelReport, Separation, Traffic
@@ -34,7 +34,7 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
     ]
     added = zip(story.added_barriers, plan.barriers, strict=True)
     apart = (
-        Separation(about, a + b - about, why if pool.homes[a] == pool.homes[b] else "other-type")
+        Separation(about, a + b - about, _reason(why, kernel.buffers[a], kernel.buffers[b]))
         for (a, b), (why, about) in story.apart.items()
     )
     return KernelReport(
@@ -70,6 +70,14 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         spilled_bytes=spilled_bytes,
         fences_added=len(plan.fences),
     )
+
+
+def _reason(why: str, *buffers: Any) -> str:
+    """A buffer's group is that of the ``pools`` option, and the kind of its array."""
+    kinds = {each.group[1] for each in buffers}
+    if VOLATILE in kinds:
+        return "volatile" if why == "other-pool" and len(kinds) > 1 else why
+    return "other-type" if len(kinds) > 1 else why
 
 
 def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:

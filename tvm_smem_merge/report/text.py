@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..devices import OPT_IN_BYTES
+from ..devices import ASSUMED_MEMORY, OPT_IN_BYTES
 from .records import KernelReport, OwnPool, Separation, as_laid_out, figure, labels, printable
 
 MOST_SEPARATIONS = 8
@@ -13,6 +13,7 @@ _REASONS = {
     "pinned": "{buffer} stays live throughout, as {pinned}",
     "other-pool": "the pools option keeps them apart",
     "other-type": "this target keeps each element type in an array of its own",
+    "volatile": "on this target, a volatile buffer would make the other volatile too",
     "no-place-for-barrier": "no barrier can go between them, as not all threads are sure to arrive",
 }
 
@@ -120,6 +121,8 @@ def _traffic(kernel: KernelReport, names: list[str]) -> Iterator[str]:
         else:
             rows.append((names[each.buffer], "wavefronts", count, ideal))
     yield from ["", *aligned(rows, "<<>>")] if kernel.traffic else ()
+    if kernel.traffic and kernel.device in ASSUMED_MEMORY:
+        yield "the target names no chip, so these assume 32 lanes and 32 banks"
 
 
 def _changes(kernel: KernelReport, names: list[str]) -> Iterator[str]:

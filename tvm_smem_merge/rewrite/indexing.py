@@ -1,5 +1,6 @@
 """Makes each shared access index the pool itself, for back ends with no typed pointers into it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,8 +19,10 @@ from .pointers import barrier_edits
 from .pool import Pool
 
 
-def with_indices(kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool) -> Stmt:
-    """Return the kernel with its pool and its barriers."""
+def with_indices(
+    kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool, finished: Callable[[Stmt], Stmt]
+) -> Stmt:
+    """Return the kernel with its pool and barriers. ``finished`` still sees its own buffers."""
     allocations = given.outline.allocations
     arrays = [pool.declare(array) for array in pool.arrays]
     places: dict[Var, _Slot] = {
@@ -27,10 +30,11 @@ def with_indices(kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool) -> S
         for each, home, offset in zip(allocations, pool.homes, pool.offsets, strict=True)
     }
     # These back ends have no volatile accesses, only volatile arrays.
-    notes = {"tirx.volatile": True} if any(each.volatile for each in allocations) else {}
-    head = [tirx.AllocBuffer(array, annotations=notes) for array in arrays]
+    volatile = {home for each, home in zip(allocations, pool.homes, strict=True) if each.volatile}
+    notes = ({"tirx.volatile": True} if i in volatile else {} for i in range(len(arrays)))
+    head = [tirx.AllocBuffer(a, annotations=own) for a, own in zip(arrays, notes, strict=True)]
     dropped = (tree.replacing(path) for each in allocations for path in each.paths)
-    kernel = tree.edited(kernel, [*dropped, *barrier_edits(given, plan)])
+    kernel = finished(tree.edited(kernel, [*dropped, *barrier_edits(given, plan)]))
     body = _Indexer(places).rewritten(tree.at(kernel, (0,)))
     return tree.with_children(kernel, [tree.sequence([*head, body])])
 

@@ -1,6 +1,6 @@
 """A plan's offsets as the generated code has them: in whole words, and maybe as expressions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -63,7 +63,7 @@ def lay_out(given: PlannerInput, plan: Plan, dynamic: bool, backend: Backend) ->
     alignment = max(16, *(buffer.alignment for buffer in given.kernel.buffers))
     word = min(alignment, backend.widest_word)
     if backend.access == "words":
-        word = min(word, *map(_narrowest_access, given.outline.allocations))
+        word = _widest_word(given.outline.allocations, backend)
     granule = word if given.outline.own_bytes is None else max(alignment, _granule(given))
     # TVM cannot allocate nothing, and a pointer to an unused buffer may still be taken.
     constant = plan.offsets, align(max(plan.size, 1), granule)
@@ -78,8 +78,9 @@ def _granule(given: PlannerInput) -> int:
     return min(unmerged & -unmerged, 1024)
 
 
-def _narrowest_access(allocation: Allocation) -> int:
-    return 1 if allocation.addressed else max(1, allocation.buffer.ty.dtype.dtype.bits // 8)
+def _widest_word(allocations: Iterable[Allocation], backend: Backend) -> int:
+    sizes = (1 if a.addressed else max(1, a.buffer.ty.dtype.dtype.bits // 8) for a in allocations)
+    return min(backend.widest_word, *sizes)
 
 
 def array_kind(allocation: Allocation) -> str:
@@ -93,24 +94,57 @@ def array_kind(allocation: Allocation) -> str:
     return str(dtype if dtype.bits == 8 else dtype.with_lanes(1))  # WGSL has int8x4, but no int8
 
 
+def lay_out_by_overlap(given: PlannerInput, plan: Plan, backend: Backend) -> Pool:
+    """Each set of overlapping buffers gets an array, so that LLVM knows what cannot alias."""
+    allocations, sets = given.outline.allocations, _overlapping(given, plan)
+    words = (_widest_word((allocations[i] for i in each), backend) for each in sets)
+    homes = [(f"uint{8 * word}", each) for word, each in zip(words, sets, strict=True)]
+    return _in_arrays(given, plan, homes, least=1)
+
+
 def lay_out_by_kind(given: PlannerInput, plan: Plan, kinds: Sequence[str]) -> Pool:
-    """Each kind gets an array. Kinds share no bytes, so closing up the gaps changes no overlap."""
-    buffers, distinct = given.kernel.buffers, list(dict.fromkeys(kinds))
-    arrays: list[Array] = []
-    offsets, start = list(plan.offsets), 0
-    for kind in distinct:
-        members = sorted((i for i, k in enumerate(kinds) if k == kind), key=offsets.__getitem__)
+    """Each kind gets an array. Vectors stay whole where they overlap nothing else."""
+    members: dict[str, list[int]] = {}
+    for overlapping in _overlapping(given, plan):
+        allocations = [given.outline.allocations[i] for i in overlapping]
+        first, *others = {b.ty.dtype.dtype for a in allocations for b in (a.buffer, *a.views)}
+        is_whole = (
+            first.lanes in (2, 4) and not others and not any(a.addressed for a in allocations)
+        )
+        for i in overlapping:
+            members.setdefault(str(first) if is_whole else kinds[i], []).append(i)
+    return _in_arrays(given, plan, sorted(members.items(), key=lambda each: min(each[1])), least=16)
+
+
+def _overlapping(given: PlannerInput, plan: Plan) -> list[list[int]]:
+    """Return the buffers in sets that share no byte, each in the order of their offsets."""
+    sets, end = list[list[int]](), 0
+    for i in sorted(range(len(plan.offsets)), key=plan.offsets.__getitem__):
+        size = given.kernel.buffers[i].size
+        if not sets or (size and 0 < end <= plan.offsets[i]):
+            sets.append([])
+        sets[-1].append(i)
+        end = max(end, plan.offsets[i] + size if size else 0)
+    return sets
+
+
+def _in_arrays(
+    given: PlannerInput, plan: Plan, homes: Sequence[tuple[str, list[int]]], least: int
+) -> Pool:
+    """``homes`` share no bytes, so closing up the gaps in each changes no overlap."""
+    buffers, arrays = given.kernel.buffers, list[Array]()
+    offsets, numbers, start = list(plan.offsets), [0] * len(buffers), 0
+    for number, (dtype, members) in enumerate(homes):
         step, shift, end = max(buffers[i].alignment for i in members), 0, 0
         for i in members:
             shift += max(0, offsets[i] - shift - end) // step * step
             end = max(end, offsets[i] - shift + buffers[i].size)
-            offsets[i] += start - shift
-        name = f"{NAME}_{kind}" if distinct[1:] else NAME
-        # WebGPU rounds each array up to 16 bytes.
-        size = align(max(end, 1), 16)
-        arrays.append(Array(name, kind, start, size))
+            offsets[i], numbers[i] = offsets[i] + start - shift, number
+        # WebGPU rounds each array up to 16 bytes, and LLVM aligns one to its size, up to 16.
+        size = align(end := max(end, least, step), min(16, 1 << (end - 1).bit_length()))
+        arrays.append(Array(f"{NAME}_{dtype}" if homes[1:] else NAME, dtype, start, size))
         start += size
-    return Pool(arrays, [*map(distinct.index, kinds)], offsets, 16, dynamic=False)
+    return Pool(arrays, numbers, offsets, 16, dynamic=False)
 
 
 def _stacked(

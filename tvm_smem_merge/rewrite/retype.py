@@ -3,7 +3,7 @@
 from typing import Any
 
 import tvm_ffi
-from tvm import ir, tirx
+from tvm import DataType, ir, tirx
 from tvm.tirx import Stmt
 
 from ..ir.sizes import size_in_bytes
@@ -39,3 +39,24 @@ def nibbles_as_bytes(kernel: Stmt) -> Stmt:
     sizes = {old: size_in_bytes(old, kernel) for old in narrow}
     as_bytes = {b: declared(b.name, size, "uint8", b.ty.storage_scope) for b, size in sizes.items()}
     return substituted(kernel, as_bytes)
+
+
+def bools_as_words(kernel: Stmt) -> Stmt:
+    """In WGSL a bool takes four bytes, so it may as well share them with other words."""
+    buffers = (each.buffer for each in found(kernel, tirx.AllocBuffer))
+    bools = [each for each in buffers if is_shared(each) and each.ty.dtype.dtype == "bool"]
+    words = {b: declared(b.name, b.ty.shape, "uint32", b.ty.storage_scope) for b in bools}
+
+    def load(old: ir.TensorLoad) -> ir.Expr:
+        if old.source not in words:
+            return old
+        return tirx.Cast(old.ty.dtype, tirx.BufferLoad(words[old.source], old.indices))
+
+    def store(old: tirx.BufferStore) -> Stmt:
+        if old.buffer not in words:
+            return old
+        value = tirx.Cast(DataType("uint32").with_lanes(old.value.ty.dtype.lanes), old.value)
+        return tirx.BufferStore(words[old.buffer], value, old.indices, old.span)
+
+    accesses = [(ir.TensorLoad, load), (tirx.BufferStore, store)]
+    return substituted(tvm_ffi.structural_map(kernel, accesses), words) if words else kernel

@@ -1,7 +1,7 @@
 """A thread block as it runs: who is active, and its loads, stores, copies and barriers."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field
 from functools import partial
@@ -40,6 +40,8 @@ class Run:
     lockstep: bool
     has_warp_barriers: bool
     """TVM emits nothing for a barrier of scope "warp" on CUDA."""
+    direct_sizes: tuple[int, ...] = ()
+    """Of the target's direct loads."""
     findings: Findings = field(default_factory=Findings)
     steps: int = 0
     origins: dict[Site, int] = field(default_factory=dict)
@@ -104,11 +106,15 @@ class Block:
         return len(self.threads) > 0
 
     @contextmanager
-    def only(self, condition: Array) -> Iterator[bool]:
-        """Narrow the active threads, and give whether there are any."""
+    def instead(self, active: Array) -> Iterator[bool]:
+        """Make other threads the active ones, and give whether there are any."""
         outer = self.active
-        yield self.activate(outer & condition[:, 0])
+        yield self.activate(active)
         self.activate(outer)
+
+    def only(self, condition: Array) -> AbstractContextManager[bool]:
+        """Narrow the active threads, and give whether there are any."""
+        return self.instead(self.active & condition[:, 0])
 
     def step(self, site: Site) -> None:
         self.site = site

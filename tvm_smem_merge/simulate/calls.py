@@ -220,10 +220,6 @@ def jump(block: Block, kind: str) -> None:
     block.activate(np.zeros(block.size, bool))
 
 
-# Every barrier is taken to order memory, so AMD's waits for LDS have nothing left to do.
-LLVM_CALLS: dict[str, Call] = dict.fromkeys(
-    ("llvm.amdgcn.s.waitcnt", "llvm.amdgcn.s.wait.dscnt"), lambda *_: None
-)
 ATOMICS: dict[str, Call] = {
     "Add": operator.add,
     "Sub": operator.sub,
@@ -248,6 +244,9 @@ _TIRX: dict[str, Call] = {
     "clz": _on_bits(lambda word, bits: bits - word.bit_length()),
     "dp4a": _dp4a,
     "reinterpret": _reinterpret,
+    "isnullptr": lambda _, __, p: (
+        constant(False, bool) if isinstance(p, Pointer) else Value(p.data == 0)
+    ),
     "likely": lambda _, __, value: value,
     "tvm_thread_invariant": lambda _, __, value: value,
     "buffer_data": lambda _, __, pointer: pointer,

@@ -47,7 +47,9 @@ def check(
     mod = as_module(mod)
     name, keeper = entry_name(mod), _HostKeeper()
     kernels = device_functions(lower(mod, target, config, instruments=[keeper]))
-    host, run = keeper.modules[-1][name], Run(lockstep, as_target(target).kind.name != "cuda")
+    host, target = keeper.modules[-1][name], as_target(target)
+    device = devices.device(target.kind.name, target.attrs)
+    run = Run(lockstep, target.kind.name != "cuda", device.memory.direct_sizes if device else ())
     bound = bind(list(host.params), arguments)
     compiled: dict[str, _Kernel] = {}
     views = {str(view.name): str(owner.name) for view, owner in owners(mod[name]).items()}

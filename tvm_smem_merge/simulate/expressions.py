@@ -13,8 +13,9 @@ from tvm.target.codegen import llvm_get_intrinsic_name
 from ..errors import CheckError
 from ..ir.tree import is_constant
 from . import elements
+from .amd import LLVM_CALLS
 from .block import Block
-from .calls import CALLS, FOREIGN_CALLS, LLVM_CALLS
+from .calls import CALLS, FOREIGN_CALLS
 from .matrices import MATRIX_CALLS
 from .memory import Pointer
 from .ptx import tensor_maps
@@ -242,7 +243,7 @@ class Expressions:
         if name.removeprefix("tirx.ptx.") in INSTRUCTIONS:
             return instruction(call, self)
         table = {**CALLS, **MATRIX_CALLS, **HOPPER_CALLS}
-        if name == "tirx.call_llvm_intrin":
+        if name in ("tirx.call_llvm_intrin", "tirx.call_llvm_pure_intrin"):
             name, table = llvm_get_intrinsic_name(args[0].value), LLVM_CALLS
         if name.removeprefix("tirx.") in _BY_NAME:
             name, args, table = str(args[0].value), args[1:], FOREIGN_CALLS | tensor_maps.CALLS

@@ -20,6 +20,7 @@ _HEADLINES = {
     "undefined": "bytes that were never written reach an output, an address or a branch",
     "out-of-bounds": "an access lies outside its buffer",
     "misaligned": "an access is not aligned",
+    "divergent-base": "the lanes of a wave name different places, but a direct load takes one",
     "divergent-barrier": "only some of the threads that must arrive here do",
     "invalid-launch": "the device would refuse this launch",
 }

@@ -1,6 +1,6 @@
 """Proves that a store copies one contiguous, aligned chunk from global to shared memory."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -10,6 +10,7 @@ from tvm.tirx import Stmt
 from ...analysis.outline import Access
 from ...analysis.proofs import IndexProver
 from ...analysis.table import AccessTable, Transfer
+from ...devices import MemoryModel
 from ...ir import effects, tree
 from ...ir.dtypes import whole_bytes
 from ...ir.tree import Edit, Path, is_global
@@ -30,7 +31,9 @@ class Chunk(NamedTuple):
     wanted: Expr | None = None
     otherwise: Stmt | None = None
     tested: tuple[Expr, ...] | None = None
-    """Unless None, a step is aligned only if the source is, and these counts of its elements."""
+    """Unless None, a step has its ``alignment`` only if the source has, and these counts of its
+    elements."""
+    alignment: int = 0
 
 
 class Rewrite(NamedTuple):
@@ -49,9 +52,9 @@ class Arms(NamedTuple):
     filler: Expr | None = None
 
 
-def chunk_of(transfer: Transfer, prover: IndexProver, sizes: Collection[int]) -> Chunk | str:
-    """Return the chunk, in steps of one of ``sizes``, or why there is none."""
-    store, own = transfer.store, transfer.accesses[0]
+def chunk_of(transfer: Transfer, prover: IndexProver, memory: MemoryModel) -> Chunk | str:
+    """Return the chunk, in steps of a size that the device copies, or why there is none."""
+    store, own, sizes = transfer.store, transfer.accesses[0], memory.direct_sizes
     if (arms := arms_of(store.value)) is None:
         return "it converts or computes its values"
     load, wanted, filler = arms
@@ -74,7 +77,8 @@ def chunk_of(transfer: Transfer, prover: IndexProver, sizes: Collection[int]) ->
     fits = min(width & -width, prover.alignment(indices[0]) * own.unit)
     least = min(max(unit, own.unit), max(sizes))
     for size in sorted((each for each in sizes if least <= each <= fits), reverse=True):
-        if (tested := _multiples_needed(indices[1], size // unit, prover)) is not None:
+        alignment = memory.word if memory.lands_by_lane else size  # of the source
+        if (tested := _multiples_needed(indices[1], alignment // unit, prover)) is not None:
             break
     else:
         return f"aligned chunks of {' or '.join(map(str, sizes))} bytes cannot be proved"
@@ -84,13 +88,12 @@ def chunk_of(transfer: Transfer, prover: IndexProver, sizes: Collection[int]) ->
     source = tirx.BufferLoad(load.source, indices[1:])
     # A zero fill works out its source's address even where that is not wanted.
     fills = filler is not None and _is_zero(filler) and not tree.found(indices[1], ir.TensorLoad)
+    otherwise = None if fills and not memory.lands_by_lane else fallback
     # TVM loads a vector whole only if its index is a multiple of its lanes.
     is_whole = prover.alignment(index) % (own.width // unit) == 0
-    is_wider = size > (own.width if is_whole else unit)
+    is_wider = alignment > (own.width if is_whole else unit)
     tests = tuple(tested) if is_wider or tested else None
-    return Chunk(
-        path, target, source, width, width // size, wanted, None if fills else fallback, tests
-    )
+    return Chunk(path, target, source, width, width // size, wanted, otherwise, tests, alignment)
 
 
 def arms_of(value: Expr) -> Arms | None:

@@ -81,14 +81,20 @@ def _proposals(old: AnalyzedKernel, request: Request) -> list[Proposal[Remap]]:
         ]
 
 
-def barrier_sites(kernel: AnalyzedKernel, remaps: Sequence[Remap]) -> list[Hashable]:
+def _barrier_sites(kernel: AnalyzedKernel, remaps: Sequence[Remap]) -> list[Hashable]:
     """Return each remap that needs a barrier, with whether that goes after it."""
     return sites_for(_Dependences(kernel.prover, remaps).ordering())
 
 
+def needing_barriers(kernel: AnalyzedKernel, remaps: Sequence[Remap]) -> set[Remap]:
+    """Return the remaps that cannot be made for free."""
+    sites = _barrier_sites(kernel, remaps)
+    return {each for each in remaps if (each, False) in sites or (each, True) in sites}
+
+
 def with_remaps(kernel: AnalyzedKernel, remaps: Sequence[Remap]) -> Stmt:
     """Return the kernel with the new copies and their barriers."""
-    sites = barrier_sites(kernel, remaps)
+    sites = _barrier_sites(kernel, remaps)
 
     def moved_out(remap: Remap) -> Edit:
         before, after = ([tree.barrier()] * ((remap, end) in sites) for end in (False, True))

@@ -10,25 +10,30 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from tvm import tirx
 from tvm.tirx import Stmt
 
 from ...analysis.outline import Access, Block, IfStatement, Statement
 from ...analysis.planner_input import Site
 from ...analysis.proofs import Coverage
+from ...analysis.waves import Waves
 from ...ir import tree
 from ...ir.tree import Path
 from ...planner import model
 from ..analyzed import AnalyzedKernel
 from ..protocol import Optimization, Proposal, Request, sites_for
+from . import instructions, lds
 from .chunks import Chunk, chunk_of
-from .instructions import INSTRUCTIONS
 
 
 class DirectCopy(NamedTuple):
-    """The store ``own`` becomes ``chunk``. It is in ``item``, which no wait can split."""
+    """The store ``own`` becomes ``statement``, which copies ``chunk``.
+
+    It is in ``item``, which no wait can split."""
 
     own: Access
     chunk: Chunk
+    statement: Stmt
     block: Block
     item: Statement
 
@@ -47,7 +52,7 @@ def _proposals(kernel: AnalyzedKernel, request: Request) -> list[Proposal[Direct
 
 
 def _copies(kernel: AnalyzedKernel) -> Iterator[Proposal[DirectCopy]]:
-    table, memory, chunks = kernel.table, kernel.memory, dict[Access, Chunk]()
+    table, memory, chunks = kernel.table, kernel.memory, dict[Access, tuple[Chunk, Stmt]]()
     for transfer in table.transfers:
         if tree.is_global((own := transfer.accesses[0]).buffer):
             continue
@@ -57,15 +62,17 @@ def _copies(kernel: AnalyzedKernel) -> Iterator[Proposal[DirectCopy]]:
             chunk = "the kernel has asynchronous copies of its own, which a wait would stall"
         else:
             obstacle = table.obstacles.get(own.buffer)
-            chunk = obstacle or chunk_of(transfer, kernel.prover, memory.direct_sizes)
+            chunk = obstacle or chunk_of(transfer, kernel.prover, memory)
         if isinstance(chunk, str):
             yield Proposal([kernel.positions[own.buffer]], chunk)
+        elif isinstance(statement := _statement(kernel, own, chunk), str):
+            yield Proposal([kernel.positions[own.buffer]], statement)
         else:
-            chunks[own] = chunk
+            chunks[own] = chunk, statement
     for block, item in _plain_items(kernel, kernel.outline.body) if chunks else ():
         for buffer in sorted(item.writes - item.reads):
             writes = _writes(kernel, item, buffer)
-            ready = [DirectCopy(a, chunks.pop(a), block, item) for a, _ in writes if a in chunks]
+            ready = [DirectCopy(a, *chunks.pop(a), block, item) for a, _ in writes if a in chunks]
             # Copies in flight land in any order, so none may overlap another write.
             if ready and not _writes_once(kernel, item, buffer):
                 yield Proposal([buffer], "it cannot be proved to write each element only once")
@@ -78,16 +85,29 @@ def _copies(kernel: AnalyzedKernel) -> Iterator[Proposal[DirectCopy]]:
         yield Proposal([kernel.positions[own.buffer]], "a wait would have to follow each element")
 
 
+def _statement(kernel: AnalyzedKernel, own: Access, chunk: Chunk) -> Stmt | str:
+    """Return the direct copy, or why the device cannot make it."""
+    if not kernel.memory.lands_by_lane:
+        return instructions.start(chunk)
+    if chunk.parts > 1 or (axes := kernel.prover.axes(own, own.path)) is None:
+        return "its lanes cannot be proved to land side by side"
+    fills = [] if chunk.otherwise is None else tree.found(chunk.otherwise, tirx.BufferStore)
+    sources = [chunk.source, *(each.value for each in fills)]
+    sources += [] if chunk.wanted is None else [chunk.wanted]
+    waves = Waves(kernel.sums, axes[1], kernel.memory.warp)
+    span = waves.span(own, chunk.target.indices[0], chunk.size, sources)
+    return span if isinstance(span, str) else lds.marked(instructions.start(chunk), span, axes[1])
+
+
 def _apply(kernel: AnalyzedKernel, chosen: Sequence[DirectCopy]) -> Stmt:
-    instruction = INSTRUCTIONS[kernel.memory.direct_copy]
-    edits = [tree.replacing(each.chunk.path, instruction.copy(each.chunk)) for each in chosen]
+    edits = [tree.replacing(each.chunk.path, each.statement) for each in chosen]
     issued: dict[Block, dict[Statement, set[int]]] = {}
-    for own, _, block, item in chosen:
+    for own, _, _, block, item in chosen:
         issued.setdefault(block, {}).setdefault(item, set()).add(kernel.positions[own.buffer])
     for block, buffers in issued.items():
         for site in sites_for(_waits(kernel, block, buffers)):
             assert isinstance(site, Site)
-            edits.append(site.inserting(instruction.commit(), instruction.wait(0)))
+            edits.append(site.inserting(instructions.commit(), instructions.wait(0)))
     return tree.edited(kernel.stmt, edits)
 
 

@@ -1,7 +1,6 @@
-"""The instructions that copy from global to shared memory without registers, by device."""
+"""Direct copies, commits and waits, as ``cp.async``. For AMD, ``lds.py`` rewrites them at last."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import reduce
 from typing import cast
 
@@ -16,21 +15,12 @@ from ...ir.effects import KILL, name_of
 from ...ir.tree import zero
 from .chunks import Chunk
 
-_IF_ALIGNED = "tvm_smem_merge.if_aligned"
+IF_ALIGNED = "tvm_smem_merge.if_aligned"
 _CP_ASYNC = "tirx.s_tir.cp_async_raw"
 
 
-@dataclass(frozen=True)
-class Instruction:
-    """``copy`` starts a chunk. ``commit`` closes a thread's group of copies, and ``wait`` ends all
-    of its groups but so many of the latest."""
-
-    copy: Callable[[Chunk], Stmt]
-    commit: Callable[[], Stmt]
-    wait: Callable[[int], Stmt]
-
-
-def _cp_async(chunk: Chunk) -> Stmt:
+def start(chunk: Chunk) -> Stmt:
+    """Return what starts to copy a chunk."""
     size, steps = chunk.size // chunk.parts, []
     predicate = [chunk.wanted] if chunk.wanted is not None and chunk.otherwise is None else []
     for offset in range(0, chunk.size, size):
@@ -41,33 +31,46 @@ def _cp_async(chunk: Chunk) -> Stmt:
     if chunk.tested is not None:
         counts = (tree.cast(count, "uint64") for count in chunk.tested)
         offset = reduce(tirx.BitwiseOr, counts, tirx.const(0, "uint64"))
-        copy = tirx.AttrStmt(0, _IF_ALIGNED, offset, copy)
+        copy = tirx.AttrStmt(chunk.alignment, IF_ALIGNED, offset, copy)
     if chunk.wanted is None or chunk.otherwise is None:
         return copy
     return tirx.IfThenElse(chunk.wanted, copy, chunk.otherwise)
 
 
-def finished(kernel: Stmt) -> Stmt:
+AlignmentTest = Callable[[Expr, int], Expr]
+"""Gives whether a pointer is a multiple of so many bytes."""
+
+
+def _on_cuda(pointer: Expr, alignment: int) -> Expr:
+    # Before sm_89, FP8StorageLegalize crashes on a pointer that is reinterpreted as a number.
+    return _is_multiple(tirx.call_pure_extern("uint64", "(uint64_t)", pointer), alignment)
+
+
+def _is_multiple(number: Expr, divisor: int) -> Expr:
+    return tirx.EQ(number % tirx.const(divisor, "uint64"), tirx.const(0, "uint64"))
+
+
+def finished(kernel: Stmt, test: AlignmentTest = _on_cuda) -> Stmt:
     """Replace the attributes that the optimisations left for after all analysis."""
-    return _with_attributes(_with_tests(kernel), KILL, lambda body: body)
+    return _with_attributes(_with_tests(kernel, test), KILL, lambda body: body)
 
 
-def _with_tests(stmt: Stmt) -> Stmt:
+def _with_tests(stmt: Stmt, test: AlignmentTest) -> Stmt:
     """TVM accepts a tensor at any address, so a widened copy falls back to single elements.
 
     That touches just what the copy does. One test serves the outermost statement that only copies,
     as a compiler would turn a short fall-back into predicated instructions, which still take time.
     """
-    if not (marked := [a for a in tree.found(stmt, tirx.AttrStmt) if a.attr_key == _IF_ALIGNED]):
+    if not (marked := [a for a in tree.found(stmt, tirx.AttrStmt) if a.attr_key == IF_ALIGNED]):
         return stmt
     stores, calls = tree.found(stmt, tirx.BufferStore), tree.found(stmt, tirx.Evaluate)
-    is_copy = not stores and not tree.found(stmt, tirx.DeclBuffer) and all(map(_is_copy, calls))
-    if not is_copy or isinstance(stmt, tirx.SeqStmt) or tree.is_kernel(stmt):
-        return tree.with_children(stmt, [*map(_with_tests, tree.children(stmt))])
-    tests = dict.fromkeys(tvm_ffi.StructuralKey(_is_aligned(each)) for each in marked)
-    fast = _with_attributes(stmt, _IF_ALIGNED, lambda body: body)
+    only_copies = not stores and not tree.found(stmt, tirx.DeclBuffer) and all(map(is_copy, calls))
+    if not only_copies or isinstance(stmt, tirx.SeqStmt) or tree.is_kernel(stmt):
+        return tree.with_children(stmt, [_with_tests(s, test) for s in tree.children(stmt)])
+    tests = dict.fromkeys(tvm_ffi.StructuralKey(_is_aligned(each, test)) for each in marked)
+    fast = _with_attributes(stmt, IF_ALIGNED, lambda body: body)
     slow = _with_attributes(
-        stmt, _IF_ALIGNED, lambda body: tree.sequence([*map(_by_elements, _steps(body))])
+        stmt, IF_ALIGNED, lambda body: tree.sequence([*map(_by_elements, _steps(body))])
     )
     return tirx.IfThenElse(reduce(tirx.And, (each.key for each in tests)), fast, tree.renewed(slow))
 
@@ -79,7 +82,8 @@ def _with_attributes(stmt: Stmt, key: str, replace: Callable[[Stmt], Stmt]) -> S
     return tvm_ffi.structural_map(stmt, (tirx.AttrStmt, replaced))
 
 
-def _is_copy(stmt: tirx.Evaluate) -> bool:
+def is_copy(stmt: tirx.Evaluate) -> bool:
+    """Return whether a statement is one step of a direct copy."""
     return isinstance(stmt.value, ir.Call) and name_of(stmt.value) == _CP_ASYNC
 
 
@@ -87,14 +91,12 @@ def _steps(copy: Stmt) -> list[ir.Call]:
     return [cast(ir.Call, step.value) for step in tree.found(copy, tirx.Evaluate)]
 
 
-def _is_aligned(attr: tirx.AttrStmt) -> Expr:
-    _, _, source, _, size, *_ = _steps(attr.body)[0].args
-    tensor = source.args[0].source
-    # Before sm_89, FP8StorageLegalize crashes on a pointer that is reinterpreted as a number.
-    address = tirx.call_pure_extern("uint64", "(uint64_t)", tensor.data)
-    if not tree.is_constant(attr.value, 0):
-        address = tirx.BitwiseOr(address, attr.value * whole_bytes(tensor.ty.dtype.dtype))
-    return tirx.EQ(address % tirx.const(size.value, "uint64"), tirx.const(0, "uint64"))
+def _is_aligned(attr: tirx.AttrStmt, test: AlignmentTest) -> Expr:
+    tensor = _steps(attr.body)[0].args[2].args[0].source
+    if tree.is_constant(attr.value, 0):
+        return test(tensor.data, attr.node)
+    offset = attr.value * whole_bytes(tensor.ty.dtype.dtype)
+    return tirx.And(test(tensor.data, attr.node), _is_multiple(offset, attr.node))
 
 
 def _by_elements(copy: ir.Call) -> Stmt:
@@ -121,17 +123,15 @@ def _address(element: ir.TensorLoad, offset: int) -> Expr:
     return tirx.handle_add_byte_offset(address, spare) if spare else address
 
 
-def _commit_group() -> Stmt:
+def commit() -> Stmt:
+    """Return what closes a thread's group of copies."""
     from tvm.script import tirx as T
 
     return tirx.Evaluate(T.ptx.cp.async_.commit_group())
 
 
-def _wait_group(in_flight: int) -> Stmt:
+def wait(in_flight: int) -> Stmt:
+    """Return what ends all of a thread's groups but so many of the latest."""
     from tvm.script import tirx as T
 
     return tirx.Evaluate(T.ptx.cp.async_.wait_group(in_flight))
-
-
-INSTRUCTIONS = {"cp.async": Instruction(_cp_async, _commit_group, _wait_group)}
-"""By the name that a device's memory model gives."""

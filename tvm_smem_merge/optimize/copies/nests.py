@@ -79,24 +79,24 @@ def nest_of(
         if not agreed or not prover.is_invariant(part, but_for_shared=True):
             return "it uses a thread's own values, or global memory that the kernel writes"
     nest = Nest(*axes, guards, store, prover.inlined(far.index) * far.unit, far.width)
-    if far.rows > 1:
-        return _by_lanes(nest, prover.inlined(far.pitch) * far.unit)
+    if far.rows > 1:  # a vector that strides through global memory gains nothing
+        return by_lanes(nest, prover.inlined(far.pitch) * far.unit)
     return nest
 
 
-def _by_lanes(nest: Nest, pitch: Expr) -> Nest | str:
-    """A vector that strides through global memory gains nothing, so its lanes become a loop."""
-    which = Axis(ir.Var("lane", nest.address.ty), nest.store.value.ty.dtype.lanes)
+def by_lanes(nest: Nest, pitch: Expr | int, count: int = 1) -> Nest | str:
+    """Return the nest with a loop over its vector: ``count`` lanes and ``pitch`` bytes a step."""
+    which = Axis(ir.Var("lane", nest.address.ty), nest.store.value.ty.dtype.lanes // count)
     buffer, index, views = nest.store.buffer, nest.store.indices[0], []
     if (dtype := buffer.ty.dtype.dtype).lanes > 1:
-        count, scope = buffer.ty.shape[0] * dtype.lanes, buffer.ty.storage_scope
-        scalars = tree.declared(buffer.name, count, dtype.with_lanes(1), scope)
+        size, scope = buffer.ty.shape[0] * dtype.lanes, buffer.ty.storage_scope
+        scalars = tree.declared(buffer.name, size, dtype.with_lanes(1), scope)
         views.append(tirx.DeclBuffer(scalars, data=buffer.data))
         buffer, index = scalars, tirx.Ramp(index * dtype.lanes, 1, dtype.lanes)
-    at, value = lane(index, which.variable), lane(nest.store.value, which.variable)
+    at, value = (lane(each, which.variable * count, count) for each in (index, nest.store.value))
     if at is None or value is None:
         return "its vectors cannot be taken apart"
-    store, address = tirx.BufferStore(buffer, value, [at]), nest.address + pitch * which.variable
+    store, address = tirx.BufferStore(buffer, value, [at]), nest.address + which.variable * pitch
     return replace(nest, loops=[*nest.loops, which], store=store, address=address, views=(*views,))
 
 

@@ -21,12 +21,11 @@ from .nests import Nest
 
 def _proposals(kernel: AnalyzedKernel, request: Request) -> list[Proposal[Remap]]:
     """One is withdrawn if it needs a barrier, or is not proved to give the wider copy."""
+    is_served = kernel.memory.direct_sizes and not kernel.memory.lands_by_lane
     is_asked = request.options.allows("direct_copies") and not kernel.table.has_async_copies
-    remaps = list(_remaps(kernel, request)) if is_asked and kernel.memory.direct_sizes else []
+    remaps = list(_remaps(kernel, request)) if is_asked and is_served else []
     while remaps:
-        sites = coalescing.barrier_sites(kernel, remaps)
-        failed = {each for each in remaps if (each, False) in sites or (each, True) in sites}
-        failed = failed or _not_widened(kernel, remaps)
+        failed = coalescing.needing_barriers(kernel, remaps) or _not_widened(kernel, remaps)
         if not failed:
             break
         remaps = [each for each in remaps if each not in failed]
@@ -42,13 +41,13 @@ def _remaps(kernel: AnalyzedKernel, request: Request) -> Iterator[Remap]:
         if is_global((own := transfer.accesses[0]).buffer) or own.width >= widest:
             continue
         far = source_of(transfer, kernel.table)
-        if far and far.rows == 1 and not _could_spoil_a_layout(kernel, own.buffer, request):
+        if far and far.rows == 1 and not could_spoil_a_layout(kernel, own.buffer, request):
             change = coalescing.remap(kernel, transfer, far, partial(_widened, kernel, widest))
             if isinstance(change, Remap):
                 yield change
 
 
-def _could_spoil_a_layout(kernel: AnalyzedKernel, buffer: Buffer, request: Request) -> bool:
+def could_spoil_a_layout(kernel: AnalyzedKernel, buffer: Buffer, request: Request) -> bool:
     """A layout moves whole copies, so it cures narrow reads only if they are narrow too."""
     if kernel.positions[buffer] in request.needs_layout or request.options.allows(
         "avoid_bank_conflicts"

@@ -1,0 +1,72 @@
+"""AMD's direct loads to LDS, and the waits that count them. A wave runs these as one."""
+
+import numpy as np
+
+from ..errors import CheckError
+from .block import BYTE, Block
+from .calls import Call
+from .memory import Pointer
+from .values import Array, Value
+
+
+def _whole_waves(block: Block) -> Array:
+    """Return which threads are in a wave with an active lane."""
+    waves = block.everyone // block.warps.size
+    return np.isin(waves, waves[block.active])
+
+
+def _load(
+    block: Block,
+    _: str,
+    __: Value,
+    source: Pointer,
+    base: Pointer,
+    size: Value,
+    offset: Value,
+    *___: Value,
+) -> None:
+    """The first active lane's ``base`` is the wave's. ``offset`` moves both ends."""
+    count, shift = size.data.item(), offset.data.item()
+    if count not in block.run.direct_sizes:
+        raise CheckError(f"the target has no direct load of {count} bytes: {block.site.text}")
+    threads, bases = block.threads, block.rows(base.offset)
+    waves, lanes = np.divmod(threads, block.warps.size)
+    firsts = np.searchsorted(waves, waves)
+    for row in np.flatnonzero(bases != bases[firsts])[:1]:
+        place = (threads[firsts[row]], threads[row]), [base.buffer], bases[row, 0], count
+        block.run.findings.add("divergent-base", [block.site], *place)
+    starts, sources = (
+        bases[firsts] + lanes[:, None] * count + shift,
+        block.rows(source.offset) + shift,
+    )
+    block.require_aligned(base, threads, starts, count)
+    block.require_aligned(source, threads, sources, 4)
+    each_byte = np.arange(count)
+    block.start_copy(
+        base, starts + each_byte, block.read(source, threads, sources + each_byte, BYTE)
+    )
+    with block.instead(_whole_waves(block)):
+        block.commit()
+
+
+def _wait(block: Block, _: str, __: Value, counters: Value) -> None:
+    """Ordinary loads count too, so a GPU may wait for more than this does."""
+    with block.instead(_whole_waves(block)):
+        if block.run.direct_sizes:
+            bits = counters.data.item()
+            block.wait(bits & 15 | bits >> 14 << 4)
+        block.warps.sync(block.threads)
+
+
+def _low_bits(_: Block, __: str, ___: Value, pointer: Pointer, mask: Value) -> Value:
+    """What is left of an address is only good for comparing with null."""
+    return Value(pointer.offset + pointer.memory.address & mask.data)
+
+
+LLVM_CALLS: dict[str, Call] = {
+    "llvm.ptrmask": _low_bits,
+    "llvm.amdgcn.global.load.lds": _load,
+    "llvm.amdgcn.s.waitcnt": _wait,
+    "llvm.amdgcn.s.wait.dscnt": _wait,
+}
+"""Each is also given its own number."""
