@@ -243,3 +243,22 @@ def test_webgpu_keeps_vectors_and_gives_a_bool_four_bytes():
     assert plan(func, "webgpu").kernels[0].bytes == 1024 + 256
     output = webgpu.run(code, dict(zip("AXn", given, strict=True)))
     assert (output == check(func, "sm_80", given).outputs[1].ravel()).all()
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_a_barrier_for_reuse_leaves_a_copy_its_test_of_alignment(target):
+    func = kernel(
+        """
+        flat = T.decl_buffer((512,), "float16", data=A.data)
+        a: float16[128]
+        b: float16[128]
+        b[tx] = X[0, tx]
+        X[1, tx] = b[flip]
+        a[T.ramp(tx * 2, 1, 2)] = flat[T.ramp(tx * 2 + n, 1, 2)]
+        X[2, tx] = a[flip * 2]
+        """,
+        dtype="float16",
+    )
+    (planned,) = plan(func, target, **DIRECT).kernels
+    assert planned.barriers_added == 1 and any(each.made for each in planned.changes)
+    assert not check(func, target, arguments("float16", 64), config(**DIRECT)).findings

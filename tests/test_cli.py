@@ -14,7 +14,7 @@ from .kit import TWO_PHASES, kernel, python, script
 
 IMPORTS = "import tvm\nfrom tvm.script import tirx as T\n"
 TYPED = IMPORTS + script(TWO_PHASES)
-SUMMARY = "main_kernel on sm_80: 512 -> 256 bytes, static, 1 barrier added"
+SUMMARY = "main_kernel on sm_80: stock TVM's 256 -> 256 bytes, static, 1 barrier added"
 
 
 @pytest.fixture
@@ -82,12 +82,12 @@ def test_a_printed_function_of_symbolic_shape(run, command):
     assert status == 0 and out.startswith(("main_kernel", "ok"))
 
 
-def test_check_says_that_it_takes_no_model(run):
+def test_check_says_when_a_model_has_no_kernel(run):
     builder, x = relax.BlockBuilder(), relax.Var("x", relax.TensorType((4,), "float32"))
     with builder.function("main", [x]):
         builder.emit_func_output(x)
     status, _, err = run("check", builder.get().script())
-    assert status == 2 and "not a Relax model" in err
+    assert status == 2 and "no kernel to merge" in err
 
 
 def test_an_error_inside_a_pass_comes_without_the_kernel(run):

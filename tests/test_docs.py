@@ -1,12 +1,14 @@
 """The manual's examples run, and what it shows is what they print."""
 
 import re
+import shlex
 from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from tvm_smem_merge import demo, plan
+from tvm_smem_merge.cli import main
 from tvm_smem_merge.options import Options
 from tvm_smem_merge.report import records
 
@@ -18,7 +20,31 @@ def blocks(page, language):
     return re.findall(rf"(?s)```{language}\n(.*?)```", page.read_text())
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python")], ids=lambda p: p.name)
+MODELS = ROOT / "docs/models.md"
+
+
+def test_the_page_on_models_can_be_followed(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (model, pages), (options,) = blocks(MODELS, "python"), blocks(MODELS, "json")
+    Path("model.py").write_text(model)
+    exec(pages, {})
+    printed, statuses = "", []
+    for line in "".join(blocks(MODELS, "sh")).splitlines():
+        command, _, file = line.partition(" > ")
+        words = [w.replace("$(cat options.json)", options) for w in shlex.split(command)[1:]]
+        statuses.append(main(words))
+        printed += (out := capsys.readouterr().out)
+        if file:
+            Path(file).write_text(out)
+    assert (
+        statuses == [0, 0, 0, 0, 1, 0] and "batch_prefill_ragged" in Path("ragged.svg").read_text()
+    )
+    assert [shown for shown in blocks(MODELS, "text") if shown not in printed] == []
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if blocks(p, "python") and p != MODELS], ids=lambda p: p.name
+)
 def test_examples_run_and_print_what_is_shown(page, capsys):
     for example in blocks(page, "python"):
         exec(example, {})

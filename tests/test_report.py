@@ -3,6 +3,7 @@
 import json
 import logging
 import re
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -25,8 +26,9 @@ def emitted_bytes(code):
 
 def test_the_table():
     assert str(plan(kernel(TWO_PHASES), "sm_80")).splitlines() == [
-        "main_kernel on sm_80: 512 -> 256 bytes, static, 1 barrier added",
+        "main_kernel on sm_80: stock TVM's 256 -> 256 bytes, static, 1 barrier added",
         "  limit: 166,912 bytes (the most for a block on sm_80)",
+        "  sum of the buffers: 512 bytes",
         "  lower bound: 256 bytes, so the plan is optimal",
         "  blocks per SM, ignoring registers: 32 -> 32; bytes do not limit them",
         "",
@@ -34,7 +36,7 @@ def test_the_table():
         "  a       float32       0   256  0-2",
         "  b       int32         0   256  4-6",
         "",
-        "  barrier at step 3: b reuses bytes of a",
+        "  <str>:11: barrier at step 3: b reuses bytes of a",
         "  peak: b (256)",
         "",
         "  modelled for a block              count  ideal",
@@ -42,6 +44,9 @@ def test_the_table():
         "  b                     wavefronts      4      4",
         "  A                     sectors        16     16",
         "  X                     sectors        16     16",
+        "",
+        "  with optimize:",
+        "    <str>:9: direct_copies, a: filled by cp.async, 16 bytes at a time",
     ]
 
 
@@ -101,7 +106,11 @@ def test_the_limit_error_gives_the_same_explanation():
     assert not report.kernels[0].fits and "12 bytes over the limit" in str(report)
     with pytest.raises(SharedMemoryLimitError) as error:
         source(func, config(limit_bytes=500))
-    assert str(error.value) == str(report)
+    # A build does not work out what other builds would do.
+    alone = replace(
+        report.kernels[0], stock_bytes=None, stock_blocks_per_sm=None, optimize_would=None
+    )
+    assert str(error.value) == str(Report((alone,)))
 
 
 def test_symbolic_sizes_are_expressions():
@@ -116,7 +125,7 @@ def test_symbolic_sizes_are_expressions():
 def test_a_build_logs_one_line_for_each_kernel(caplog):
     with caplog.at_level(logging.INFO, "tvm_smem_merge"):
         source(kernel(TWO_PHASES), ON)
-    assert caplog.messages == ["main_kernel on sm_80: 512 -> 256 bytes, static, 1 barrier added"]
+    assert caplog.messages == ["main_kernel on sm_80: 256 bytes, static, 1 barrier added"]
 
 
 def test_a_kernel_without_shared_memory_and_a_module_without_kernels():
@@ -149,11 +158,19 @@ def test_names_stay_text(name, shown):
     assert shown in texts(report) and f"  {shown}  " in str(report)
 
 
+def holds(new, old):
+    """Return whether ``new`` has all of ``old``, and differs only by further keys."""
+    if isinstance(old, dict):
+        return all(holds(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(holds, new, old))
+    return new == old
+
+
 def test_a_stored_report_of_version_1_opens_whole():
     stored = (STORED / "report-v1.json").read_text()
     report = Report.from_json(stored)
-    pairs = zip(json.loads(report.to_json())["kernels"], json.loads(stored)["kernels"], strict=True)
-    assert all(new.items() >= old.items() for new, old in pairs)
+    assert holds(json.loads(report.to_json())["kernels"], json.loads(stored)["kernels"])
     assert [kernel.bytes for kernel in report.kernels] == [256, 512]
     assert "filled by cp.async" in str(report)
     assert "<svg" in report.to_svg()
@@ -166,7 +183,9 @@ def test_json_has_the_keys_of_version_2():
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
     fresh = plan(kernel(TWO_PHASES), "sm_80").to_json()
-    assert keys(json.loads(fresh)) <= keys(json.loads((STORED / "report-v2.json").read_text()))
+    stored = (STORED / "report-v2.json").read_text()
+    assert holds(json.loads(Report.from_json(stored).to_json()), json.loads(stored))
+    assert keys(json.loads(fresh)) <= keys(json.loads(stored))
 
 
 @pytest.mark.parametrize(

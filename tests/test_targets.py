@@ -209,6 +209,7 @@ def test_metal_gets_its_barriers_and_its_limit():
 
 
 @pytest.mark.parametrize("name", LIBRARY)
+@pytest.mark.filterwarnings("ignore:these kernels take more than")
 def test_wgsl_is_valid_and_of_the_plans_size(name, example):
     func = example(name, "webgpu")
     code = source(func, ON, "webgpu")
@@ -220,6 +221,7 @@ def test_wgsl_is_valid_and_of_the_plans_size(name, example):
 
 
 @tint.needed
+@pytest.mark.filterwarnings("ignore:these kernels take more than")
 def test_tint_takes_what_it_took_without_the_flag(example):
     skipping = "for k in range(4):" + TWO_PHASES.replace("flip", "tx")
     skipping += "    if A[k, tx] < 0:\n        continue\n    X[2, tx] += 1"

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from .errors import CheckError, MergeWarning, SharedMemoryLimitError
     from .plugin import MergeSharedMemory
-    from .report.report import Report, plan
+    from .report.planning import plan
+    from .report.report import Report
     from .simulate.check import check
     from .tuner.search import autotune
 
@@ -18,7 +19,7 @@ __version__ = "0.2.0"
 
 __all__ = ["CheckError", "MergeSharedMemory", "MergeWarning", "Report", "SharedMemoryLimitError"]
 __all__ += ["autotune", "check", "plan"]
-_HOMES = ".errors", ".plugin", ".report.report", ".simulate.check", ".tuner.search"
+_HOMES = ".errors", ".plugin", ".report.planning", ".simulate.check", ".tuner.search"
 
 
 def __getattr__(name: str) -> object:

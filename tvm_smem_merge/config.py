@@ -20,7 +20,11 @@ class Scale(NamedTuple):
     most_elements: int
 
 
-FOR_CHECKING, FOR_TIMING = Scale(64, 1 << 26), Scale(1024, 1 << 30)
+FOR_CHECKING, FOR_SAMPLING, FOR_TIMING = (
+    Scale(64, 1 << 26),
+    Scale(64, 1 << 29),
+    Scale(1024, 1 << 30),
+)
 
 
 def unsupported() -> str:

@@ -113,6 +113,8 @@ BACKENDS = {
 }
 OPT_IN_BYTES = 48 * KIB
 """On CUDA, the most that can be static, and the most that a launch gets unless it opts in."""
+BROWSER_BYTES = 16 * KIB
+"""What WebGPU guarantees a workgroup. TVM's web runtime asks for twice that."""
 _CUDA = {
     f"sm_{number}": multiprocessor
     for numbers, multiprocessor in {

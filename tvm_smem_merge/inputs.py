@@ -1,50 +1,60 @@
-"""Seeded arguments for a function."""
+"""Arguments for a function: those that are given, and seeded ones for the rest."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from tvm.ir import Var
 
 from .config import Scale
-from .errors import nearest
-from .ir.tree import found, is_buffer
-from .simulate.arguments import evaluated
+from .ir.parameters import scalars_of
+from .ir.tree import is_buffer
+from .simulate.arguments import evaluated, sizes_of
 from .simulate.values import element
 
 # Small, as integers are often indices, and exact in any float type.
 VALUES = 8
 
 
-def scalars_of(func: Any) -> list[Var]:
-    """Return a function's scalar parameters and symbolic sizes."""
-    extents = [extent for p in func.params if is_buffer(p) for extent in p.ty.shape]
-    scalars = [p for p in func.params if not is_buffer(p)]
-    return scalars + [var for extent in extents for var in found(extent, Var)]
-
-
-def require_known(given: Iterable[str], funcs: Iterable[Any]) -> None:
-    """Refuse a name that none of the functions has."""
-    names = [var.name for func in funcs for var in scalars_of(func)]
-    for name in given:
-        if name not in names:
-            hint = f" Did you mean {nearest(name, names)!r}?" if names else ""
-            raise ValueError(f"--set names {name!r}, which is no scalar parameter or size.{hint}")
-
-
-def seeded_arguments(func: Any, seed: int, given: Mapping[str, float], scale: Scale) -> list[Any]:
-    """``given`` has scalars by name."""
+def seeded_arguments(func: Any, seed: int, given: Mapping[str, Any], scale: Scale) -> list[Any]:
+    """``given`` has scalars and arrays by name. Symbolic sizes follow from the arrays' shapes."""
+    arrays = {
+        p: _converted(p, given[p.name]) for p in func.params if is_buffer(p) and p.name in given
+    }
     values = {var: _scalar(var, given, scale) for var in scalars_of(func)}
+    known = {v: n for v, n in values.items() if v.name in given and isinstance(n, int)}
+    values |= sizes_of(arrays, known) | arrays
     rng = np.random.default_rng(seed)
-    return [_array(p, values, rng, scale) if is_buffer(p) else values[p] for p in func.params]
+    sizes = {var: value for var, value in values.items() if not is_buffer(var)}
+    return [values[p] if p in values else _array(p, sizes, rng, scale) for p in func.params]
 
 
-def _scalar(var: Any, given: Mapping[str, float], scale: Scale) -> Any:
+def _converted(parameter: Any, array: Any) -> Any:
+    """numpy makes 64-bit arrays unless it is told otherwise, and stores narrow floats as bytes."""
+    kind, array = element(str(parameter.ty.dtype.dtype)), np.asarray(array)
+    if (
+        array.dtype.kind == "V"
+        and array.dtype.itemsize == kind.dtype.itemsize
+        and not array.dtype.names
+    ):
+        return array.view(kind.dtype)
+    if kind.bits < 8:
+        return array
+    with np.errstate(all="ignore"):
+        converted = array.astype(kind.dtype) if array.dtype.kind in "biuf" else None
+    if converted is None or (kind.dtype.kind in "biu" and not np.array_equal(converted, array)):
+        raise ValueError(f"the input {parameter.name!r} has values that are no {kind.dtype}")
+    return converted
+
+
+def _scalar(var: Any, given: Mapping[str, Any], scale: Scale) -> Any:
     dtype = str(getattr(var.ty, "dtype", ""))
     if not dtype:
         raise ValueError(f"cannot make an input for {var.name!r}, a pointer with no shape")
     value = given.get(var.name, scale.size if "int" in dtype else 1.0)
+    if isinstance(value, np.ndarray) and (value.size != 1 or value.dtype.kind not in "biuf"):
+        raise ValueError(f"the input {var.name!r} must be one number")
+    value = value.item() if isinstance(value, np.ndarray) else value
     if "int" in dtype and not isinstance(value, int):
         raise ValueError(f"{var.name!r} must be an integer, not {value}")
     return value

@@ -234,6 +234,8 @@ class _Walker:
             items.append(Statement(path, event=model.Commit()))
         elif "unroll" in name and isinstance(body, tirx.For) and items[first:]:
             items[-1].path = path  # nothing may come between a pragma and its loop
+        elif name.startswith(effects.OWN_ATTRIBUTE) and items[first:]:
+            items[first].path = path  # nor between a mark and its copy
 
     def _if(self, stmt: tirx.IfThenElse, path: Path, items: _Items) -> None:
         if self.finder.table and (store := _as_one_store(stmt)):

@@ -1,30 +1,35 @@
 """Each command prints its answer, and returns whether all is well."""
 
 import json
+import warnings
 from argparse import Namespace
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
 
-from ..config import FLAG, FOR_CHECKING, OPTIONS, STOCK_FLAG
+from ..config import FLAG, FOR_CHECKING, FOR_SAMPLING, FOR_TIMING, OPTIONS, STOCK_FLAG
 from ..demo import text as demo_text
-from ..errors import nearest
-from ..inputs import require_known, seeded_arguments
-from ..options import Options
-from ..pipeline.lowering import as_module, as_target, entry_name
-from ..pipeline.passes import unoptimized
-from ..report.report import NO_KERNELS
-from ..report.report import plan as make_report
+from ..errors import CheckError, MergeWarning, SharedMemoryLimitError, nearest
+from ..inputs import seeded_arguments
+from ..ir.parameters import require_known
+from ..options import Options, matches
+from ..pipeline.lowering import as_module, as_target, functions_of, is_model, lower
+from ..pipeline.passes import collecting, unoptimized
+from ..report.diff import diff_text, differences
+from ..report.planning import plan as make_report
+from ..report.report import NO_KERNELS, Report
 from ..simulate.check import check as run_check
 from ..tuner import search
 from ..tuner.gpu import Gpu
 from ..tuner.table import table
-from .load import load
+from .arrays import inputs_by_function
+from .load import load, read_bytes
+from .verdicts import Verdict, as_json, judged
 
-_NO_LIMIT = 1 << 30
+MOST_REPORT_BYTES = 256 << 20
 
 
 def demo(_: Namespace) -> bool:
@@ -35,59 +40,117 @@ def demo(_: Namespace) -> bool:
 def plan(args: Namespace) -> bool:
     target, options, config = _target(args), _options(args), _config(args)
     _refuse_to_overwrite(args.file, args.svg, "--svg")
-    report = make_report(load(args.file, args.name), target, config, ptxas=args.ptxas, **options)
+    mod, sizes = load(args.file, args.name), dict(args.set)
+    report = make_report(mod, target, config, ptxas=args.ptxas, sizes=sizes, **options)
+    report = report if args.only is None else report.only(args.only)
     if args.svg:
         _write(args.svg, report.to_svg())
-    print(report.to_json() if args.json else report)
+    print(report.to_json() if args.json else report.summary() if args.summary else report)
     return all(kernel.fits for kernel in report.kernels)
 
 
+def diff(args: Namespace) -> bool:
+    found = differences(_stored(args.old).kernels, _stored(args.new).kernels)
+    print(diff_text(found))
+    return not any(each.is_worse for each in found)
+
+
 def check(args: Namespace) -> bool:
-    target, options, config = _target(args), _options(args), _config(args)
+    """Among several functions, one that cannot be checked stops no other."""
+    target, config = _target(args), _config(args)
+    options = {**config.get(OPTIONS, {}), **_options(args)}
+    Options.parse(options)
     mod = as_module(load(args.file, args.name))
-    func = mod[entry_name(mod)]
-    require_known(dict(args.set), [func])
-    arguments = seeded_arguments(func, args.seed, dict(args.set), FOR_CHECKING)
-    kernels = make_report(mod, target, config).kernels
-    options = {**config.get(OPTIONS, {}), **options}
-    if not kernels:
-        raise ValueError(f"{args.file} has {NO_KERNELS}")
-
-    def run(switches: dict[str, Any]) -> Any:
-        return run_check(mod, target, arguments, config | switches, args.lockstep)
-
-    own_bytes = {buffer.name: buffer.name for kernel in kernels for buffer in kernel.buffers}
-    apart = run(unoptimized({}, pools=own_bytes, limit_bytes=_NO_LIMIT))
-    try:
-        merged = run({FLAG: not args.stock, STOCK_FLAG: args.stock, OPTIONS: options})
-    except tvm.error.InternalError as error:
-        print(f"FAILED: with the merge, the kernel does not build: {str(error).splitlines()[0]}")
-        return False
-    pairs = zip(func.params, merged.outputs, apart.outputs, strict=True)
-    differing = [p.name for p, a, b in pairs if np.asarray(a).tobytes() != np.asarray(b).tobytes()]
-    for finding in merged.findings:
-        print(finding, end="\n\n")
-    if merged.findings and apart.findings:
-        print("There are findings without the merge too: look to the kernel, or to its inputs.")
-    is_well = not merged.findings and not differing
-    count = f"{len(merged.findings)} finding{'s' * (len(merged.findings) != 1)}"
-    outputs = f"{', '.join(differing)} not as" if differing else "the outputs are as"
-    print(f"{'ok' if is_well else 'FAILED'}: {count}; {outputs} in the unmerged build")
-    return is_well
+    functions = functions_of(mod, target)
+    require_known(dict(args.set), functions.values())
+    inputs = inputs_by_function(args.inputs, functions)
+    buffers, verdicts = _shared_buffers(functions, target, config, args), list[Verdict]()
+    if is_model(mod):
+        buffers = {name: names for name, names in buffers.items() if names} or buffers
+    for name, names in buffers.items():
+        func, scale = functions[name], FOR_SAMPLING if args.blocks else FOR_CHECKING
+        switches = {FLAG: not args.stock, STOCK_FLAG: args.stock, OPTIONS: options}
+        try:
+            arguments = seeded_arguments(func, args.seed, inputs[name] | dict(args.set), scale)
+            run = partial(_run, func, target, arguments, config, args)
+            verdicts.append(judged(name, func, names, run, switches))
+        except (CheckError, ValueError, SharedMemoryLimitError) as error:
+            is_limit = isinstance(error, SharedMemoryLimitError)
+            if len(buffers) == 1 and not (is_limit and args.json):
+                raise
+            cause = " ".join(" ".join(str(error).splitlines()[: 2 if is_limit else None]).split())
+            verdicts.append(
+                Verdict(name, build_error=cause) if is_limit else Verdict(name, error=cause)
+            )
+        if not args.json:
+            print(*verdicts[-1].lines(named=len(functions) > 1), sep="\n", flush=True)
+    if args.json:
+        print(json.dumps(as_json(verdicts), indent=1))
+    unchecked = [each.function for each in verdicts if each.error]
+    if unchecked and all(each.is_well or each.error for each in verdicts):
+        raise ValueError(f"could not check {', '.join(unchecked)}")
+    return all(each.is_well for each in verdicts)
 
 
 def tune(args: Namespace) -> bool:
     target, config, sizes = _target(args), _config(args), dict(args.set)
     out = args.out or args.file.with_suffix(".options.json")
-    _refuse_to_overwrite(args.file, out, "--out")
-    functions = search.functions_of(load(args.file, args.name), target)
+    for file in filter(None, (args.file, args.inputs)):
+        _refuse_to_overwrite(file, out, "--out")
+    functions = functions_of(load(args.file, args.name), target)
     require_known(sizes, functions.values())
-    tuning = search.tune(functions, target, Gpu(target), config=config, sizes=sizes)
+    arguments = {
+        name: seeded_arguments(functions[name], 0, given | sizes, FOR_TIMING)
+        for name, given in inputs_by_function(args.inputs, functions).items()
+        if given
+    }
+    tuning = search.tune(functions, target, Gpu(target), arguments, config, sizes)
     stored = json.dumps(tuning.options, indent=1)
     print(table(tuning.trials), stored, sep="\n\n")  # so that nothing is lost if writing fails
     _write(out, f"{stored}\n")
     print(f"\nWrote {out}")
     return True
+
+
+def _run(
+    func: Any,
+    target: Any,
+    arguments: list[Any],
+    config: dict[str, Any],
+    args: Namespace,
+    switches: Any,
+) -> Any:
+    return run_check(func, target, arguments, config | switches, args.lockstep, blocks=args.blocks)
+
+
+def _shared_buffers(
+    functions: dict[str, Any], target: Any, config: dict[str, Any], args: Namespace
+) -> dict[str, list[str]]:
+    """Return their names, for each function with a kernel that is to be checked."""
+    found, every = {}, list[str]()
+    for name, func in functions.items():
+        with collecting() as outcomes, warnings.catch_warnings():
+            warnings.simplefilter("ignore", MergeWarning)  # the real runs will warn
+            lower(func, target, unoptimized(config))
+        kernels = [each.given.kernel for each in outcomes]
+        every += (names := [name, *(kernel.name for kernel in kernels)])
+        if kernels and any(args.only is None or matches(each, args.only) for each in names):
+            found[name] = [buffer.name for kernel in kernels for buffer in kernel.buffers]
+    if not found and args.only is not None and every:
+        raise ValueError(
+            f"no kernel matches {args.only!r}. Did you mean {nearest(args.only, every)!r}?"
+        )
+    if not found:
+        raise ValueError(f"{args.file} has {NO_KERNELS}")
+    return found
+
+
+def _stored(path: Path) -> Report:
+    content = read_bytes(path, MOST_REPORT_BYTES)
+    try:
+        return Report.from_json(content)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
 
 
 def _refuse_to_overwrite(file: Path, out: Path | None, flag: str) -> None:

@@ -53,15 +53,21 @@ def _named(name: str, wholes: dict[str, Any], functions: dict[str, Any], path: P
     return found[name]
 
 
-def _read(path: Path) -> str:
+def read_bytes(path: Path, most: int) -> bytes:
+    """Return a file's content, or raise a ValueError that names the file."""
     try:
         with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-        if len(content) > MOST_BYTES:
-            raise ValueError(f"{path} is over the limit of {MOST_BYTES >> 20} MiB")
-        source = decode_source(content)
+            content = file.read(most + 1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > most:
+        raise ValueError(f"{path} is over the limit of {most >> 20} MiB")
+    return content
+
+
+def _read(path: Path) -> str:
+    try:
+        source = decode_source(read_bytes(path, MOST_BYTES))
     except (SyntaxError, UnicodeError) as error:
         raise ValueError(f"{path} is not UTF-8 text") from error
     if "\0" in source:
@@ -73,7 +79,7 @@ def _read(path: Path) -> str:
 
 def _execute(path: Path, source: str, flags: int) -> dict[str, Any]:
     """TVMScript is parsed from its source, which it finds through linecache and sys.modules."""
-    module, file = ModuleType("tvm_smem_merge_script"), str(path.resolve())
+    module, file = ModuleType("tvm_smem_merge_script"), str(path)
     module.__file__ = file
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     sys.modules[module.__name__] = module

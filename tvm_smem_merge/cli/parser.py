@@ -16,35 +16,50 @@ def parser() -> ArgumentParser:
         prog=PROGRAM,
         description="Shows and checks how a TVM kernel's shared memory is packed into one pool. "
         "plan, check and tune execute FILE as Python.",
-        epilog="Exit status: 0 if all is well, 1 for findings or a pool over the limit, "
-        "2 for bad input.",
+        epilog="Exit status: 0 if all is well; 1 for findings, a pool over the limit or a kernel "
+        "that got worse; 2 for bad input.",
     )
     commands = root.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="build a GEMM with and without the merge")
 
     common = [_kernel_flags(), _option_flags()]
     plan = commands.add_parser("plan", parents=common, help="show what lies where, and why")
-    plan.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    forms = plan.add_mutually_exclusive_group()
+    forms.add_argument("--json", action="store_true", help="print JSON instead of tables")
+    forms.add_argument("--summary", action="store_true", help="print a line for each kernel")
+    plan.add_argument("--only", metavar="GLOB", help="show these kernels alone, in full")
+    _add_pairs(plan, "--set", "NAME=INTEGER", "judge a symbolic size at this value", int)
     plan.add_argument("--svg", type=Path, metavar="OUT", help="also write the map to OUT")
     plan.add_argument("--ptxas", action="store_true", help="compile too, and count registers")
+
+    diff = commands.add_parser("diff", help="show what changed between two outputs of plan --json")
+    diff.add_argument("old", type=Path, metavar="OLD.json")
+    diff.add_argument("new", type=Path, metavar="NEW.json")
 
     purpose = "run the kernels on the CPU, find races, and compare with the unmerged outputs"
     check = commands.add_parser("check", parents=common, help=purpose)
     check.add_argument("--stock", action="store_true", help="judge TVM's own merge instead of ours")
     check.add_argument("--lockstep", action="store_true", help="assume a warp runs in lockstep")
     check.add_argument("--seed", type=int, default=0, help="for the random inputs (default: 0)")
-    _add_sizes(check, FOR_CHECKING.size)
+    check.add_argument("--json", action="store_true", help="print JSON instead of text")
+    check.add_argument("--only", metavar="GLOB", help="check these functions or kernels alone")
+    check.add_argument(
+        "--blocks", type=_positive, metavar="N", help="run only N blocks of each grid"
+    )
+    _add_inputs(check, FOR_CHECKING.size)
 
     purpose = "time each kernel's candidates on the GPU, and write the options that win"
     tune = commands.add_parser("tune", parents=common[:1], help=purpose)
     tune.add_argument("--out", type=Path, help="default: FILE with the suffix .options.json")
-    _add_sizes(tune, FOR_TIMING.size)
+    _add_inputs(tune, FOR_TIMING.size)
     return root
 
 
-def _add_sizes(command: ArgumentParser, default: int) -> None:
+def _add_inputs(command: ArgumentParser, default: int) -> None:
     words = f"a scalar parameter or a symbolic size (default: {default} for integers, else 1.0)"
     _add_pairs(command, "--set", "NAME=NUMBER", words, _number)
+    words = "arrays and numbers by a parameter's name, or by function.parameter"
+    command.add_argument("--inputs", type=Path, metavar="FILE.npz", help=words)
 
 
 def _kernel_flags() -> ArgumentParser:
@@ -92,6 +107,12 @@ def _stages(text: str) -> int | str:
     if text != "auto" and not text.isdigit():
         raise ArgumentTypeError(f"expected a number or auto, not {text!r}")
     return int(text) if text.isdigit() else text
+
+
+def _positive(text: str) -> int:
+    if not text.isdigit() or not int(text):
+        raise ArgumentTypeError(f"expected a number from 1 up, not {text!r}")
+    return int(text)
 
 
 def _number(text: str) -> float:

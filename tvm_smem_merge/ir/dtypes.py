@@ -10,8 +10,10 @@ PACKED_WORD_BITS = 32
 
 @cache
 def element_bits(dtype: DataType) -> int:
-    """Return the room that one element takes. Narrow floats are stored a byte each."""
-    packed = dtype.bits < 8 and str(dtype).startswith(("int", "uint"))
+    """Return the room that one element takes. Narrow floats are stored a byte each, but for
+    vectors of 4-bit ones."""
+    is_integer = str(dtype).startswith(("int", "uint"))
+    packed = dtype.bits < 8 and (is_integer or (dtype.bits == 4 and dtype.lanes % 2 == 0))
     return (dtype.bits if packed else max(dtype.bits, 8)) * dtype.lanes
 
 

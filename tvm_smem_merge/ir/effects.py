@@ -21,7 +21,9 @@ from .tree import found
 STOCK_ALIGNMENT = 64
 """What a buffer had before it was pooled, which foreign code may rely on."""
 
-KILL = "tvm_smem_merge.kill"
+OWN_ATTRIBUTE = "tvm_smem_merge."
+"""Starts the key of each attribute that an optimisation leaves for after all analysis."""
+KILL = f"{OWN_ATTRIBUTE}kill"
 """An attribute by which an optimisation says that the buffer at some position is dead."""
 
 Arguments = Sequence[Any]

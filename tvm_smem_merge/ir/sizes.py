@@ -37,10 +37,10 @@ def is_symbolic(buffer: Buffer) -> bool:
     return not all(isinstance(extent, tirx.IntImm) for extent in buffer.ty.shape)
 
 
-def declared_bytes(body: Stmt) -> int | Expr:
+def declared_bytes(body: Stmt, pads_triples: bool = False) -> int | Expr:
     """Return the sum of all shared allocations in ``body``."""
     buffers = (allocation.buffer for allocation in found(body, tirx.AllocBuffer))
-    return sum(size_in_bytes(buffer, body) for buffer in buffers if is_shared(buffer))
+    return sum(size_in_bytes(buffer, body, pads_triples) for buffer in buffers if is_shared(buffer))
 
 
 def element_count(buffer: Buffer, kernel: Stmt) -> int | Expr:

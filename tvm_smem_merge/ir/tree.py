@@ -145,6 +145,15 @@ def thread_axis(attr: tirx.AttrStmt) -> tuple[str, Var]:
     return (node.thread_tag, node.var) if isinstance(node, tirx.IterVar) else (node.name, node)
 
 
+def location(stmt: Stmt) -> str | None:
+    """Return the file and line of a statement, or of the first in it that has them."""
+    span: Any = stmt.span
+    for each in getattr(span, "spans", [span] if span else []):
+        if "tile_primitive" not in (file := each.source_name.name):  # TVM's own expansion
+            return f"{file}:{each.line}"
+    return next(filter(None, map(location, children(stmt))), None)
+
+
 def require_lowered(stmt: Stmt) -> None:
     if isinstance(stmt, UNLOWERED):
         raise ValueError(

@@ -7,7 +7,9 @@ from typing import Any
 
 from tvm.tirx import Stmt
 
+from ..ir import tree
 from ..ir.sizes import is_symbolic
+from ..ir.tree import Path
 from ..options import Options
 from ..planner.budget import Budget
 from .analyzed import AnalyzedKernel
@@ -43,6 +45,7 @@ class Note:
     buffer: int
     made: bool
     reason: str
+    location: str | None = None
 
 
 @dataclass(frozen=True)
@@ -76,7 +79,7 @@ def _all_applied(
     kernel: AnalyzedKernel, request: Request, room: Room
 ) -> tuple[Stmt, list[Note], dict[int, int]]:
     """Also return the bytes that each buffer gained."""
-    notes, judge = list[Note](), _Judge(room)
+    notes, judge = dict[Note, str | None](), _Judge(room)
     for optimization in OPTIMIZATIONS:
         rivals: dict[Hashable, list[Proposal[Any]]] = {}
         for proposal in optimization.propose(kernel, request):
@@ -84,10 +87,20 @@ def _all_applied(
         chosen = list(judge.verdicts(kernel, [*rivals.values()]))
         for each in chosen:
             is_made = each.change is not None
-            notes += (Note(optimization.option, i, is_made, each.reason) for i in each.buffers)
+            for i in each.buffers:
+                note = Note(optimization.option, i, is_made, each.reason)
+                if note not in notes:
+                    notes[note] = _location(kernel, i, each.path)
             request = replace(request, needs_layout=request.needs_layout | each.needs_layout)
         kernel = optimization.applied(kernel, [each.change for each in chosen if each.change])
-    return kernel.stmt, [*dict.fromkeys(notes)], {**judge.added.bytes}
+    located = [replace(note, location=location) for note, location in notes.items()]
+    return kernel.stmt, located, {**judge.added.bytes}
+
+
+def _location(kernel: AnalyzedKernel, position: int, path: Path | None) -> str | None:
+    accesses = kernel.table.of(kernel.outline.allocations[position].buffer)
+    path = path or (accesses[0].path if accesses else None)
+    return tree.location(tree.at(kernel.stmt, path)) if path else None
 
 
 class _Judge:

@@ -11,6 +11,7 @@ from typing import Generic, TypeVar
 from tvm.tirx import Stmt
 
 from ..errors import Unverified
+from ..ir.tree import Path
 from ..options import Options
 from ..planner import barriers, verify
 from ..planner.model import Ordering
@@ -36,6 +37,8 @@ class Proposal(Generic[Change]):
     needs_layout: frozenset[int] = frozenset()
     subject: Hashable = field(default_factory=object)
     is_needed: bool = True
+    path: Path | None = None
+    """Of the statement that it is about, unless that is the buffer's first access."""
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ def lower(
     """
     mod, target = as_module(mod), as_target(target)
     host = target.host or tvm.target.Target("llvm" if tvm.runtime.enabled("llvm") else "c")
-    with _context(config, options, instruments):
+    with context(config, options, instruments):
         if is_model(mod):
             mod = prim_funcs_of_model(mod, target)
         pipeline, _, _ = tirx.get_tir_pipeline(_pipeline_for(mod))
@@ -68,13 +68,16 @@ def lower(
 
 def build(mod: Any, target: Any, config: Mapping[str, Any]) -> Any:
     """Return the runtime module of some PrimFuncs. ``config`` adds to the current context's."""
-    with _context(config, None, ()):
+    with context(config):
         return tirx.build(mod := as_module(mod), as_target(target), _pipeline_for(mod))
 
 
-def _context(
-    config: Mapping[str, Any] | None, options: Mapping[str, Any] | None, instruments: Sequence[Any]
+def context(
+    config: Mapping[str, Any] | None,
+    options: Mapping[str, Any] | None = None,
+    instruments: Sequence[Any] = (),
 ) -> Any:
+    """Return the current context with more configuration, and more of the merge's options."""
     outer = tvm.transform.PassContext.current()
     config = {**outer.config, **(config or {})}
     if options:
@@ -88,10 +91,22 @@ def prim_funcs_of_model(mod: Any, target: Any) -> Any:
     """Return the scheduled functions that a build of a Relax model would have."""
     from tvm import relax
 
-    with target:
-        mod = relax.get_default_pipeline(target)(mod)
+    # Memory is planned last, so a model that has these has been through a pipeline.
+    calls = (call for func in mod.functions.values() for call in found(func, tvm.ir.Call))
+    ops = (call.op.name for call in calls if isinstance(call.op, tvm.ir.Op))
+    if not any(name.startswith(("relax.vm.", "relax.memory.")) for name in ops):
+        with target:
+            mod = relax.get_default_pipeline(target)(mod)
     functions = {var: f for var, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)}
     return tvm.IRModule(functions, attrs=mod.attrs)
+
+
+def functions_of(mod: Any, target: Any) -> dict[str, Any]:
+    """Return the PrimFuncs of a function, a schedule, a module or a model, by their symbols."""
+    mod = as_module(mod)
+    mod = prim_funcs_of_model(mod, target) if is_model(mod) else mod
+    named = {str(f.attrs.get("global_symbol", v.name_hint)): f for v, f in mod.functions.items()}
+    return {name: named[name].with_attr("global_symbol", name) for name in sorted(named)}
 
 
 def _pipeline_for(mod: Any) -> str:

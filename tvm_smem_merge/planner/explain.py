@@ -34,7 +34,7 @@ def explain(kernel: Kernel, plan: Plan) -> Explanation:
     added = [i for i, p in enumerate(points) if isinstance(p, BarrierSite) and p.site in sites]
     shown = sorted({*own, *added, *(i for i, accessed in enumerate(graph.accessed) if accessed)})
     is_shown = set(shown)
-    steps_before = [0, *accumulate(i in is_shown for i in range(len(points)))]
+    steps_before = [0, *accumulate(int(i in is_shown) for i in range(len(points)))]
     occupied = [graph.accessed[i] | life.in_flight[i] | life.held[i] for i in shown]
     loops = [
         (steps_before[point.head], steps_before[i] - 1)

@@ -5,10 +5,12 @@ from typing import Any
 
 from tvm.tirx import Buffer
 
+from ..ir import tree
 from ..pipeline.merge import VOLATILE, Outcome, analyzed
 from ..planner.explain import explain
 from .ptxas import Usage
-from .records import BarrierReport, BufferReport, Bytes, Change, KernelReport, Separation, Traffic
+from .records import BarrierReport, BufferReport, Change, KernelReport, Separation, Traffic
+from .symbolic import readable
 
 
 def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None) -> KernelReport:
@@ -17,17 +19,18 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
     kernel = given.kernel
     registers, spilled_bytes = usage or (None, None)
     story = explain(kernel, plan)
-    size, unmerged = _plain(pool.size), _plain(sum(given.sizes))
-    drawn = plan.offsets if kernel.symbolic else [*map(int, pool.offsets)]
+    size, unmerged = readable(pool.size), readable(sum(given.sizes))
+    is_exact = all(isinstance(each, int) for each in given.sizes)
+    drawn = [*map(int, pool.offsets)] if is_exact else plan.offsets
     buffers = [
         BufferReport(
             buffer.name,
             buffer.dtype,
-            _plain(pool.offsets[i]),
-            _plain(given.sizes[i]),
+            readable(pool.offsets[i]),
+            readable(given.sizes[i]),
             buffer.alignment,
             ((0, story.steps - 1),) if buffer.pinned and buffer.size else tuple(story.live[i]),
-            (drawn[i], drawn[i] + buffer.size),
+            (drawn[i], drawn[i] + (int(given.sizes[i]) if is_exact else buffer.size)),
             buffer.pinned or None,
         )
         for i, buffer in enumerate(kernel.buffers)
@@ -63,13 +66,22 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         steps=story.steps,
         loops=tuple(story.loops),
         own_barriers=tuple(story.own_barriers),
-        added_barriers=tuple(BarrierReport(step, b.earlier, b.later) for step, b in added),
+        added_barriers=tuple(
+            BarrierReport(step, b.earlier, b.later, _location(outcome, b.site)) for step, b in added
+        ),
         traffic=_traffic(outcome) if counting and kernel.buffers else (),
         changes=tuple(Change(**asdict(note)) for note in outcome.notes),
         registers=registers,
         spilled_bytes=spilled_bytes,
         fences_added=len(plan.fences),
     )
+
+
+def _location(outcome: Outcome, site: Any) -> str | None:
+    """A barrier goes before the statement at its site, or after the last one there."""
+    stmt = tree.at(outcome.optimized, site.path)
+    parts = reversed(tree.parts(stmt)) if site.after else [stmt]
+    return next(filter(None, map(tree.location, parts)), None)
 
 
 def _reason(why: str, *buffers: Any) -> str:
@@ -96,10 +108,3 @@ def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:
         return Traffic(str(old.name), before.positions.get(old), *counts)
 
     return tuple(row(old, new) for old, new in pairs if old in used)
-
-
-def _plain(value: Any) -> Bytes:
-    if isinstance(value, int):
-        return value
-    # An expression printed alone comes after declarations of its variables.
-    return getattr(value, "value", None) or value.script().splitlines()[-1].replace("T.", "")

@@ -1,18 +1,16 @@
 """Describes a pool that an author laid out, by planning the kernel as if its buffers were ours."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import tvm
 
-from ..errors import MergeWarning
-from ..pipeline.lowering import lower
 from ..pipeline.merge import Outcome
 from ..pipeline.own_pools import Part, left_to_the_planner
-from ..pipeline.passes import collecting, unoptimized
+from ..pipeline.passes import unoptimized
 from .describe import describe
+from .other_builds import lowerings
 from .records import OwnPool
 
 
@@ -21,9 +19,8 @@ def own_pools(mod: Any, target: Any, config: Mapping[str, Any]) -> dict[str, Own
     found: dict[str, OwnPool] = {}
     for var, func in mod.functions.items():
         if isinstance(func, tvm.tirx.PrimFunc) and (draft := left_to_the_planner(func))[1]:
-            with collecting() as outcomes, warnings.catch_warnings():
-                warnings.simplefilter("ignore", MergeWarning)  # they are of no real build
-                lower(tvm.IRModule({var: draft[0]}), target, unoptimized(config))
+            built = lowerings(tvm.IRModule({var: draft[0]}), target, unoptimized(config))
+            outcomes = (each for _, some in built for each in some)
             found |= {each.given.kernel.name: _described(each, draft[1]) for each in outcomes}
     return {name: pool for name, pool in found.items() if pool.buffers}
 

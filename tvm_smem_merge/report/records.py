@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass, replace
+from typing import Any
 
 Bytes = int | str
 """A number, or an expression where sizes are symbolic."""
@@ -24,6 +25,7 @@ class BarrierReport:
     step: int
     earlier: int
     later: int
+    location: str | None = None
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,7 @@ class Change:
     buffer: int
     made: bool
     reason: str
+    location: str | None = None
 
 
 @dataclass(frozen=True)
@@ -96,12 +99,20 @@ class KernelReport:
     spilled_bytes: int | None = None
     fences_added: int = 0
     own_pool: OwnPool | None = None
+    stock_bytes: Bytes | None = None
+    stock_blocks_per_sm: int | None = None
+    optimize_would: tuple[Change, ...] | None = None
 
 
 def as_laid_out(kernel: KernelReport, pool: OwnPool) -> KernelReport:
     """Return the kernel with the author's pool in place of ours, for its table and its map."""
-    shared = {name: value for name, value in vars(pool).items() if hasattr(kernel, name)}
-    return replace(kernel, **shared, added_barriers=(), bytes=kernel.own_bytes, limit=0)
+    shared: dict[str, Any] = {
+        name: value for name, value in vars(pool).items() if hasattr(kernel, name)
+    }
+    unused = dict.fromkeys(("added_barriers", "peak", "apart", "changes", "optimize_would"), ())
+    figures = {"bytes": kernel.own_bytes, "limit": 0, "barriers_added": 0, "own_pool": None}
+    shared |= unused | figures
+    return replace(kernel, **shared)
 
 
 def printable(name: str) -> str:

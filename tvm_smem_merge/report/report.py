@@ -1,101 +1,59 @@
-"""The report on a module, and ``plan``, which makes one."""
+"""The report on a module, in each of its forms."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import asdict, dataclass
 
-from ..config import FLAG
-from ..pipeline.lowering import as_module, as_target, device_functions, is_model, lower
-from ..pipeline.passes import collecting
-from ..recursion import deep_recursion
-from . import svg, text
-from .describe import describe
-from .own_pools import own_pools
-from .ptxas import require_nvcc, usages
-from .records import BarrierReport, BufferReport, Change, KernelReport, OwnPool, Separation, Traffic
+from ..errors import nearest
+from ..options import matches
+from . import notebook, svg, text
+from .records import KernelReport
+from .stored import FORMAT, VERSION, read
+from .summary import summary
 
-FORMAT = "tvm-smem-merge-report"
-VERSION = 2
-"""Each version adds fields with defaults, so that earlier ones open as they are."""
 NO_KERNELS = "no kernel to merge: no loop is bound to threads, or the target is not supported"
-
-
-@deep_recursion()
-def plan(
-    mod: Any,
-    target: Any,
-    config: Mapping[str, Any] | None = None,
-    *,
-    ptxas: bool = False,
-    **options: Any,
-) -> Report:
-    """Return what a build under the flag would do to each kernel, without generating code.
-
-    ``mod`` is a PrimFunc, an IRModule or a Schedule. ``config`` is the rest of the pass
-    configuration. ``ptxas`` also compiles the kernels, for their registers. A pool over the limit
-    is reported, not raised. See docs/report.md.
-    """
-    mod, config = as_module(mod), dict(config or {})
-    if ptxas:
-        require_nvcc(as_target(target))
-    with collecting() as outcomes:
-        kernels = device_functions(lower(mod, target, {**config, FLAG: True}, options=options))
-    names = {each.given.kernel.name for each in outcomes if ptxas and each.builds}
-    used = usages({name: kernels[name] for name in sorted(names)}, as_target(target))
-    if is_model(mod):
-        outcomes.sort(key=lambda outcome: -outcome.plan.size)
-    own = own_pools(mod, target, config)
-    described = (describe(each, usage=used.get(each.given.kernel.name)) for each in outcomes)
-    return Report(tuple(replace(each, own_pool=own.get(each.name)) for each in described))
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """It prints as a table for each kernel, and shows as a map in a notebook."""
+    """It prints as a table for each kernel, and shows as a map in a notebook. A model's prints and
+    shows as its summary."""
 
     kernels: tuple[KernelReport, ...]
+    is_model: bool = False
 
     def __repr__(self) -> str:
-        return "\n\n".join(map(text.kernel_text, self.kernels)) or NO_KERNELS
+        if self.is_model or not self.kernels:
+            return self.summary()
+        return "\n\n".join(map(text.kernel_text, self.kernels))
+
+    def summary(self) -> str:
+        """Return a line for each kernel, those that need attention first, and then totals."""
+        return summary(self.kernels) if self.kernels else NO_KERNELS
+
+    def only(self, glob: str) -> Report:
+        """Return the report on the kernels whose names match, which prints in full."""
+        kernels = tuple(each for each in self.kernels if matches(each.name, glob))
+        if self.kernels and not kernels:
+            hint = nearest(glob, (each.name for each in self.kernels))
+            raise ValueError(f"no kernel matches {glob!r}. Did you mean {hint!r}?")
+        return Report(kernels)
 
     def to_svg(self) -> str:
         return svg.draw(self.kernels)
 
-    _repr_svg_ = to_svg
+    def _repr_svg_(self) -> str | None:
+        return None if self.is_model else self.to_svg()
+
+    def _repr_html_(self) -> str | None:
+        return notebook.page(self.summary(), self.kernels) if self.is_model else None
 
     def to_json(self) -> str:
-        return json.dumps({"format": FORMAT, "version": VERSION, **asdict(self)}, indent=1)
+        header = {"format": FORMAT, "version": VERSION}
+        return json.dumps(header | asdict(self), indent=1)
 
     @classmethod
     def from_json(cls, stored: str | bytes) -> Report:
-        document = json.loads(stored)
-        if not isinstance(document, dict) or document.get("format") != FORMAT:
-            raise ValueError(f'not a report: it lacks "format": "{FORMAT}"')
-        if (version := document.get("version")) not in range(1, VERSION + 1):
-            raise ValueError(f"the report has version {version}; this release reads 1 to {VERSION}")
-        try:
-            return cls(tuple(_record(KernelReport, kernel) for kernel in document["kernels"]))
-        except (KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"the report is damaged: {error}") from error
-
-
-_PARTS = {
-    "buffers": BufferReport,
-    "apart": Separation,
-    "added_barriers": BarrierReport,
-    "traffic": Traffic,
-    "changes": Change,
-    "own_pool": OwnPool,
-}
-
-
-def _record(kind: Any, fields: Mapping[str, Any]) -> Any:
-    def restored(name: str, value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(restored(name, each) for each in value)
-        return _record(_PARTS[name], value) if isinstance(value, dict) else value
-
-    return kind(**{name: restored(name, value) for name, value in fields.items()})
+        """Open a report of any release up to this one, or raise a ValueError with the cause."""
+        return cls(*read(stored))

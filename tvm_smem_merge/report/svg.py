@@ -6,7 +6,7 @@ from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from .records import KernelReport, as_laid_out, figure, labels
-from .text import own_pool_line, summary
+from .text import headline, own_pool_line
 
 WIDTH, LEFT, RIGHT, LINE = 900, 76, 20, 18
 PLOT_HEIGHT = 220
@@ -21,7 +21,7 @@ def draw(kernels: Sequence[KernelReport]) -> str:
     paper, bottom = _add(root, "rect", width=WIDTH, rx=6, fill=PAPER), 0.0
     for kernel in kernels:
         bottom += 26
-        _text(root, 12, bottom, summary(kernel), WIDTH - 24, font_weight="bold")
+        _text(root, 12, bottom, headline(kernel), WIDTH - 24, font_weight="bold")
         if kernel.steps and kernel.buffers:
             bottom = _Map(root, kernel, bottom + 10).draw()
         if (pool := kernel.own_pool) and pool.steps:

@@ -2,11 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..devices import ASSUMED_MEMORY, OPT_IN_BYTES
-from .records import KernelReport, OwnPool, Separation, as_laid_out, figure, labels, printable
+from ..devices import ASSUMED_MEMORY, BROWSER_BYTES, OPT_IN_BYTES
+from .records import (
+    Change,
+    KernelReport,
+    OwnPool,
+    Separation,
+    as_laid_out,
+    figure,
+    labels,
+    printable,
+)
 
 MOST_SEPARATIONS = 8
-_REASONS = {
+REASONS = {
     "live-together": "they are live together",
     "carried": "{buffer} carries a value around a loop",
     "copy-in-flight": "a copy into {buffer} is in flight",
@@ -18,13 +27,15 @@ _REASONS = {
 }
 
 
-def summary(kernel: KernelReport) -> str:
+def headline(kernel: KernelReport) -> str:
     """Return a kernel's first line."""
     name = f"{printable(kernel.name)} on {printable(kernel.device)}"
     own = f"; {kernel.own_bytes:,} bytes laid out by hand are left alone" * (kernel.own_bytes > 0)
     if not kernel.buffers:
         return f"{name}: nothing to merge{own}" if own else f"{name}: no shared memory"
-    sizes = f"{figure(kernel.unmerged_bytes)} -> {figure(kernel.bytes)} bytes"
+    sizes = f"{figure(kernel.bytes)} bytes"
+    if kernel.stock_bytes is not None:
+        sizes = f"stock TVM's {figure(kernel.stock_bytes)} -> {sizes}"
     barriers = f"{counted(kernel.barriers_added, 'barrier')} added"
     return f"{name}: {sizes}, {kernel.scope}, {barriers}{own}"
 
@@ -39,7 +50,7 @@ def kernel_text(kernel: KernelReport) -> str:
     if pool := kernel.own_pool:
         names = labels(own := as_laid_out(kernel, pool))
         parts += ["", own_pool_line(kernel, pool), "", *_table(own, names), *_traffic(own, names)]
-    return "\n".join([summary(kernel), *(f"  {line}".rstrip() for line in parts)])
+    return "\n".join([headline(kernel), *(f"  {line}".rstrip() for line in parts)])
 
 
 def own_pool_line(kernel: KernelReport, pool: OwnPool) -> str:
@@ -65,11 +76,13 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
     else:
         yield f"DOES NOT FIT: its buffers of constant size alone are over the limit of {limit}"
     yield from _launch_warnings(kernel)
+    yield f"sum of the buffers: {figure(kernel.unmerged_bytes)} bytes"
     if kernel.lower_bound is not None:
         verdict = "so the plan is optimal" if kernel.optimal else "which the plan is above"
         yield f"lower bound: {kernel.lower_bound:,} bytes, {verdict}"
     if kernel.blocks_per_sm is not None:
-        blocks = f"{kernel.unmerged_blocks_per_sm} -> {kernel.blocks_per_sm}"
+        stock = "" if kernel.stock_blocks_per_sm is None else f"{kernel.stock_blocks_per_sm} -> "
+        blocks = f"{stock}{kernel.blocks_per_sm}"
         excess = kernel.bytes_over_next_block
         more = f"save {excess:,} bytes to fit one more" if excess else "bytes do not limit them"
         yield f"blocks per SM{', ignoring registers' * (not kernel.registers)}: {blocks}; {more}"
@@ -77,18 +90,30 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
         yield f"registers: {kernel.registers}, with {kernel.spilled_bytes:,} bytes spilled"
 
 
+def over_browsers_limit(kernel: KernelReport) -> bool:
+    return (
+        kernel.device == "webgpu" and isinstance(kernel.bytes, int) and kernel.bytes > BROWSER_BYTES
+    )
+
+
+def launch_fails(kernel: KernelReport) -> bool:
+    if not kernel.device.startswith("sm_") or isinstance(kernel.bytes, str):
+        return False
+    return 0 < kernel.own_bytes < OPT_IN_BYTES < kernel.own_bytes + kernel.bytes
+
+
 def _launch_warnings(kernel: KernelReport) -> Iterator[str]:
     """TVM's CUDA runtime opts in at the first launch only, and looks at the dynamic bytes alone."""
-    if not kernel.device.startswith("sm_"):
-        return
-    if isinstance(kernel.bytes, str):
+    if over_browsers_limit(kernel):
+        yield f"browsers: it is over the {BROWSER_BYTES:,} bytes that WebGPU guarantees"
+    elif kernel.device.startswith("sm_") and isinstance(kernel.bytes, str):
         yield (
             f"launch: TVM's runtime will not opt in to more than {OPT_IN_BYTES:,} bytes after "
             "the first launch, so launch the largest size first"
         )
-    elif 0 < kernel.own_bytes < OPT_IN_BYTES < kernel.own_bytes + kernel.bytes:
+    elif launch_fails(kernel):
         yield (
-            f"LAUNCH WILL FAIL: it needs {kernel.own_bytes + kernel.bytes:,} bytes, but TVM's "
+            f"LAUNCH WILL FAIL: it needs {kernel.own_bytes + int(kernel.bytes):,} bytes, but TVM's "
             f"runtime will not opt in unless the dynamic bytes alone reach {OPT_IN_BYTES:,}"
         )
 
@@ -126,17 +151,27 @@ def _traffic(kernel: KernelReport, names: list[str]) -> Iterator[str]:
 
 
 def _changes(kernel: KernelReport, names: list[str]) -> Iterator[str]:
-    yield from [""] * bool(kernel.changes)
-    for change in kernel.changes:
-        verdict = "" if change.made else "left alone, as "
-        yield f"{change.option}, {names[change.buffer]}: {verdict}{printable(change.reason)}"
+    def line(change: Change) -> str:
+        what = f"{'' if change.made else 'left alone, as '}{printable(change.reason)}"
+        return f"{_at(change.location)}{printable(change.option)}, {names[change.buffer]}: {what}"
+
+    if kernel.changes:
+        yield from ["", *map(line, kernel.changes)]
+    if kernel.optimize_would:
+        yield from ["", "with optimize:", *(f"  {line(each)}" for each in kernel.optimize_would)]
+
+
+def _at(location: str | None) -> str:
+    return f"{printable(location)}: " if location else ""
 
 
 def _barriers(kernel: KernelReport, names: list[str]) -> Iterator[str]:
     for barrier in kernel.added_barriers:
         earlier, later = names[barrier.earlier], names[barrier.later]
         depth = sum(first <= barrier.step <= last for first, last in kernel.loops)
-        place = f"barrier at step {barrier.step}{', in a loop' * (depth > 0)}"
+        place = (
+            f"{_at(barrier.location)}barrier at step {barrier.step}{', in a loop' * (depth > 0)}"
+        )
         if barrier.earlier == barrier.later:
             yield f"{place}: separates one iteration's use of {later} from the next"
         else:
@@ -160,6 +195,6 @@ def _peak(kernel: KernelReport, names: list[str]) -> Iterator[str]:
 
 def _separation(kernel: KernelReport, pair: Separation, names: list[str]) -> str:
     pinned = printable(kernel.buffers[pair.buffer].pinned or "")
-    reason = _REASONS[pair.reason].format(buffer=names[pair.buffer], pinned=pinned)
+    reason = REASONS[pair.reason].format(buffer=names[pair.buffer], pinned=pinned)
     first, second = sorted((pair.buffer, pair.other))
     return f"{names[first]} and {names[second]} cannot share: {reason}"

@@ -119,7 +119,7 @@ class _Indexer:
         for i, (place, size) in enumerate(parts):
             slot = place.load(size)
             bits = _as(slot.ty.dtype, _lanes(value, i * lanes, lanes))
-            statements.append(tirx.BufferStore(place.array, bits, slot.indices))
+            statements.append(tirx.BufferStore(place.array, bits, slot.indices, store.span))
         return tree.sequence(statements)
 
     def _name(self, stmt: tirx.DeclBuffer | tirx.Bind, mutator: Any) -> Stmt:

@@ -1,6 +1,6 @@
 """Binds the caller's arrays and numbers to a function's parameters and symbolic sizes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,13 @@ def bind(parameters: Sequence[Any], arguments: Sequence[Any]) -> dict[Any, Any]:
                 sizes[parameter] = bound[parameter].data.item()
     _solve(equations, sizes)
     return {var: constant(size, element_of(var).dtype) for var, size in sizes.items()} | bound
+
+
+def sizes_of(arrays: Mapping[Any, Any], known: Mapping[Any, int]) -> dict[Any, int]:
+    """Return the symbolic sizes that are known or follow from some parameters' arrays."""
+    sizes, equations = {**known}, [e for pair in arrays.items() for e in _equations(*pair)]
+    _solve(equations, sizes)
+    return sizes
 
 
 def _checked(parameter: Any, argument: Any) -> Any:

@@ -103,7 +103,14 @@ class Block:
 
     def activate(self, active: Array) -> bool:
         self.active, self.threads = active, self.everyone[active]
+        self.is_whole = len(self.threads) == self.size
         return len(self.threads) > 0
+
+    def narrow(self, condition: Array) -> bool:
+        """Leave active the threads for which a condition holds, and return if there are any."""
+        if len(condition) == 1 and condition.item():
+            return len(self.threads) > 0
+        return self.activate(self.active & (condition[:, 0] != 0))
 
     @contextmanager
     def instead(self, active: Array) -> Iterator[bool]:
@@ -129,7 +136,7 @@ class Block:
         """Return the active threads' rows."""
         if len(array) == 1:
             return array.repeat(len(self.threads), 0)
-        return array if len(self.threads) == self.size else array[self.threads]
+        return array if self.is_whole else array[self.threads]
 
     def spread(self, value: Value) -> Value:
         """Turn a row for each active thread into a row for each thread."""
@@ -139,7 +146,7 @@ class Block:
             full[self.threads] = rows
             return full
 
-        return value if len(self.threads) == self.size else rearranged(value, widened)
+        return value if self.is_whole else rearranged(value, widened)
 
     def defined(self, value: Value) -> Array:
         """Return the data of a value that steers the kernel."""
@@ -189,7 +196,7 @@ class Block:
         taint = memory.taint.view(f"u{size}")[places]
         if memory.hazards:
             access = self._access("read", pointer, threads, places, size, inside, how)
-            if (foreign := memory.hazards.read(access)).any():
+            if (foreign := memory.hazards.read(access)) is not None:
                 taint[inside] |= foreign.reshape(-1, size).any(1) * taint.dtype.type(NEVER_WRITTEN)
         if not taint.any():
             return Value(data)
@@ -247,7 +254,9 @@ class Block:
             is_old = copy.groups < self._commits[copy.threads] - in_flight
             due = self.active[copy.threads] & is_old
             if due.any() and (hazards := copy.target.memory.hazards):
-                hazards.finish_copy(copy.access, copy.threads[due])
+                have_waited = np.zeros(self.size, bool)
+                have_waited[copy.threads[due]] = True
+                hazards.finish_copy(copy.access, have_waited)
                 self.site = copy.site
                 landed = rearranged(copy.value, lambda rows, due=due: rows[due])
                 self.write(copy.target, copy.threads[due], copy.offsets[due], landed)
@@ -282,9 +291,9 @@ class Block:
     ) -> ByteAccess:
         if pointer.volatile:  # TVM's reductions rely on this within a warp
             self.warps.sync(threads)
-        owners = threads[:, None].repeat(places.shape[1], 1)[inside].repeat(size)
-        each_byte = (places[inside][:, None] * size + np.arange(size)).ravel()
-        place = self.site, pointer.buffer, owners, each_byte, size, self.warps.now
+        owners, places = threads[:, None].repeat(places.shape[1], 1)[inside], places[inside]
+        span = range(places.min() * size, (places.max() + 1) * size) if len(places) else range(0)
+        place = self.site, pointer.buffer, owners, places, size, self.warps.now, span
         return ByteAccess("atomic" if how == "atomic" else kind, *place, how == "asynchronous")
 
     def _report(

@@ -1,12 +1,14 @@
 """Lowers a function, runs its host code, and runs each kernel that it launches block by block."""
 
 import math
+import random
 from collections.abc import Mapping, Sequence
-from itertools import product
+from functools import cache
 from typing import Any
 
 import numpy as np
 import tvm
+from tqdm import tqdm
 from tvm import tirx
 from tvm.ir import Var
 
@@ -22,7 +24,7 @@ from . import launches
 from .arguments import bind
 from .block import Block, Run
 from .expressions import bits_of
-from .findings import Result, Site
+from .findings import Result, Site, unreached
 from .memory import Pointer
 from .statements import Statements
 from .values import Value, constant
@@ -38,12 +40,17 @@ def check(
     arguments: Sequence[Any],
     config: Mapping[str, Any] | None = None,
     lockstep: bool = False,
+    *,
+    blocks: int | None = None,
 ) -> Result:
     """Lower ``mod`` under ``config`` as a build would, run it on the CPU, and report faults.
 
     ``arguments`` are numpy arrays and numbers, and are not changed. ``lockstep`` assumes that a
-    warp's threads run together. What is not modelled raises ``CheckError``. See docs/check.md.
+    warp's threads run together. ``blocks`` runs only a sample of each grid.
+    What is not modelled raises ``CheckError``. See docs/check.md.
     """
+    if blocks is not None and blocks < 1:
+        raise ValueError(f"blocks must be at least 1, not {blocks}")
     mod = as_module(mod)
     name, keeper = entry_name(mod), _HostKeeper()
     kernels = device_functions(lower(mod, target, config, instruments=[keeper]))
@@ -51,16 +58,16 @@ def check(
     device = devices.device(target.kind.name, target.attrs)
     run = Run(lockstep, target.kind.name != "cuda", device.memory.direct_sizes if device else ())
     bound = bind(list(host.params), arguments)
-    compiled: dict[str, _Kernel] = {}
     views = {str(view.name): str(owner.name) for view, owner in owners(mod[name]).items()}
     given = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
     options = Options.parse(given).of_function(host.attrs)
 
+    @cache
+    def compiled(kernel: str) -> _Kernel:
+        return _Kernel(kernel, kernels[kernel], options.of_kernel(kernel).limit_bytes, views)
+
     def launch(_: Block, kernel: str, values: list[Any]) -> None:
-        if kernel not in compiled:
-            limit = options.of_kernel(kernel).limit_bytes
-            compiled[kernel] = _Kernel(kernel, kernels[kernel], limit, views)
-        compiled[kernel].launch(run, values)
+        compiled(kernel).launch(run, values, blocks)
 
     statements, block = Statements(name, launch), Block(run)
     block.variables = {statements.slot(var): value for var, value in bound.items()}
@@ -68,7 +75,9 @@ def check(
         statements.compile(host.body)(block)
     pairs = zip(host.params, arguments, strict=True)
     outputs = [_output(run, bound[parameter], argument) for parameter, argument in pairs]
-    return Result(outputs, run.findings.all())
+    own = [str(each.value) for each in found(host.body, tvm.ir.StringImm) if each.value in kernels]
+    sites = (s for each in own for s in compiled(each).statements.expressions.unreached.values())
+    return Result(outputs, run.findings.all(), unreached(sites))
 
 
 @tvm.ir.instrument.pass_instrument
@@ -99,9 +108,9 @@ class _Kernel:
         self.name, self.device = name, devices.device(target.kind.name, target.attrs)
         self.limit_bytes, self.static_bytes = limit_bytes, _static_bytes(func.body)
 
-    def launch(self, run: Run, values: list[Any]) -> None:
-        numbers = (value.data.item() for value in values[len(self.parameters) :])
-        extents = dict(zip(self.tags, numbers, strict=False))
+    def launch(self, run: Run, values: list[Any], blocks: int | None) -> None:
+        given = (value.data.item() for value in values[len(self.parameters) :])
+        extents = dict(zip(self.tags, given, strict=False))
         for tag in self.tags:
             if not tag.startswith(("blockIdx", "threadIdx", _DYNAMIC_BYTES)):
                 feature = "clusters" if "cluster" in tag.lower() else f"a launch with {tag}"
@@ -112,7 +121,10 @@ class _Kernel:
         if not self._can_run(run, grid, shape, dynamic):
             return
         places = dict(zip("zyx", np.indices(shape).reshape(3, -1, 1), strict=True))
-        for position in product(*map(range, grid)):
+        numbers = _sample(count := math.prod(max(0, each) for each in grid), blocks)
+        # It shows only on a terminal, and only in a long run.
+        for number in tqdm(numbers, self.name, unit="block", delay=2, leave=False, disable=None):
+            position = np.unravel_index(number, grid)
             block = Block(run, math.prod(shape), self.warp_size, max(dynamic, 0))
             block.variables = dict(zip(self.parameters, values, strict=False))
             for slot, (tag, dtype) in self.statements.thread_slots.items():
@@ -123,6 +135,9 @@ class _Kernel:
                 self.body(block)
             elif not block.run_by_warps(self.body):
                 return  # every block would hang, or the launch at least
+        for each in values if len(numbers) < count else ():
+            if isinstance(each, Pointer):
+                each.memory.fill_with_zeros()  # the other blocks might have written the rest
 
     def _can_run(self, run: Run, grid: list[int], block: list[int], dynamic: int) -> bool:
         """Report a launch that would be refused. Too many bytes can still be run, within reason."""
@@ -135,6 +150,15 @@ class _Kernel:
         for objection in objections:
             run.findings.add("invalid-launch", [Site(self.name, None, objection)], threads=())
         return not shape and not (objections and self.static_bytes + dynamic > _MOST_SHARED_BYTES)
+
+
+def _sample(count: int, blocks: int | None) -> Sequence[int]:
+    """The first and the last block are where a grid's edges are."""
+    if blocks is None or blocks >= count:
+        return range(count)
+    return sorted(
+        [0, count - 1, *random.Random(0).sample(range(1, count - 1), max(0, blocks - 2))][:blocks]
+    )
 
 
 def _static_bytes(body: Any) -> int:

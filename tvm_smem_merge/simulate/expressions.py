@@ -11,17 +11,18 @@ from tvm import ir, tirx
 from tvm.target.codegen import llvm_get_intrinsic_name
 
 from ..errors import CheckError
-from ..ir.tree import is_constant
-from . import elements
-from .amd import LLVM_CALLS
+from ..ir.tree import is_constant, is_shared
+from . import elements, scalars
 from .block import Block
-from .calls import CALLS, FOREIGN_CALLS
-from .matrices import MATRIX_CALLS
+from .findings import Site
+from .intrinsics.amd import LLVM_CALLS
+from .intrinsics.common import CALLS, FOREIGN_CALLS
+from .intrinsics.matrices import MATRIX_CALLS
 from .memory import Pointer
 from .ptx import tensor_maps
 from .ptx.operands import pointer_at
 from .ptx.table import HOPPER_CALLS, INSTRUCTIONS, instruction, needs_scheduler
-from .values import Array, Value, chosen, constant, element, element_of, joint_taint
+from .values import Array, Value, chosen, constant, element, element_of, joint_taint, rearranged
 
 Code = Callable[[Block], Any]
 """Gives a Value, a Pointer, a string, or the storage of matrix fragments."""
@@ -81,6 +82,19 @@ class Expressions:
         self._slots: dict[Any, int] = {}
         self.has_waits = False
         """Whether a warp may wait for another, or for an asynchronous proxy."""
+        self.site: Site
+        self.unreached: dict[Code, Site] = {}
+        """The accesses to shared memory that have yet to run."""
+
+    def watched(self, code: Code) -> Code:
+        """Return code that counts as an access to shared memory, in the current statement."""
+        self.unreached[code] = self.site
+
+        def reached(block: Block) -> Any:
+            self.unreached.pop(code, None)
+            return code(block)
+
+        return reached
 
     def slot(self, var: Any) -> int:
         return self._slots.setdefault(var, len(self._slots))
@@ -128,16 +142,49 @@ class Expressions:
 
     def place(self, buffer: Any, indices: Any, value: Any, storing: bool) -> Code:
         """Return code for an access's pointer, and the bit offset of each active lane."""
+        indexed, locate = (
+            self._element(buffer, indices),
+            self._locator(buffer, indices, value, storing),
+        )
+        return lambda block: locate(block, *indexed(block))
+
+    def store(self, stmt: Any) -> Code:
+        """Return code for a ``BufferStore``."""
+        value, kind = self.compile(stmt.value), element_of(stmt.value)
+        indexed, is_scalar = (
+            self._element(stmt.buffer, stmt.indices),
+            stmt.value.ty.dtype.lanes == 1,
+        )
+        locate = self._locator(stmt.buffer, stmt.indices, stmt.value, storing=True)
+
+        def store(block: Block) -> None:
+            stored, (base, index) = value(block), indexed(block)
+            if not (is_scalar and scalars.store(block, base, index, kind, stored)):
+                rows, (_, bits) = rearranged(stored, block.rows), locate(block, base, index)
+                elements.store(block, base, block.threads, bits, kind, rows)
+
+        return store
+
+    def _element(self, buffer: Any, indices: Any) -> Code:
+        """Return code for an access's pointer and its flat index."""
         if buffer.ty.storage_scope.startswith(("wmma", "metal")):
             raise CheckError(f"check does not model the elements of fragment {buffer.name!r}")
         slot, index = self.slot(buffer), self._flat_index(buffer, indices)
+
+        def indexed(block: Block) -> tuple[Pointer, Array]:
+            return block.variables[slot], block.defined(index(block))
+
+        return self.watched(indexed) if is_shared(buffer) else indexed
+
+    def _locator(
+        self, buffer: Any, indices: Any, value: Any, storing: bool
+    ) -> Callable[[Block, Pointer, Array], tuple[Pointer, Array]]:
         kind, lanes = element_of(value), value.ty.dtype.lanes
         is_ramp = isinstance(indices[-1], tirx.Ramp) and is_constant(indices[-1].stride, 1)
         whole = is_ramp or buffer.ty.dtype.dtype.lanes == lanes
         alignment = vector_alignment(value) if whole else max(1, kind.bits // 8)
 
-        def locate(block: Block) -> tuple[Pointer, Array]:
-            base, positions = block.variables[slot], block.defined(index(block))
+        def locate(block: Block, base: Pointer, positions: Array) -> tuple[Pointer, Array]:
             bits = elements.bit_offsets(block, base, positions, lanes, kind)
             starts = bits[:, :1] >> 3
             if is_ramp and not storing:
@@ -157,19 +204,29 @@ class Expressions:
         return self.compile(flat)
 
     def _load(self, expr: Any) -> Code:
-        locate, kind = self.place(expr.source, expr.indices, expr, storing=False), element_of(expr)
+        indexed, kind = self._element(expr.source, expr.indices), element_of(expr)
+        locate = self._locator(expr.source, expr.indices, expr, storing=False)
+        is_scalar = expr.ty.dtype.lanes == 1
 
         def load(block: Block) -> Value:
-            base, bits = locate(block)
+            base, index = indexed(block)
+            if is_scalar and (value := scalars.load(block, base, index, kind)):
+                return value
+            _, bits = locate(block, base, index)
             return block.spread(elements.load(block, base, block.threads, bits, kind))
 
         return load
 
     def _binary(self, function: Callable[[Array, Array], Array], left: Code, right: Code) -> Code:
+        last: list[Any] = [None] * 3  # most of an index is the same on each iteration
+
         def binary(block: Block) -> Value:
-            (a, a_taint), (b, b_taint) = left(block), right(block)
-            clean = a_taint is None and b_taint is None
-            return Value(function(a, b), None if clean else joint_taint(a_taint, b_taint))
+            a, b = left(block), right(block)
+            if a is not last[0] or b is not last[1]:
+                is_clean = a.taint is None and b.taint is None
+                taint = None if is_clean else joint_taint(a.taint, b.taint)
+                last[:] = a, b, Value(function(a.data, b.data), taint)
+            return last[2]
 
         return binary
 

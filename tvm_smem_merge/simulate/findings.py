@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
+
+from ..ir.tree import location
 
 _HEADLINES = {
     "read-after-write": "a read follows another thread's write with no barrier between",
@@ -32,6 +35,7 @@ class Finding:
 
     ``threads`` count through the block, x fastest. ``bytes`` are offsets in the allocation, which
     for a merged buffer is the pool. ``count`` is how often the fault was seen.
+    ``locations`` has the file and line of each of ``statements``, or None.
     """
 
     kind: str
@@ -41,6 +45,7 @@ class Finding:
     bytes: range
     statements: tuple[str, ...]
     count: int = 1
+    locations: tuple[str | None, ...] = ()
 
     def __str__(self) -> str:
         facts = [f"threads {', '.join(map(str, self.threads))}"] * bool(self.threads)
@@ -48,8 +53,24 @@ class Finding:
             facts.insert(0, f"buffers {', '.join(map(repr, self.buffers))}")
             facts.append(f"bytes {self.bytes.start} to {self.bytes.stop - 1}")
         head = f"{self.kind} in {self.kernel}: {_HEADLINES[self.kind]}"
-        quoted = (f"| {text}" for text in self.statements)
+        quoted = (f"| {_located(*each)}" for each in zip_longest(self.locations, self.statements))
         return "\n  ".join(filter(None, [head, "; ".join(facts), *quoted]))
+
+
+@dataclass(frozen=True)
+class Unreached:
+    """A statement with an access to shared memory that no thread made."""
+
+    kernel: str
+    statement: str
+    location: str | None
+
+    def __str__(self) -> str:
+        return _located(self.location, self.statement)
+
+
+def _located(location: str | None, statement: str) -> str:
+    return f"{location}: {statement}" if location else statement
 
 
 @dataclass(frozen=True)
@@ -58,13 +79,18 @@ class Result:
 
     outputs: list[Any]
     findings: list[Finding]
+    unreached: list[Unreached] = field(default_factory=list)
 
 
 class Site:
     """A statement, the expression in the header of one, or with no node just the keyword."""
 
-    def __init__(self, kernel: str, node: Any, keyword: str = "") -> None:
-        self.kernel, self._node, self._keyword = kernel, node, keyword
+    def __init__(self, kernel: str, node: Any, keyword: str = "", stmt: Any = None) -> None:
+        self.kernel, self._node, self._keyword, self._stmt = kernel, node, keyword, stmt
+
+    @cached_property
+    def location(self) -> str | None:
+        return None if self._stmt is None else location(self._stmt)
 
     @cached_property
     def text(self) -> str:
@@ -94,9 +120,23 @@ class Findings:
         texts = tuple(site.text for site in sites)
         span = range(int(start), int(start) + size)
         new = Finding(kind, sites[0].kernel, tuple(buffers), tuple(map(int, threads)), span, texts)
-        key = kind, new.kernel, new.buffers, re.sub(r"( [+-] )?\d+", "", "\n".join(texts))
+        new = replace(new, locations=tuple(site.location for site in sites))
+        key = kind, new.kernel, new.buffers, new.locations, _without_numbers("\n".join(texts))
         old = self._found.get(key)
         self._found[key] = replace(old, count=old.count + 1) if old else new
 
     def all(self) -> list[Finding]:
         return list(self._found.values())
+
+
+def unreached(sites: Iterable[Site]) -> list[Unreached]:
+    """The copies of a statement in an unrolled loop are listed once."""
+    found: dict[Any, Unreached] = {}
+    for site in sites:
+        key = site.kernel, site.location, _without_numbers(site.text)
+        found.setdefault(key, Unreached(site.kernel, site.text, site.location))
+    return list(found.values())
+
+
+def _without_numbers(text: str) -> str:
+    return re.sub(r"( [+-] )?\d+", "", text)

@@ -19,22 +19,35 @@ _RACES = {
     "write": {"read": _WAR, "write": _WAW, "atomic": _WAW},
     "atomic": {"read": _WAR, "write": _WAW},
 }
-_MOST_BACKLOG_BYTES = 1 << 19
+_MOST_BACKLOG_ELEMENTS = 1 << 18
 
 
 @dataclass(eq=False)
 class ByteAccess:
-    """``threads[i]`` touches byte ``bytes[i]``, as part of an element of ``size`` bytes."""
+    """``owners[i]`` touches element ``places[i]``, of ``size`` bytes. All are within ``span``."""
 
     kind: str
     site: Site
     buffer: str
-    threads: Array
-    bytes: Array
+    owners: Array
+    places: Array
     size: int
     time: int
+    span: range
     is_asynchronous: bool = False
     """Whether a bulk copy or a wgmma makes it, on behalf of its thread."""
+
+    @cached_property
+    def bytes(self) -> Array:
+        return (self.places[:, None] * self.size + np.arange(self.size)).ravel()
+
+    @cached_property
+    def threads(self) -> Array:
+        """The thread for each of ``bytes``."""
+        return self.owners.repeat(self.size)
+
+    def may_meet(self, other: "ByteAccess") -> bool:
+        return self.span.start < other.span.stop and other.span.start < self.span.stop
 
 
 class Watcher(Protocol):
@@ -57,7 +70,7 @@ class _Shadow:
         self._is_blank = True
         # Most accesses meet a barrier before anything is compared with them.
         self._backlog: list[ByteAccess] = []
-        self._backlog_bytes = 0
+        self._backlog_elements = 0
 
     @cached_property
     def _latest(self) -> Array:
@@ -71,12 +84,14 @@ class _Shadow:
     def add(self, access: ByteAccess) -> None:
         self.is_empty = False
         self._backlog.append(access)
-        self._backlog_bytes += len(access.bytes) + 64
-        if self._backlog_bytes > _MOST_BACKLOG_BYTES:
+        self._backlog_elements += len(access.places) + 256
+        if self._backlog_elements > _MOST_BACKLOG_ELEMENTS:
             self._catch_up()
 
     def races(self, access: ByteAccess, matters: Array) -> Iterator[tuple[Site, str, int, int]]:
         """Yield each earlier statement that races, its buffer and thread, and where in ours."""
+        if self._is_blank and not any(map(access.may_meet, self._backlog)):
+            return
         self._catch_up()
         seen = set()
         for slot in (self._latest, self._other):
@@ -92,7 +107,7 @@ class _Shadow:
     def clear(self) -> None:
         if not self._is_blank:
             self._latest[0] = self._other[0] = -1
-        self._backlog, self._backlog_bytes, self.is_empty, self._is_blank = [], 0, True, True
+        self._backlog, self._backlog_elements, self.is_empty, self._is_blank = [], 0, True, True
 
     def _catch_up(self) -> None:
         for access in self._backlog:
@@ -105,7 +120,7 @@ class _Shadow:
             if (is_later := first != access.threads).any():
                 self._record(access.bytes[is_later], access.threads[is_later], access.time, source)
             self._is_blank = False
-        self._backlog, self._backlog_bytes = [], 0
+        self._backlog, self._backlog_elements = [], 0
 
     def _record(self, places: Array, threads: Array, time: int, source: int) -> None:
         latest, other, size = self._latest[0, places], self._other[0, places], self.warps.size
@@ -139,9 +154,17 @@ class Hazards:
         if self.watcher:
             self.watcher.barrier()
 
-    def read(self, access: ByteAccess) -> Array:
-        """Return which bytes another buffer wrote last. To this one they are undefined."""
-        self._check(access)
+    def is_own(self, buffer: str, span: range) -> bool:
+        """Return whether no other buffer was the last to write any of some bytes."""
+        owners = self.owner[span.start : span.stop]
+        is_other = owners != self.names.get(buffer, -1)
+        return not np.count_nonzero(is_other) or not np.count_nonzero(is_other & (owners >= 0))
+
+    def read(self, access: ByteAccess) -> Array | None:
+        """Return which bytes another buffer wrote last, if any. To this one they are undefined."""
+        self.check(access)
+        if self.is_own(access.buffer, access.span):
+            return None
         owner = self.owner[access.bytes]
         foreign = (owner >= 0) & (owner != self.names.get(access.buffer))
         if foreign.any() and access.buffer in self.written:
@@ -149,7 +172,7 @@ class Hazards:
                 site, buffer = list(self.writers)[self.last_writer[access.bytes[i]]]
                 thread = self.last_thread[access.bytes[i]]
                 self._report("clobbered-read", site, buffer, thread, access, i)
-                return np.zeros_like(foreign)
+                return None
         return foreign
 
     def write(self, access: ByteAccess, old: Array, new: Array, kept: Array) -> None:
@@ -157,7 +180,7 @@ class Hazards:
         name = self.names.setdefault(access.buffer, len(self.names))
         # Threads that write the same value to one buffer cannot harm each other.
         is_new = (old != new) | (self.owner[access.bytes] != name)
-        self._check(access, matters=is_new | access.is_asynchronous)
+        self.check(access, matters=is_new | access.is_asynchronous)
         self.owner[access.bytes] = name
         writer = self.writers.setdefault((access.site, access.buffer), len(self.writers))
         self.last_writer[access.bytes], self.last_thread[access.bytes] = writer, access.threads
@@ -169,20 +192,21 @@ class Hazards:
             self._report("write-after-write", access.site, access.buffer, winners[i], access, i)
 
     def start_copy(self, access: ByteAccess) -> None:
-        self._check(access, log=False)
+        self.check(access, log=False)
         self.pending.append(access)
         self.is_pending[access.bytes] = True
 
-    def finish_copy(self, access: ByteAccess, threads: Array) -> None:
-        """Forget the part of a pending copy that ``threads`` have waited for."""
-        done = np.isin(access.threads, threads)
+    def finish_copy(self, access: ByteAccess, have_waited: Array) -> None:
+        """Forget the part of a pending copy that some of the block's threads have waited for."""
+        done = have_waited[access.threads]
         self.is_pending[access.bytes[done]] = False
         access.threads, access.bytes = access.threads[~done], access.bytes[~done]
         if done.all():
             self.pending.remove(access)
 
-    def _check(self, access: ByteAccess, matters: Array = True, log: bool = True) -> None:
-        if self.pending:
+    def check(self, access: ByteAccess, matters: Array = True, log: bool = True) -> None:
+        """Report what an access races with, and ``log`` it for those to come."""
+        if self.pending and np.count_nonzero(self.is_pending[access.span.start : access.span.stop]):
             for i in np.flatnonzero(self.is_pending[access.bytes])[:1]:
                 copy = next(c for c in self.pending if access.bytes[i] in c.bytes)
                 thread = copy.threads[copy.bytes == access.bytes[i]][0]
@@ -194,10 +218,12 @@ class Hazards:
                 races = shadow.races(access, matters | (kind != access.kind))
                 for site, buffer, thread, i in races:
                     self._report(race, site, buffer, thread, access, i)
-        if log and not access.is_asynchronous and len(access.threads):
+        if log and not access.is_asynchronous and len(access.owners):
             # Where warps order each other in pairs, a write may race with any one's reads.
             is_apart = isinstance(self.warps, Clocks) and access.kind == "read"
-            self.shadows[access.kind, is_apart * access.threads[0] // self.warps.size].add(access)
+            self.shadows[
+                access.kind, int(access.owners[0]) // self.warps.size if is_apart else 0
+            ].add(access)
 
     def _report(
         self, kind: str, site: Site, buffer: str, thread: int, later: ByteAccess, i: int

@@ -28,6 +28,12 @@ class Memory:
         self.hazards: Hazards | None = None
         self.is_argument = False
 
+    def fill_with_zeros(self) -> None:
+        """Give a value to each byte that was never written."""
+        if not self.is_argument:
+            fresh = self.taint == NEVER_WRITTEN
+            self.data[fresh] = self.taint[fresh] = 0
+
 
 @dataclass(frozen=True)
 class Pointer:

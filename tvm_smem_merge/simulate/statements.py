@@ -9,15 +9,14 @@ import numpy as np
 from tvm import ir, tirx
 
 from ..errors import CheckError
-from ..ir.tree import is_constant, thread_axis
-from . import elements
+from ..ir.tree import found, is_buffer, is_constant, is_shared, thread_axis
 from .block import Block
-from .calls import jump
 from .expressions import Code, Expressions, bits_of
 from .findings import Site
-from .matrices import Fragments
+from .intrinsics.common import jump
+from .intrinsics.matrices import Fragments
 from .memory import Memory, Pointer
-from .values import Value, element, element_of, rearranged
+from .values import Value, element, element_of
 
 Launcher = Callable[[Block, str, list[Any]], None]
 
@@ -54,13 +53,15 @@ class Statements:
             case tirx.For():
                 return self._for(stmt)
             case tirx.While():
-                test = self._stepping(stmt.condition, self.value(stmt.condition), "while")
+                test = self._stepping(stmt, stmt.condition, "while")
                 body = self.compile(stmt.body)
                 return lambda block: _loop(block, lambda: block.defined(test(block)), body)
-        return self._stepping(stmt, self._simple(stmt))
+        return self._stepping(stmt, stmt)
 
-    def _stepping(self, node: Any, code: Code, keyword: str = "") -> Code:
-        site = Site(self.name, node, keyword)
+    def _stepping(self, stmt: Any, node: Any, keyword: str = "") -> Code:
+        """``node`` is a simple statement, or an expression in the header of another."""
+        self.expressions.site = site = Site(self.name, node, keyword, stmt)
+        code = self.value(node) if keyword else self._simple(node)
 
         def step(block: Block) -> Any:
             block.step(site)
@@ -71,7 +72,7 @@ class Statements:
     def _simple(self, stmt: Any) -> Code:
         match stmt:
             case tirx.BufferStore():
-                return self._store(stmt)
+                return self.expressions.store(stmt)
             case tirx.Bind():
                 return _binding(self.slot(stmt.var), self.value(stmt.value))
             case tirx.AllocBuffer():
@@ -84,23 +85,14 @@ class Statements:
                 name, args = str(call.args[0].value), [*map(self.value, call.args[1:])]
                 return lambda block: launch(block, name, [arg(block) for arg in args])
             case tirx.Evaluate():
-                return self.value(stmt.value)
+                is_access = any(is_shared(var) for var in found(stmt, ir.Var) if is_buffer(var))
+                code = self.value(stmt.value)
+                return self.expressions.watched(code) if is_access else code
             case tirx.AssertStmt():
                 return self._assertion(stmt)
         if kind := _JUMPS.get(type(stmt)):
             return lambda block: jump(block, kind)
         raise CheckError(f"check does not model statements of type {type(stmt).__name__}")
-
-    def _store(self, stmt: Any) -> Code:
-        value, kind = self.value(stmt.value), element_of(stmt.value)
-        locate = self.expressions.place(stmt.buffer, stmt.indices, stmt.value, storing=True)
-
-        def store(block: Block) -> None:
-            stored = rearranged(value(block), block.rows)
-            base, bits = locate(block)
-            elements.store(block, base, block.threads, bits, kind, stored)
-
-        return store
 
     def _size(self, buffer: Any) -> Callable[[Block], int]:
         extents, bits = [*map(self.value, buffer.ty.shape)], bits_of(buffer)
@@ -173,14 +165,14 @@ class Statements:
         elif stmt.attr_key == "async_commit_queue_scope":
             return _sequence([body, lambda block: block.commit()])
         elif stmt.attr_key == "async_wait_inflight_count":
-            count = self._stepping(stmt.value, self.value(stmt.value), "wait")
+            count = self._stepping(stmt, stmt.value, "wait")
             return _sequence(
                 [lambda block: block.wait(block.uniform(count(block), "a wait")), body]
             )
         return body
 
     def _if(self, stmt: Any) -> Code:
-        test = self._stepping(stmt.condition, self.value(stmt.condition), "if")
+        test = self._stepping(stmt, stmt.condition, "if")
         arms = [self.compile(arm) for arm in (stmt.then_case, stmt.else_case) if arm is not None]
 
         def branch(block: Block) -> None:
@@ -196,9 +188,9 @@ class Statements:
 
     def _for(self, stmt: Any) -> Code:
         slot, body = self.slot(stmt.loop_var), self.compile(stmt.body)
-        first = self._stepping(stmt.min, self.value(stmt.min), "for from")
+        first = self._stepping(stmt, stmt.min, "for from")
         # Generated code evaluates the bound again before each iteration.
-        extent = self._stepping(stmt.extent, self.value(stmt.extent), "for up to")
+        extent = self._stepping(stmt, stmt.extent, "for up to")
         stride = self.value(stmt.step if stmt.step is not None else tirx.const(1, "int32"))
         dtype = element_of(stmt.loop_var).dtype
 
@@ -208,7 +200,7 @@ class Statements:
 
             def advance() -> Any:
                 nonlocal counter
-                counter = (counter + step).astype(dtype)
+                counter = (counter + step).astype(dtype, copy=False)
                 block.variables[slot] = Value(counter)
                 return counter < start + block.defined(extent(block))
 
@@ -237,11 +229,12 @@ def _loop(block: Block, test: Callable[[], Any], body: Code) -> None:
     entered, outer = block.active, block.jumped
     nobody = np.zeros(block.size, bool)
     block.jumped = {"break": nobody, "continue": nobody, "return": outer["return"]}
-    while block.activate(block.active & (test()[:, 0] != 0)):
+    while block.narrow(test()):
         body(block)
-        going_on = block.active | block.jumped["continue"]
-        block.jumped["continue"] = nobody
-        if not block.activate(going_on):
+        if (skipping := block.jumped["continue"]) is not nobody:
+            block.jumped["continue"] = nobody
+            block.activate(block.active | skipping)
+        if not len(block.threads):
             break
     block.jumped = {**outer, "return": block.jumped["return"]}
     block.activate(entered & ~block.jumped["return"])

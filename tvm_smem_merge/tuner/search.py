@@ -65,15 +65,7 @@ def autotune(
     """
     target = lowering.as_target(target)
     gpu = Gpu(target)
-    return tune(functions_of(mod, target), target, gpu, arguments, config).options
-
-
-def functions_of(mod: Any, target: Any) -> dict[str, Any]:
-    """Return the PrimFuncs of a function, a schedule, a module or a model, by their symbols."""
-    mod = lowering.as_module(mod)
-    mod = lowering.prim_funcs_of_model(mod, target) if lowering.is_model(mod) else mod
-    named = {str(f.attrs.get("global_symbol", v.name_hint)): f for v, f in mod.functions.items()}
-    return {name: named[name].with_attr("global_symbol", name) for name in sorted(named)}
+    return tune(lowering.functions_of(mod, target), target, gpu, arguments, config).options
 
 
 @deep_recursion()

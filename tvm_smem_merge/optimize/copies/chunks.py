@@ -1,7 +1,7 @@
 """Proves that a store copies one contiguous, aligned chunk from global to shared memory."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
@@ -34,6 +34,7 @@ class Chunk(NamedTuple):
     """Unless None, a step has its ``alignment`` only if the source has, and these counts of its
     elements."""
     alignment: int = 0
+    span: Any = None
 
 
 class Rewrite(NamedTuple):
@@ -93,7 +94,9 @@ def chunk_of(transfer: Transfer, prover: IndexProver, memory: MemoryModel) -> Ch
     is_whole = prover.alignment(index) % (own.width // unit) == 0
     is_wider = alignment > (own.width if is_whole else unit)
     tests = tuple(tested) if is_wider or tested else None
-    return Chunk(path, target, source, width, width // size, wanted, otherwise, tests, alignment)
+    return Chunk(
+        path, target, source, width, width // size, wanted, otherwise, tests, alignment, store.span
+    )
 
 
 def arms_of(value: Expr) -> Arms | None:

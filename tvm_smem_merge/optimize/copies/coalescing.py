@@ -76,7 +76,9 @@ def _proposals(old: AnalyzedKernel, request: Request) -> list[Proposal[Remap]]:
             return [replace(each, needs_layout=worse) for each in proposals]
         reason = "it would make bank conflicts that no layout cures"
         proposals = [
-            Proposal(each.buffers, reason) if each.change and harmed & {*each.buffers} else each
+            Proposal(each.buffers, reason, path=each.path)
+            if each.change and harmed & {*each.buffers}
+            else each
             for each in proposals
         ]
 
@@ -137,9 +139,9 @@ def _proposal(kernel: AnalyzedKernel, copy: Strided) -> Proposal[Remap]:
     accesses = copy.transfer.accesses
     buffers = sorted({kernel.positions[a.buffer] for a in accesses if not is_global(a.buffer)})
     if isinstance(change := remap(kernel, *copy, coalesced), str):
-        return Proposal(buffers, change)
+        return Proposal(buffers, change, path=copy.far.path)
     cost = Cost(sectors=-traffic.requests([copy.far], kernel.sampler).excess)
-    return Proposal(buffers, _DONE, change, cost)
+    return Proposal(buffers, _DONE, change, cost, path=copy.far.path)
 
 
 def remap(

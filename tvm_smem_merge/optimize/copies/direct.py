@@ -64,9 +64,9 @@ def _copies(kernel: AnalyzedKernel) -> Iterator[Proposal[DirectCopy]]:
             obstacle = table.obstacles.get(own.buffer)
             chunk = obstacle or chunk_of(transfer, kernel.prover, memory)
         if isinstance(chunk, str):
-            yield Proposal([kernel.positions[own.buffer]], chunk)
+            yield Proposal([kernel.positions[own.buffer]], chunk, path=own.path)
         elif isinstance(statement := _statement(kernel, own, chunk), str):
-            yield Proposal([kernel.positions[own.buffer]], statement)
+            yield Proposal([kernel.positions[own.buffer]], statement, path=own.path)
         else:
             chunks[own] = chunk, statement
     for block, item in _plain_items(kernel, kernel.outline.body) if chunks else ():
@@ -75,14 +75,20 @@ def _copies(kernel: AnalyzedKernel) -> Iterator[Proposal[DirectCopy]]:
             ready = [DirectCopy(a, *chunks.pop(a), block, item) for a, _ in writes if a in chunks]
             # Copies in flight land in any order, so none may overlap another write.
             if ready and not _writes_once(kernel, item, buffer):
-                yield Proposal([buffer], "it cannot be proved to write each element only once")
+                yield Proposal(
+                    [buffer], "it cannot be proved to write each element only once", path=item.path
+                )
                 continue
             for copy in ready:
                 size = copy.chunk.size // copy.chunk.parts
                 how = f"filled by {memory.direct_copy}, {size} bytes at a time"
-                yield Proposal([buffer], how, copy)
+                yield Proposal([buffer], how, copy, path=copy.own.path)
     for own in chunks:
-        yield Proposal([kernel.positions[own.buffer]], "a wait would have to follow each element")
+        yield Proposal(
+            [kernel.positions[own.buffer]],
+            "a wait would have to follow each element",
+            path=own.path,
+        )
 
 
 def _statement(kernel: AnalyzedKernel, own: Access, chunk: Chunk) -> Stmt | str:

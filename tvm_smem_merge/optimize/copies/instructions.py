@@ -11,11 +11,11 @@ from tvm.tirx import Stmt
 
 from ...ir import tree
 from ...ir.dtypes import whole_bytes
-from ...ir.effects import KILL, name_of
+from ...ir.effects import KILL, OWN_ATTRIBUTE, name_of
 from ...ir.tree import zero
 from .chunks import Chunk
 
-IF_ALIGNED = "tvm_smem_merge.if_aligned"
+IF_ALIGNED = f"{OWN_ATTRIBUTE}if_aligned"
 _CP_ASYNC = "tirx.s_tir.cp_async_raw"
 
 
@@ -27,7 +27,7 @@ def start(chunk: Chunk) -> Stmt:
         target, source = (_address(element, offset) for element in (chunk.target, chunk.source))
         args = [target, 0, source, 0, size, *predicate]
         steps.append(tirx.call_intrin(chunk.target.ty.dtype, _CP_ASYNC, *args))
-    copy = tree.sequence([*map(tirx.Evaluate, steps)])
+    copy = tree.sequence([tirx.Evaluate(step, chunk.span) for step in steps])
     if chunk.tested is not None:
         counts = (tree.cast(count, "uint64") for count in chunk.tested)
         offset = reduce(tirx.BitwiseOr, counts, tirx.const(0, "uint64"))

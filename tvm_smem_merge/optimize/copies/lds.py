@@ -20,7 +20,7 @@ from ...ir.tree import Path
 from ...planner import model
 from . import instructions
 
-_BY_LANE, _LOADS_LEFT = "tvm_smem_merge.by_lane", "tvm_smem_merge.loads_left"
+_BY_LANE, _LOADS_LEFT = (f"{effects.OWN_ATTRIBUTE}{each}" for each in ("by_lane", "loads_left"))
 _MOST_LOADS_LEFT = 63
 # Operands of s_waitcnt on gfx9, by LLVM's AMDGPUBaseInfo: lgkmcnt(0), and vmcnt(0).
 _NO_LDS_ACCESS, _NO_LOAD = 0xC07F, 0x0F70
@@ -69,7 +69,7 @@ def permuted(
 
     def in_place(stmt: tirx.Evaluate) -> Stmt:
         call, place = _call_in(stmt), tirx.address_of(tirx.BufferLoad(into, [index]))
-        return tirx.Evaluate(ir.Call(call.op, [place, *call.args[1:]], ret_ty=call.ty))
+        return tirx.Evaluate(ir.Call(call.op, [place, *call.args[1:]], ret_ty=call.ty), stmt.span)
 
     body = tree.substituted(prover.inlined(attribute.body), others)
     return tree.with_children(attribute, [tvm_ffi.structural_map(body, (tirx.Evaluate, in_place))])
@@ -112,7 +112,7 @@ def _is_aligned(pointer: Expr, alignment: int) -> Expr:
 
 
 def _call_in(stmt: Stmt) -> ir.Call:
-    return cast(ir.Call, tree.found(stmt, tirx.Evaluate)[0].value)
+    return cast(ir.Call, next(filter(instructions.is_copy, tree.found(stmt, tirx.Evaluate))).value)
 
 
 def _least_loads(stmt: Stmt) -> int:
@@ -142,12 +142,15 @@ def _fenced(stmt: Stmt) -> Stmt:
 
 
 def _load(copy: tirx.Evaluate, mark: tirx.AttrStmt) -> Stmt:
+    if not instructions.is_copy(copy):
+        return copy
     target, _, source, _, size = _call_in(copy).args
     element, wave = target.args[0], Span(*mark.node).size // size.value
     step = size.value // whole_bytes(element.ty.dtype)
     index = element.indices[0] - tree.cast(mark.value % wave * step, element.indices[0].ty.dtype)
     first = tirx.address_of(tirx.BufferLoad(element.source, [index]))
-    return _intrinsic("llvm.amdgcn.global.load.lds", source, first, size, 0, 0)
+    load = tirx.call_llvm_intrin("void", "llvm.amdgcn.global.load.lds", source, first, size, 0, 0)
+    return tirx.Evaluate(load, copy.span)
 
 
 def _wait(loads_left: int) -> Stmt:
@@ -155,8 +158,4 @@ def _wait(loads_left: int) -> Stmt:
 
 
 def _waitcnt(operand: int) -> Stmt:
-    return _intrinsic("llvm.amdgcn.s.waitcnt", operand)
-
-
-def _intrinsic(name: str, *args: Expr | int) -> Stmt:
-    return tirx.Evaluate(tirx.call_llvm_intrin("void", name, *args))
+    return tirx.Evaluate(tirx.call_llvm_intrin("void", "llvm.amdgcn.s.waitcnt", operand))

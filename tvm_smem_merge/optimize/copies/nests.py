@@ -96,7 +96,10 @@ def by_lanes(nest: Nest, pitch: Expr | int, count: int = 1) -> Nest | str:
     at, value = (lane(each, which.variable * count, count) for each in (index, nest.store.value))
     if at is None or value is None:
         return "its vectors cannot be taken apart"
-    store, address = tirx.BufferStore(buffer, value, [at]), nest.address + which.variable * pitch
+    store, address = (
+        tirx.BufferStore(buffer, value, [at], nest.store.span),
+        nest.address + which.variable * pitch,
+    )
     return replace(nest, loops=[*nest.loops, which], store=store, address=address, views=(*views,))
 
 
@@ -135,7 +138,9 @@ def remapped(
         return prover.simplified(tree.substituted(expr, values))
 
     store, guards = nest.store, [*map(moved, nest.guards)]
-    body: Stmt = tirx.BufferStore(store.buffer, moved(store.value), [moved(store.indices[0])])
+    body: Stmt = tirx.BufferStore(
+        store.buffer, moved(store.value), [moved(store.indices[0])], store.span
+    )
     if group > 1:
         while any(member.variable in set(tree.found(guard, Var)) for guard in guards):
             body = tirx.IfThenElse(guards.pop(), body, None)

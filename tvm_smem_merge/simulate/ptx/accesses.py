@@ -5,9 +5,9 @@ import re
 import numpy as np
 
 from ...errors import CheckError
-from .. import calls, matrices
 from ..block import How
-from ..matrices import WARP
+from ..intrinsics import common, matrices
+from ..intrinsics.matrices import WARP
 from ..memory import Pointer
 from ..values import Array, Element, Value, element, rearranged
 from .operands import Operands, resized, type_of, viewed
@@ -44,7 +44,7 @@ def store(given: Operands) -> None:
 def atomic(given: Operands) -> None:
     """``atom`` and ``red``. Each element of a vector is updated by itself."""
     block, token, operation = given.block, given.modifiers["type"], given.modifiers["op"]
-    updates = {name.lower(): update for name, update in calls.ATOMICS.items()}
+    updates = {name.lower(): update for name, update in common.ATOMICS.items()}
     if operation not in updates:
         raise CheckError(f"check does not model an atomic {operation}")
     kind, names = type_of(token.removesuffix("x2")), filter(given.has, ("compare", "value"))
@@ -54,7 +54,7 @@ def atomic(given: Operands) -> None:
     for lane in range(operands[0].data.shape[1]):
         columns = (rearranged(each, lambda rows, at=lane: rows[:, [at]]) for each in operands)
         place = pointer.moved(np.array([[lane]]), kind.bits)
-        olds.append(block.rows(calls.atomic(updates[operation])(block, "", place, *columns).data))
+        olds.append(block.rows(common.atomic(updates[operation])(block, "", place, *columns).data))
     if given.has("d"):
         old = Value(np.hstack(olds))
         given.assign("d", viewed(old, given.kind("d")) if token.endswith("x2") else old)
@@ -111,7 +111,7 @@ def copy(given: Operands) -> None:
         wanted = block.defined(given.raw("src_size"))
     elif given.has("ignore_src"):
         wanted = (block.defined(given.raw("ignore_src")) == 0) * size
-    calls.start_copy(block, given.pointer("dst_mem"), given.pointer("src_mem"), size, wanted)
+    common.start_copy(block, given.pointer("dst_mem"), given.pointer("src_mem"), size, wanted)
 
 
 def wait_all(given: Operands) -> None:

@@ -10,7 +10,7 @@ from tvm.backend.cuda.ptx import table as tvms
 from ...errors import CheckError
 from ...ir.tree import is_local
 from ..block import Block
-from ..calls import Call
+from ..intrinsics.common import Call
 from ..values import element_of
 from . import accesses, bulk, groups, mbarriers, wgmma
 from .operands import Code, Operands, Register, pointer_at

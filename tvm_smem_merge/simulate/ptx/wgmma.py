@@ -6,8 +6,8 @@ from collections.abc import Mapping
 import numpy as np
 
 from ..block import Block
-from ..calls import FOREIGN_CALLS
-from ..matrices import (
+from ..intrinsics.common import FOREIGN_CALLS
+from ..intrinsics.matrices import (
     accumulator_layout,
     assembled,
     operand_layout,

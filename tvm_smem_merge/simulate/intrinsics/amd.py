@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from ..errors import CheckError
-from .block import BYTE, Block
-from .calls import Call
-from .memory import Pointer
-from .values import Array, Value
+from ...errors import CheckError
+from ..block import BYTE, Block
+from ..memory import Pointer
+from ..values import Array, Value
+from .common import Call
 
 
 def _whole_waves(block: Block) -> Array:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CheckError
-from .block import BYTE, Block
-from .memory import Pointer
-from .values import Array, Value, chosen, constant, element, joint_taint, rearranged
+from ...errors import CheckError
+from ..block import BYTE, Block
+from ..memory import Pointer
+from ..values import Array, Value, chosen, constant, element, joint_taint, rearranged
 
 Call = Callable[..., Any]
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from ..errors import CheckError
-from . import elements
-from .block import Block
-from .calls import Call
-from .memory import Pointer
-from .values import Array, Element, Value, element, rearranged
+from ...errors import CheckError
+from .. import elements
+from ..block import Block
+from ..memory import Pointer
+from ..values import Array, Element, Value, element, rearranged
+from .common import Call
 
 WARP = 32
 Layout = tuple[Array, Array]

@@ -1,0 +1,19 @@
+"""A model's report as HTML: the summary, and each kernel's map a click away."""
+
+from collections.abc import Sequence
+from html import escape
+
+from . import svg, text
+from .records import KernelReport
+
+
+def page(summary: str, kernels: Sequence[KernelReport]) -> str:
+    """It needs no script, as notebooks strip those."""
+    details = (
+        f"<details><summary>{escape(text.headline(kernel))}</summary>"
+        f"{svg.draw([kernel])}<pre>{escape(text.kernel_text(kernel))}</pre></details>"
+        for kernel in kernels
+        if kernel.buffers or kernel.own_bytes
+    )
+    table = f'<pre style="overflow-x: auto; white-space: pre">{escape(summary)}</pre>'
+    return f"<div>{table}{''.join(details)}</div>"

@@ -1,0 +1,79 @@
+"""Symbolic sizes as users see them: in their own names, and without TVM's casts."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import tvm
+from tvm import ir, tirx
+
+from ..ir.tree import found, substituted
+from .records import Bytes
+
+_OPERATORS: dict[type, Callable[[int, int], int]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+}
+
+
+def at_sizes(size: int | ir.Expr, sizes: Mapping[str, int]) -> int | ir.Expr:
+    """Return a size with the values that are given by name, as a number if they are all."""
+    if isinstance(size, int) or not sizes:
+        return size
+    variables = (var for var in found(size, ir.Var) if var.name in sizes)
+    known = {var: tirx.const(sizes[var.name], var.ty.dtype) for var in variables}
+    value = tvm.sym.Analyzer().simplify(substituted(size, known))
+    return getattr(value, "value", value) if isinstance(value, tirx.IntImm) else value
+
+
+def readable(size: int | ir.Expr) -> Bytes:
+    """Return a number, or an expression that holds for sizes that are not negative."""
+    if isinstance(size, int):
+        return size
+    analyzer = tvm.sym.Analyzer()
+    for var in set(found(size, ir.Var)):
+        if str(var.ty.dtype) in ("int32", "int64"):
+            analyzer.bind(var, ir.Range(*(tirx.const(n, var.ty.dtype) for n in (0, (1 << 31) - 1))))
+    if isinstance(size := analyzer.simplify(size), tirx.IntImm):
+        return size.value
+    # An expression printed alone comes after declarations of its variables.
+    return ast.unparse(_parsed(size.script().splitlines()[-1].replace("T.", "")))
+
+
+def value_at(size: Bytes, value: int) -> int | None:
+    """Return a stored size with one value for all of its names, if it can be worked out."""
+
+    def evaluated(node: ast.AST) -> int:
+        match node:
+            case ast.Constant(value=int() as number):
+                return number
+            case ast.Name():
+                return value
+            case ast.UnaryOp(op=ast.USub()):
+                return -evaluated(node.operand)
+            case ast.BinOp() if type(node.op) in _OPERATORS:
+                return _OPERATORS[type(node.op)](evaluated(node.left), evaluated(node.right))
+            case ast.Call(func=ast.Name(id="min" | "max" as name)):
+                return (min if name == "min" else max)(map(evaluated, node.args))
+        raise ValueError(node)
+
+    try:
+        return evaluated(_parsed(str(size)))
+    except (SyntaxError, ValueError, ZeroDivisionError, RecursionError):
+        return None
+
+
+class _WithoutCasts(ast.NodeTransformer):
+    def visit_Call(self, call: ast.Call) -> Any:
+        self.generic_visit(call)
+        name = getattr(call.func, "id", "")
+        is_cast = name in ("Cast", "int32", "int64", "uint32", "uint64") and call.args
+        return call.args[-1] if is_cast else call
+
+
+def _parsed(text: str) -> ast.AST:
+    return _WithoutCasts().visit(ast.parse(text, mode="eval").body)

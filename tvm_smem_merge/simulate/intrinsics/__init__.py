@@ -1,0 +1,1 @@
+"""What calls do, but for those of ``T.ptx``."""
