@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, Literal
 
 KIB = 1024
@@ -170,6 +171,7 @@ def device(kind: str, attributes: Mapping[str, Any]) -> Device | None:
     return Device(kind, BACKENDS[kind], limit, limit)
 
 
+@cache
 def _nvidia(arch: str) -> Device:
     """The target's max_shared_memory_per_block is usually the static limit, so it is not read."""
     sm, generation = _CUDA.get(re.sub("[af]$", "", arch)), int(re.sub(r"\D", "", arch) or 0)

@@ -97,6 +97,8 @@ class Options:
         """Return the options in a mapping, or raise an error that names the wrong one."""
         if not isinstance(given, Mapping):
             raise TypeError(f"{where} must be a dict of options, not {given!r}")
+        if not given:
+            return _DEFAULTS
         valid = [option.name for option in fields(cls)]
         for name in given:
             if name not in valid:
@@ -124,3 +126,6 @@ def _is_whole(value: object) -> bool:
 def _require(name: str, value: object, holds: bool, expected: str) -> None:
     if not holds:
         raise TypeError(f"{OPTIONS}: {name} must be {expected}, not {value!r}")
+
+
+_DEFAULTS = Options()

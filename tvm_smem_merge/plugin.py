@@ -198,7 +198,9 @@ def _split(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         options = _options_in(context)
         if options is not None and _STOCK_MERGE not in context.disabled_pass:
-            mod = _merge_pass(options)(mod)
+            from .pipeline.passes import is_all_merged
+
+            mod = mod if is_all_merged(mod) else _merge_pass(options)(mod)
         return stock(mod)
 
     return _in_place_of(stock, run)

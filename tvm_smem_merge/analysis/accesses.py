@@ -60,7 +60,8 @@ class AccessFinder:
             where = origin.root, self.path, self.scope, kind != "read"
             access = partial(_plain_access, where, origin.offset, buffer, indices)
             self._add(origin, [kind], natural_alignment(value.ty.dtype), access)
-            self._list(origin, access, "its elements do not fill whole bytes or vectors")
+            if self.table:
+                self._list(origin, access, "its elements do not fill whole bytes or vectors")
         self.visit(indices)
 
     def name(self, var: Var, value: Expr) -> Origin | None:

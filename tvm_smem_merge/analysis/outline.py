@@ -134,10 +134,16 @@ class Statement:
     blocks: tuple[Block, ...] = ()
 
     def __post_init__(self) -> None:
-        self.reads = {each.buffer for each in self.effects if each.kind == "read"}
-        self.writes = {each.buffer for each in self.effects if each.kind != "read"}
-        self.copies = {each.buffer for each in self.effects if each.kind == "copy"}
-        self.bulk = {each.buffer for each in self.effects if each.kind == "bulk"}
+        by_kind: dict[Kind, set[int]] = {
+            "read": set(),
+            "write": set(),
+            "copy": set(),
+            "bulk": set(),
+        }
+        for buffer, kind, _ in self.effects:
+            by_kind[kind].add(buffer)
+        self.reads, plain, self.copies, self.bulk = by_kind.values()
+        self.writes: set[int] = plain | self.copies | self.bulk
         self.only_accesses = self.event is None
         self.jumps: set[Jump] = {self.jump} if self.jump else set()
         for item in (item for block in self.blocks for item in block.items):

@@ -102,9 +102,7 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
 
         return tree.map_kernels(func, prepared)
 
-    shielding = _function_pass("tir.ShieldSharedMemory", before)
-    unshielding = _function_pass("tir.UnshieldSharedMemory", lambda _, f: shield.unshielded(f))
-    return unshielding(storage_rewrite(shielding(mod)))
+    return _mapped(storage_rewrite(_mapped(mod, before)), lambda _, func: shield.unshielded(func))
 
 
 @deep_recursion()
@@ -131,7 +129,7 @@ def without_replaced_pipelines(mod: Any, options: Mapping[str, Any]) -> Any:
             names -= {outcome.given.kernel.buffers[each.buffer].name for each in made}
         return func if names else plain
 
-    return _function_pass("tir.ReplaceSoftwarePipelines", replaced)(mod)
+    return _mapped(mod, replaced)
 
 
 @contextmanager
@@ -152,15 +150,18 @@ def unoptimized(config: Mapping[str, Any], **options: Any) -> dict[str, Any]:
     return {**config, FLAG: True, OPTIONS: {"kernels": {"*": plain | options}}}
 
 
-def _function_pass(name: str, transform: Callable[[Any, PrimFunc], PrimFunc]) -> Pass:
-    def run(mod: Any, _: Any) -> Any:
-        changed = mod.clone()
-        for var, func in mod.functions.items():
-            if isinstance(func, tirx.PrimFunc):
-                changed[var] = transform(var, func)
-        return changed
+def is_all_merged(mod: Any) -> bool:
+    """Return whether the merge has seen every function."""
+    return all(_MERGED in f.attrs for f in mod.functions.values() if isinstance(f, tirx.PrimFunc))
 
-    return tvm.transform.module_pass(run, 0, name)
+
+def _mapped(mod: Any, transform: Callable[[Any, PrimFunc], PrimFunc]) -> Any:
+    changed = mod
+    for var, func in mod.functions.items():
+        if isinstance(func, tirx.PrimFunc) and not (new := transform(var, func)).same_as(func):
+            changed = mod.clone() if changed is mod else changed
+            changed[var] = new
+    return changed
 
 
 def _target_of(func: PrimFunc) -> Any:

@@ -58,6 +58,7 @@ class _Verifier:
         nodes = list(model.walk(kernel.body))
         if not self.sites <= {node.site for node in nodes if isinstance(node, model.BarrierSite)}:
             self.found.add("a barrier stands where the whole block may not arrive")
+        self.has_unguarded_loop = any(isinstance(n, Loop) and n.unguarded for n in nodes)
         self.most_commits = 1 + max(
             (n.in_flight for n in nodes if isinstance(n, model.Wait)), default=0
         )
@@ -68,7 +69,8 @@ class _Verifier:
         self.loops: dict[tuple[int, ...], tuple[State, State]] = {}
 
     def verdict(self, body: Body) -> list[str]:
-        self.run(body, (frozenset(), frozenset()), {})
+        if any(self.sharers) or self.has_unguarded_loop:
+            self.run(body, (frozenset(), frozenset()), {})
         return sorted(self.found)
 
     def _object(self, text: str, *buffers: int) -> None:
