@@ -9,6 +9,7 @@ import tvm
 
 from benchmarks import amd
 from tvm_smem_merge import CheckError, check, plan
+from tvm_smem_merge.pipeline.lowering import lower
 
 from . import oclgrind, tint, webgpu
 from .fuzz.loops import LoopTrial
@@ -209,6 +210,7 @@ def test_new_layouts_run_on_wgpu(name):
 
 
 @tint.needed
+@pytest.mark.filterwarnings("ignore:these kernels take more than")
 def test_tint_takes_optimised_kernels():
     pairs = []
     for trial in map(TileTrial, range(40)):
@@ -262,3 +264,26 @@ def test_a_barrier_for_reuse_leaves_a_copy_its_test_of_alignment(target):
     (planned,) = plan(func, target, **DIRECT).kernels
     assert planned.barriers_added == 1 and any(each.made for each in planned.changes)
     assert not check(func, target, arguments("float16", 64), config(**DIRECT)).findings
+
+
+def test_llvm_does_not_join_the_loads_of_divergent_arms():
+    func = kernel(
+        """
+        a: float32[256]
+        b: float32[256]
+        for i in range(2):
+            if tx < n:
+                a[i * 128 + tx] = A[i, tx]
+            if tx >= n:
+                b[i * 128 + tx] = A[i, tx]
+        sync()
+        X[0, tx] = a[flip * 2] + b[flip * 2]
+        """,
+        threads=128,
+    )
+    assert sum("load_lds" in line for line in lines(func, **DIRECT)) == 4
+
+
+def test_remaps_and_swizzles_do_not_multiply_an_index():
+    options = config(**ALL, pipeline_stages=2)
+    assert len(lower(TileTrial(1394, "gfx942").func, "gfx942", options).script()) < 200_000

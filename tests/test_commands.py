@@ -239,3 +239,21 @@ def main(X: T.Buffer((100000,), "int32")):
     result = check(func, "sm_80", [np.zeros(100000, "int32")], ON, blocks=5)
     ran = np.flatnonzero(result.outputs[0])
     assert not result.findings and (len(ran), ran[0], ran[-1]) == (5, 0, 99999)
+
+
+def test_functions_from_one_factory_are_all_taken(run):
+    harmless = RACE.format("main").replace("63 - tx", "tx")
+    content = f"{RACE.format('main')}\nracy = main\n{harmless}\nsame = main"
+    np.savez("in.npz", Trips=[2])
+    assert run("check --inputs in.npz", content)[0] == 1
+    assert "2 kernels on sm_80" in run("plan --summary")[1]
+    assert run("plan --only racy")[1].startswith("racy_kernel")
+
+
+def test_diff_gives_each_name_values_of_its_own_and_refuses_an_empty_report(run):
+    document = json.loads(V1.read_text())
+    for name, size in (("old", "n * 256 + m * 4"), ("new", "n * 4 + m * 256")):
+        document["kernels"][0]["bytes"] = size
+        Path(name).write_text(json.dumps(document))
+    Path("empty").write_text(Report(()).to_json())
+    assert [run(f"diff old {name}")[0] for name in ("new", "empty")] == [1, 2]

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import hopper
 from tvm_smem_merge import CheckError, Report, check, plan
-from tvm_smem_merge.analysis.asynchronous import groups, mbarriers
+from tvm_smem_merge.analysis.asynchronous import completion, groups, mbarriers
 from tvm_smem_merge.ir import ptx
 from tvm_smem_merge.planner import proxies, verify
 
@@ -194,6 +194,10 @@ def _pins_but(words):
 
 BREAKAGES = {
     "a store or a wgmma holds its source": (_any_wait_covers, "pending-read"),
+    "also while it waits in vain": (
+        lambda p: p.setattr(completion, "_written_meanwhile", lambda *_: set()),
+        "pending-read",
+    ),
     "a load holds its destination": (_edited_count(covered=lambda _: set()), "pending-copy"),
     "a load in doubt stays live": (_edited_count(pins=_pins_but("no wait")), "pending-copy"),
     "a valid mbarrier stays apart": (_edited_count(pins=_pins_but("invalidated")), "live-mbarrier"),

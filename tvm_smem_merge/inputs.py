@@ -57,6 +57,8 @@ def _scalar(var: Any, given: Mapping[str, Any], scale: Scale) -> Any:
     value = value.item() if isinstance(value, np.ndarray) else value
     if "int" in dtype and not isinstance(value, int):
         raise ValueError(f"{var.name!r} must be an integer, not {value}")
+    if "int" in dtype and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        raise ValueError(f"{var.name!r} is {value}, which is no {dtype}")
     return value
 
 

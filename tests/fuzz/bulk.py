@@ -41,7 +41,7 @@ class Task:
         self.row, self.leader = rng.randrange(ROWS // 2), f"if tx == {self.pick([0, 0, 32, 77])}:"
         self.declarations, self.expected = [], np.zeros(THREADS, "float32")
         kinds = self.plain, self.plain, self.load, self.load, self.ring, self.store, self.wgmma
-        self.steps = [*self.pick([*kinds, self.specialised])()]
+        self.steps = [*self.pick([*kinds, self.specialised, self.epilogue])()]
 
     def plain(self):
         # An odd size puts what follows it off any alignment that is not asked for.
@@ -150,6 +150,26 @@ class Task:
         yield under(self.leader, lines(store, *[commit] * self.pick([0, 1, 1, 1, 2])))
         waiter = self.pick([self.leader] * 3 + ["if tx == 1:", "if tx < 128:", "if n > 5:"])
         yield under(waiter, wait.format(self.pick([0, 0, 1])))
+        self.expected = self.data[self.row, ::-1]
+
+    def epilogue(self):
+        """Each store is waited for only just before its buffer is written again."""
+        other, wait = f"other{self.number}", "T.ptx.cp.async_.bulk.wait_group(0)"
+        self.declarations = [shared(name, THREADS) for name in (self.tile, other)]
+        store = f"{STORE}(X.ptr_to([{self.number}, 0]), {self.tile}.data, T.uint32({ROW_BYTES}))"
+        body = lines(
+            f"{other}[tx] = A[{self.row}, tx]",
+            SYNC,
+            f"value{self.number} = {other}[flip]",
+            under(self.leader, self.pick([wait, under("if n < 5:", wait)])),
+            SYNC,
+            f"{self.tile}[tx] = value{self.number}",
+            FENCE,
+            SYNC,
+            under(self.leader, lines(store, "T.ptx.cp.async_.bulk.commit_group()")),
+        )
+        yield under(f"for k in {self.pick(['range', 'T.unroll'])}(2):", body)
+        yield under(self.leader, wait)
         self.expected = self.data[self.row, ::-1]
 
     def wgmma(self):

@@ -28,7 +28,8 @@ class KillAnalysis:
     def __init__(self, outline: Outline, sizes: Sequence[int | None], indices: IndexExprs) -> None:
         self.body, self.sizes, self.footprints = outline.body, sizes, FootprintAnalysis(indices)
         self.most_work = WORK_PER_STATEMENT * max(outline.statements, 100)
-        self.worthwhile = {buffer for buffer in self.body.users if _may_gain(self.body, buffer)}
+        killable = (i for i in self.body.users if outline.allocations[i].may_be_killed)
+        self.worthwhile = {buffer for buffer in killable if _may_gain(self.body, buffer)}
         self._all_writes: dict[int, set[Footprint]] = {}
 
     def kills(self, block: Block, depth: int) -> dict[Statement, list[int]]:

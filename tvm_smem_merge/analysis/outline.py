@@ -115,6 +115,7 @@ class Allocation:
     paths: list[Path] = field(default_factory=list)
     used: bool = False
     pinned: str = ""
+    may_be_killed: bool = True
     views: list[Buffer] = field(default_factory=list)
     """Other buffers declared on its first byte."""
     addressed: bool = False

@@ -20,6 +20,9 @@ from .outline import Access
 from .proofs import MOST_POINTS, Axis
 from .sums import Sums
 
+# Another lane's indices are written out in each use, and TVM's simplifier is slow on long ones.
+MOST_PERMUTED_NODES = 2_000
+
 
 class Span(NamedTuple):
     """The ``size`` bytes that a wave fills at once, which start on a multiple of ``alignment``.
@@ -57,11 +60,9 @@ class Waves:
 
         ``sources`` are all else that the copy evaluates.
         """
-        conditions = [(self.prover.indices.of(c), holds) for c, holds in own.scope.conditions]
-        if any(not holds and not self.agrees(each) for each, holds in conditions):
-            return "a compiler could join it with a load in the other arm of a divergent branch"
+        conditions = [self.prover.indices.of(each) for each, _ in own.scope.conditions]
         bounds = [b for _, loop in own.scope.loops for b in self._bounds(loop)]
-        is_whole = all(map(self.agrees, [*bounds, *(each for each, _ in conditions)]))
+        is_whole = all(map(self.agrees, [*bounds, *conditions]))
         is_whole &= not any(item.jump for item in self.prover.outline.body.walk())
         first = self._first_lanes(index, width // own.unit)
         if first is None or (not is_whole and first[1] < 0):
@@ -69,7 +70,15 @@ class Waves:
         may_permute = (
             is_whole and len(self.ranks) % self.size == 0 and all(map(self._is_free, sources))
         )
-        return Span(self.size * width, first[0] * own.unit, may_permute)
+        size, uses = (
+            len(tree.found(self.prover.inlined(e), k))
+            for e, k in ((index, Expr), ([*sources], ir.Var))
+        )
+        return Span(
+            self.size * width,
+            first[0] * own.unit,
+            may_permute and size * uses <= MOST_PERMUTED_NODES,
+        )
 
     def _bounds(self, loop: Any) -> list[IndexExpr]:
         parts = (getattr(loop, name, None) for name in ("min", "extent", "step", "condition"))

@@ -1,5 +1,7 @@
 """The command line. It imports TVM only once there is work to do."""
 
+import io
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -15,10 +17,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args = parser().parse_args(arguments)
     from . import commands
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not be in the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
         try:
             return 0 if getattr(commands, args.command)(args) else FAULT
+        except BrokenPipeError:  # as under head, which has seen enough
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return FAULT
         except SharedMemoryLimitError as error:
             print(error)
             return FAULT

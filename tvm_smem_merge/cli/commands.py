@@ -12,7 +12,7 @@ import tvm
 
 from ..config import FLAG, FOR_CHECKING, FOR_SAMPLING, FOR_TIMING, OPTIONS, STOCK_FLAG
 from ..demo import text as demo_text
-from ..errors import CheckError, MergeWarning, SharedMemoryLimitError, nearest
+from ..errors import MergeWarning, SharedMemoryLimitError, nearest
 from ..inputs import seeded_arguments
 from ..ir.parameters import require_known
 from ..options import Options, matches
@@ -50,7 +50,10 @@ def plan(args: Namespace) -> bool:
 
 
 def diff(args: Namespace) -> bool:
-    found = differences(_stored(args.old).kernels, _stored(args.new).kernels)
+    old, new = _stored(args.old).kernels, _stored(args.new).kernels
+    if old and not new:  # a gate must not pass on nothing
+        raise ValueError(f"{args.new} has {NO_KERNELS}")
+    found = differences(old, new)
     print(diff_text(found))
     return not any(each.is_worse for each in found)
 
@@ -58,8 +61,8 @@ def diff(args: Namespace) -> bool:
 def check(args: Namespace) -> bool:
     """Among several functions, one that cannot be checked stops no other."""
     target, config = _target(args), _config(args)
-    options = {**config.get(OPTIONS, {}), **_options(args)}
-    Options.parse(options)
+    Options.parse(config.get(OPTIONS, {}))
+    Options.parse(options := {**config.get(OPTIONS, {}), **_options(args)})
     mod = as_module(load(args.file, args.name))
     functions = functions_of(mod, target)
     require_known(dict(args.set), functions.values())
@@ -74,11 +77,17 @@ def check(args: Namespace) -> bool:
             arguments = seeded_arguments(func, args.seed, inputs[name] | dict(args.set), scale)
             run = partial(_run, func, target, arguments, config, args)
             verdicts.append(judged(name, func, names, run, switches))
-        except (CheckError, ValueError, SharedMemoryLimitError) as error:
+        except (RuntimeError, ValueError) as error:
             is_limit = isinstance(error, SharedMemoryLimitError)
             if len(buffers) == 1 and not (is_limit and args.json):
                 raise
-            cause = " ".join(" ".join(str(error).splitlines()[: 2 if is_limit else None]).split())
+            cause = " ".join(
+                " ".join(
+                    str(error)
+                    .partition("Error in pass:")[0]
+                    .splitlines()[: 2 if is_limit else None]
+                ).split()
+            )
             verdicts.append(
                 Verdict(name, build_error=cause) if is_limit else Verdict(name, error=cause)
             )
@@ -131,10 +140,16 @@ def _shared_buffers(
     for name, func in functions.items():
         with collecting() as outcomes, warnings.catch_warnings():
             warnings.simplefilter("ignore", MergeWarning)  # the real runs will warn
-            lower(func, target, unoptimized(config))
+            try:
+                lower(func, target, unoptimized(config))
+                is_refused = False
+            except (RuntimeError, ValueError):
+                is_refused = True  # its own run will say why
         kernels = [each.given.kernel for each in outcomes]
         every += (names := [name, *(kernel.name for kernel in kernels)])
-        if kernels and any(args.only is None or matches(each, args.only) for each in names):
+        if (kernels or is_refused) and any(
+            args.only is None or matches(each, args.only) for each in names
+        ):
             found[name] = [buffer.name for kernel in kernels for buffer in kernel.buffers]
     if not found and args.only is not None and every:
         raise ValueError(

@@ -34,10 +34,21 @@ def load(path: Path, name: str | None) -> Any:
         return _named(name, wholes, functions, path)
     # A schedule is made from a module, and a module from functions.
     schedules = _of_type(tvm.s_tir.Schedule, wholes)
-    first, *others = candidates = schedules or wholes or {"": tvm.IRModule(functions)}
+    first, *others = candidates = schedules or wholes or {"": _module_of(functions)}
     if others:
         raise ValueError(f"{path} defines {', '.join(candidates)}: choose one with --name")
     return candidates[first]
+
+
+def _module_of(functions: dict[str, Any]) -> Any:
+    """Functions from one factory have one symbol, so they then go by their names in the file."""
+    distinct = {id(func): (name, func) for name, func in reversed(functions.items())}.values()
+    symbols = {func.attrs.get("global_symbol", name) for name, func in distinct}
+    if len(symbols) < len(distinct):
+        return tvm.IRModule(
+            {name: func.with_attr("global_symbol", name) for name, func in distinct}
+        )
+    return tvm.IRModule(dict(distinct))
 
 
 def _of_type(kind: Any, named: dict[str, Any]) -> dict[str, Any]:

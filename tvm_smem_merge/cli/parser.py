@@ -2,6 +2,7 @@
 
 import json
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -40,11 +41,13 @@ def parser() -> ArgumentParser:
     check = commands.add_parser("check", parents=common, help=purpose)
     check.add_argument("--stock", action="store_true", help="judge TVM's own merge instead of ours")
     check.add_argument("--lockstep", action="store_true", help="assume a warp runs in lockstep")
-    check.add_argument("--seed", type=int, default=0, help="for the random inputs (default: 0)")
+    check.add_argument(
+        "--seed", type=_from(0), default=0, help="for the random inputs (default: 0)"
+    )
     check.add_argument("--json", action="store_true", help="print JSON instead of text")
     check.add_argument("--only", metavar="GLOB", help="check these functions or kernels alone")
     check.add_argument(
-        "--blocks", type=_positive, metavar="N", help="run only N blocks of each grid"
+        "--blocks", type=_from(1), metavar="N", help="run only N blocks of each grid"
     )
     _add_inputs(check, FOR_CHECKING.size)
 
@@ -109,10 +112,13 @@ def _stages(text: str) -> int | str:
     return int(text) if text.isdigit() else text
 
 
-def _positive(text: str) -> int:
-    if not text.isdigit() or not int(text):
-        raise ArgumentTypeError(f"expected a number from 1 up, not {text!r}")
-    return int(text)
+def _from(least: int) -> Callable[[str], int]:
+    def integer(text: str) -> int:
+        if int(text) < least:
+            raise ArgumentTypeError(f"expected a number from {least} up, not {text!r}")
+        return int(text)
+
+    return integer
 
 
 def _number(text: str) -> float:

@@ -106,6 +106,8 @@ def functions_of(mod: Any, target: Any) -> dict[str, Any]:
     mod = as_module(mod)
     mod = prim_funcs_of_model(mod, target) if is_model(mod) else mod
     named = {str(f.attrs.get("global_symbol", v.name_hint)): f for v, f in mod.functions.items()}
+    if len(named) < len(mod.functions):  # as from one factory of kernels
+        named = {str(var.name_hint): func for var, func in mod.functions.items()}
     return {name: named[name].with_attr("global_symbol", name) for name in sorted(named)}
 
 

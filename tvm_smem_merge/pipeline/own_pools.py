@@ -12,13 +12,15 @@ from tvm.tirx import Buffer, Stmt
 from ..ir import tree
 from ..ir.dtypes import element_bits
 from ..ir.pointers import resolve
+from ..ir.sizes import is_symbolic, size_in_bytes
 
 
 class Part(NamedTuple):
-    """A buffer of the pool, and its first byte."""
+    """A buffer of the pool, its first byte, and its bytes if they are constant."""
 
     name: str
     offset: int
+    size: int | None
 
 
 def owners(func: tirx.PrimFunc) -> dict[Buffer, Buffer]:
@@ -42,7 +44,9 @@ def left_to_the_planner(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, dict[str, P
     for buffer, owner in owner_of.items():
         name, start = str(buffer.name), int(owner.ty.elem_offset) * _bits(owner)
         if buffer.same_as(owner):  # names may repeat
-            parts[name := f"part {len(parts)}"] = Part(str(buffer.name), start // 8)
+            parts[name := f"part {len(parts)}"] = Part(
+                str(buffer.name), start // 8, _size(buffer, func)
+            )
         new[buffer] = _moved(buffer, name, buffer.ty.elem_offset - start // _bits(buffer))
 
     def declaration(old: tirx.DeclBuffer) -> Stmt:
@@ -59,6 +63,10 @@ def left_to_the_planner(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, dict[str, P
 def _is_pool(allocation: tirx.AllocBuffer) -> bool:
     kind = allocation.buffer.ty
     return kind.storage_scope == "shared.dyn" and tree.is_constant(kind.shape[0], 0)
+
+
+def _size(buffer: Buffer, func: tirx.PrimFunc) -> int | None:
+    return None if is_symbolic(buffer) else int(size_in_bytes(buffer, func.body))
 
 
 def _bits(buffer: Buffer) -> int:

@@ -1,13 +1,17 @@
 """What changed for each kernel between two reports."""
 
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from .records import KernelReport, figure, printable
 from .symbolic import value_at
 from .text import counted
 
-# Symbolic sizes are compared at these values.
+# Symbolic sizes are compared with one name at each of these values, and the rest at each.
 _SIZES = 1, 7, 64, 1000, 1 << 16
 
 
@@ -69,8 +73,10 @@ def _changes(old: KernelReport, new: KernelReport) -> Iterator[tuple[str, bool]]
 
 def _grew(old: KernelReport, new: KernelReport) -> bool:
     """A size that cannot be worked out may have."""
-    for size in _SIZES:
-        before, after = (value_at(each.bytes, size) for each in (old, new))
+    names = set(re.findall(r"[^\W\d]\w*", f"{old.bytes} {new.bytes}")) or {""}
+    for name, own, rest in product(names, _SIZES, _SIZES):
+        values = defaultdict(partial(int, rest), {name: own})
+        before, after = (value_at(each.bytes, values.__getitem__) for each in (old, new))
         if before is None or after is None:
             return old.bytes != new.bytes or new.own_bytes > old.own_bytes
         if after + new.own_bytes > before + old.own_bytes:

@@ -23,7 +23,9 @@ def stock_bytes(
 ) -> dict[str, int | Expr]:
     """Return the bytes of each kernel that TVM can lower with no flag."""
     found = {}
-    for lowered, _ in lowerings(mod, target, {**config, FLAG: False, STOCK_FLAG: False}):
+    # Without common subexpressions, symbolic sizes keep the user's names.
+    stock = {**config, FLAG: False, STOCK_FLAG: False, "tirx.disable_cse_tir": True}
+    for lowered, _ in lowerings(mod, target, stock):
         for name, func in device_functions(lowered).items():
             body = bools_as_words(func.body) if backend.access == "elements" else func.body
             with suppress(ValueError):  # a size that no launch can know

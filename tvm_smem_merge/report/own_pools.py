@@ -31,7 +31,9 @@ def _described(outcome: Outcome, parts: Mapping[str, Part]) -> OwnPool:
     own.sort(key=lambda i: [*parts].index(whole.buffers[i].name))
     buffers = []
     for buffer in (whole.buffers[i] for i in own):
-        (name, offset), (low, high) = parts[buffer.name], buffer.drawn_at
+        (name, offset, size), (low, high) = parts[buffer.name], buffer.drawn_at
+        if size and not buffer.size:  # the planner would drop one that is never used
+            buffer, high = replace(buffer, size=size), low + size
         drawn_at = offset, offset + high - low
         buffers.append(replace(buffer, name=name, offset=offset, drawn_at=drawn_at))
     traffic = (

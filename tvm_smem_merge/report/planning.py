@@ -80,8 +80,8 @@ def plan(
 def _require_sizes(sizes: Mapping[str, int], mod: Any) -> None:
     require_known(sizes, mod.functions.values())
     for name, value in sizes.items():
-        if not isinstance(value, Integral) or abs(value) > MOST_SIZE:
-            raise ValueError(f"{name!r} must be an integer up to {MOST_SIZE:,}, not {value!r}")
+        if not isinstance(value, Integral) or not 0 <= value <= MOST_SIZE:
+            raise ValueError(f"{name!r} must be an integer from 0 to {MOST_SIZE:,}, not {value!r}")
 
 
 def _at_sizes(outcome: Outcome, sizes: Mapping[str, int]) -> Outcome:

@@ -34,7 +34,8 @@ class Report:
 
     def only(self, glob: str) -> Report:
         """Return the report on the kernels whose names match, which prints in full."""
-        kernels = tuple(each for each in self.kernels if matches(each.name, glob))
+        globs = glob, f"{glob}_kernel", f"{glob}_kernel_[0-9]*"  # a function stands for its kernels
+        kernels = tuple(k for k in self.kernels if any(matches(k.name, each) for each in globs))
         if self.kernels and not kernels:
             hint = nearest(glob, (each.name for each in self.kernels))
             raise ValueError(f"no kernel matches {glob!r}. Did you mean {hint!r}?")

@@ -14,7 +14,7 @@ FORMAT = "tvm-smem-merge-report"
 VERSION = 2
 """Each version adds fields with defaults, so that earlier ones open as they are."""
 _STEP_FIELDS = {"loops", "own_barriers", "step"}
-_MOST_STEPS = 1 << 24
+_MOST_STEPS, _MOST_DIGITS = 1 << 24, 100
 
 
 @dataclass
@@ -26,7 +26,7 @@ class _Document:
 def read(stored: str | bytes) -> tuple[tuple[KernelReport, ...], bool]:
     """Return the kernels, and whether they are a model's."""
     try:
-        plain = json.loads(stored, object_hook=_with_whole_steps)
+        plain = json.loads(stored, object_hook=_with_whole_steps, parse_int=_integer)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"not a report: it is cut short, or is not JSON ({error})") from error
     if not isinstance(plain, dict) or plain.get("format") != FORMAT:
@@ -41,6 +41,12 @@ def read(stored: str | bytes) -> tuple[tuple[KernelReport, ...], bool]:
         if fault := next(_faults(kernel), None):
             raise ValueError(f"the report is damaged: in {printable(kernel.name)}, {fault}")
     return document.kernels, document.is_model
+
+
+def _integer(digits: str) -> int:
+    if len(digits) > _MOST_DIGITS:
+        raise ValueError(f"a number has more than {_MOST_DIGITS} digits")
+    return int(digits)
 
 
 def _with_whole_steps(fields: dict[str, Any]) -> dict[str, Any]:

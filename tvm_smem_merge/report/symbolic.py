@@ -44,15 +44,15 @@ def readable(size: int | ir.Expr) -> Bytes:
     return ast.unparse(_parsed(size.script().splitlines()[-1].replace("T.", "")))
 
 
-def value_at(size: Bytes, value: int) -> int | None:
-    """Return a stored size with one value for all of its names, if it can be worked out."""
+def value_at(size: Bytes, value_of: Callable[[str], int]) -> int | None:
+    """Return a stored size, given a value for each of its names, if it can be worked out."""
 
     def evaluated(node: ast.AST) -> int:
         match node:
             case ast.Constant(value=int() as number):
                 return number
             case ast.Name():
-                return value
+                return value_of(node.id)
             case ast.UnaryOp(op=ast.USub()):
                 return -evaluated(node.operand)
             case ast.BinOp() if type(node.op) in _OPERATORS:

@@ -18,7 +18,7 @@ from tvm.tirx import Stmt
 
 from ...ir.effects import spelt
 from ...ir.tensor_maps import TensorMap
-from ...ir.tree import Path
+from ...ir.tree import Path, is_within
 from ..indices import IndexExprs
 from ..outline import Allocation, AsyncCall, Outline
 from . import groups, mbarriers
@@ -36,10 +36,13 @@ class Completion:
     pins: dict[int, str] = field(default_factory=dict)
     alignments: list[tuple[int, int]] = field(default_factory=list)
     partial_syncs: set[Path] = field(default_factory=set)
+    never_killed: set[int] = field(default_factory=set)
 
     def apply(self, allocations: Sequence[Allocation]) -> None:
         for position, reason in self.pins.items():
             allocations[position].pinned = allocations[position].pinned or reason
+        for position in self.never_killed:
+            allocations[position].may_be_killed = False
         for position, alignment in self.alignments:
             allocations[position].alignment = max(allocations[position].alignment, alignment)
 
@@ -72,4 +75,14 @@ def completion(
             )
         else:
             ends.reads.setdefault(wait, set()).update(buffers)
+            ends.never_killed |= buffers & _written_meanwhile(outline, call, wait)
     return ends
+
+
+def _written_meanwhile(outline: Outline, issue: AsyncCall, wait: Path) -> set[int]:
+    """An operation may hold its source until some wait that is not proved to cover it, as in the
+    next iteration. So writing the buffer anew is no sign that it has been free all along."""
+    left = (path for path, _ in issue.scope.loops if not is_within(wait, path))
+    start = next(left, issue.path)
+    items = (item for item in outline.body.walk() if start <= item.path <= wait)
+    return {effect.buffer for item in items for effect in item.effects if effect.kind != "read"}

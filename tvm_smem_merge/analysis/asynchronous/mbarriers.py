@@ -83,13 +83,15 @@ class _Mbarrier:
     """What has been done to one since it was initialised for ``count`` threads.
 
     ``seen`` has the phases that each thread knows to be over, and ``waits`` the statements that
-    first saw each. ``loads`` are not yet known to be over, and ``over`` are, by some phase.
+    first saw each. ``loads`` came after phase ``since``, and are not yet known to be over.
+    ``over`` are, by some phase.
     """
 
     count: int
     seen: Any
     arrivals: int = 0
     owed_bytes: int = 0
+    since: int = 0
     expecting: set[int] = field(default_factory=set)
     waits: dict[int, set[Path]] = field(default_factory=dict)
     loads: dict[Path, AsyncCall] = field(default_factory=dict)
@@ -185,7 +187,7 @@ class _Counter:
         if mbarrier.loads and not mbarrier.imbalance and seen >= mbarrier.phases:
             self._end(mbarrier)
         for phase in [each for each in mbarrier.over if each > seen]:
-            mbarrier.loads |= mbarrier.over.pop(phase)
+            mbarrier.loads, mbarrier.since = mbarrier.loads | mbarrier.over.pop(phase), 0
         if call.operation and call.operation.kind == "load":
             if call.tensor_map is not None:
                 box = self.maps.get(call.tensor_map, TensorMap()).bytes
@@ -202,9 +204,13 @@ class _Counter:
     def _end(self, mbarrier: _Mbarrier) -> None:
         last = mbarrier.waits.get(mbarrier.phases, set())
         why = mbarrier.imbalance or "no thread waits for its mbarrier's last phase" * (not last)
+        waits = [
+            path for n, paths in mbarrier.waits.items() if n > mbarrier.since for path in paths
+        ]
         for call in mbarrier.loads.values():
             if why:
                 self.total.pins |= _doubted(call, why)
             elif call.memory is not None:
-                self.total.covered |= {(path, call.memory) for path in last}
+                self.total.covered |= {(path, call.memory) for path in (*waits, *last)}
         mbarrier.over[mbarrier.phases], mbarrier.loads = mbarrier.loads, {}
+        mbarrier.since = mbarrier.phases

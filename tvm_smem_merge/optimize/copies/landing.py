@@ -12,10 +12,12 @@ from functools import partial
 
 import numpy as np
 from tvm import tirx
+from tvm.ir import Expr
 from tvm.tirx import Stmt
 
 from ...analysis.table import Transfer
 from ...ir import tree
+from ...ir.bindings import MOST_INLINED_NODES
 from ...ir.dtypes import whole_bytes
 from .. import traffic
 from ..analyzed import AnalyzedKernel
@@ -56,7 +58,7 @@ def _remaps(kernel: AnalyzedKernel, transfer: Transfer, request: Request) -> Ite
         if size == loaded:
             return
         change = coalescing.remap(kernel, transfer, far, partial(_side_by_side, kernel, size))
-        if isinstance(change, Remap):
+        if isinstance(change, Remap) and len(tree.found(change.copy, Expr)) <= MOST_INLINED_NODES:
             yield change
 
 

@@ -150,7 +150,10 @@ def _load(copy: tirx.Evaluate, mark: tirx.AttrStmt) -> Stmt:
     index = element.indices[0] - tree.cast(mark.value % wave * step, element.indices[0].ty.dtype)
     first = tirx.address_of(tirx.BufferLoad(element.source, [index]))
     load = tirx.call_llvm_intrin("void", "llvm.amdgcn.global.load.lds", source, first, size, 0, 0)
-    return tirx.Evaluate(load, copy.span)
+    # LLVM would join the loads of two divergent arms, and take one arm's place for both. It moves
+    # nothing past this call, which becomes no instruction.
+    apart = tirx.call_llvm_intrin("void", "llvm.amdgcn.wave.barrier")
+    return tirx.SeqStmt([tirx.Evaluate(load, copy.span), tirx.Evaluate(apart)])
 
 
 def _wait(loads_left: int) -> Stmt:

@@ -64,6 +64,7 @@ def _low_bits(_: Block, __: str, ___: Value, pointer: Pointer, mask: Value) -> V
 
 
 LLVM_CALLS: dict[str, Call] = {
+    "llvm.amdgcn.wave.barrier": lambda *_: None,
     "llvm.ptrmask": _low_bits,
     "llvm.amdgcn.global.load.lds": _load,
     "llvm.amdgcn.s.waitcnt": _wait,
