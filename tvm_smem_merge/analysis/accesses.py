@@ -16,11 +16,13 @@ from tvm.tirx import Buffer
 from ..ir import effects, pointers, ptx, tree
 from ..ir.dtypes import natural_alignment, whole_bytes
 from ..ir.effects import STOCK_ALIGNMENT, Arguments, Operand
+from ..ir.ffi import dtype_of
 from ..ir.pointers import Offset, Pointer
 from ..ir.tree import ZERO, Path, key
 from .outline import Access, Allocation, AsyncCall, Kind, MemoryEffect, Scope, no_access
 from .table import AccessTable
 
+_CONSTANTS = {tirx.IntImm, tirx.FloatImm, ir.StringImm}
 _LazyAccess = Callable[[], Access | None]
 _Where = tuple[Buffer, Path, Scope, bool]
 """The first fields of an access."""
@@ -59,15 +61,14 @@ class AccessFinder:
         if origin := self._origin(buffer):
             where = origin.root, self.path, self.scope, kind != "read"
             access = partial(_plain_access, where, origin.offset, buffer, indices)
-            self._add(origin, [kind], natural_alignment(value.ty.dtype), access)
+            self._add(origin, (kind,), natural_alignment(dtype_of(value.ty)), access)
             if self.table:
                 self._list(origin, access, "its elements do not fill whole bytes or vectors")
         self.visit(indices)
 
     def name(self, var: Var, value: Expr) -> Origin | None:
         """Visit ``value``. If it points into shared memory, ``var`` now stands for that place."""
-        if not (found := self._resolved(value)):
-            self.visit(value)
+        if not (found := self._pointer_or_value(value)):
             return None
         origin, is_view = found[0], tree.is_buffer(var)
         if not is_view or origin.offset != ():
@@ -93,8 +94,7 @@ class AccessFinder:
                 self._obstruct(origin, f"an element is handed to {name or 'a function'}")
         found: dict[int | None, tuple[Origin, Pointer]] = {}
         for position, arg in enumerate(args):
-            if not (resolved := self._resolved(arg)):
-                self.visit(arg)
+            if not (resolved := self._pointer_or_value(arg)):
                 continue
             origin, pointer = found[position] = resolved
             is_scalar = pointer.dtype is not None and pointer.dtype.lanes == 1
@@ -161,13 +161,28 @@ class AccessFinder:
             self.table.has_async_copies |= effects.is_asynchronous(name)
 
     def _load(self, load: ir.TensorLoad, _: Any) -> None:
-        self.element(load.source, load.indices, load, "read")
+        if self.table or key(load.source) in self.shared:
+            self.element(load.source, load.indices, load, "read")
+        else:
+            self.visit(load.indices)
 
     def _nested_call(self, call: ir.Call, _: Any) -> None:
-        if found := self._resolved(call):
-            return self._escape(found[0])
-        name, args = effects.name_of(call), tree.listed(call.args)
-        self.note_side_effects(call, name)
+        if found := self._pointer_or_value(call):
+            self._escape(found[0])
+
+    def _pointer_or_value(self, expr: Expr) -> tuple[Origin, Pointer] | None:
+        """Visit an expression. Return where it points, if it is a pointer that we follow."""
+        if type(expr) is not ir.Call and type(expr) is not Var:
+            return None if type(expr) in _CONSTANTS else self.visit(expr)
+        if not (found := self._resolved(expr)) and type(expr) is ir.Call:
+            self._call_for_value(expr)
+        return found
+
+    def _call_for_value(self, call: ir.Call) -> None:
+        self.note_side_effects(call, name := effects.name_of(call))
+        if name == "tirx.buffer_data":  # of a buffer that we do not follow, such as a fragment
+            return None
+        args = tree.listed(call.args)
         if name != "prim.if_then_else":
             return self.call(name, args, result_is_used=True)
         self.visit(args[0])
@@ -189,7 +204,7 @@ class AccessFinder:
 
     def _resolved(self, expr: Expr) -> tuple[Origin, Pointer] | None:
         """Return where ``expr`` points. If we follow that pointer, its parts are visited."""
-        pointer = pointers.resolve(expr, lambda var: self._origin(var) is not None)
+        pointer = pointers.resolve(expr, self._origin)
         if not pointer or not (start := self._origin(pointer.base)):
             return None
         for operand in pointer.operands:
@@ -203,10 +218,11 @@ class AccessFinder:
         return start._replace(offset=start.offset + pointer.offset), pointer
 
     def _add(
-        self, origin: Origin, kinds: Sequence[Kind], alignment: int, *access: _LazyAccess
+        self, origin: Origin, kinds: Sequence[Kind], alignment: int, access: _LazyAccess = no_access
     ) -> None:
         if origin.position is not None:
-            self.effects += [MemoryEffect(origin.position, kind, *access) for kind in kinds]
+            for kind in kinds:
+                self.effects.append(MemoryEffect(origin.position, kind, access))
             allocation = self.allocations[origin.position]
             allocation.used, allocation.alignment = True, max(allocation.alignment, alignment)
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,8 +27,7 @@ Iteration = tuple[tuple[IndexExpr, int], ...]
 MOST_POINTS = 1 << 18
 
 
-@dataclass(frozen=True)
-class Footprint:
+class Footprint(NamedTuple):
     """``width`` bytes at each value of ``start``, or an unknown set if that is None.
 
     It happens only where all ``guards`` hold, and inside ``loops``, which may not run at all.
@@ -81,14 +80,14 @@ class FootprintAnalysis:
             condition = self.indices.of(item.condition)
             guards = condition, self.indices.make(np.logical_not, condition)
             for guard, arm in zip(guards, blocks, strict=False):
-                yield from (replace(s, guards=s.guards | {guard}) for s in arm - in_both)
+                yield from (each._replace(guards=each.guards | {guard}) for each in arm - in_both)
         elif isinstance(item, LoopStatement):
             if item.variable is None or any(each.jumps for each in item.blocks[0].items):
                 counter = self.indices.unknown()
             else:
                 counter = self.indices.of(item.variable)
-            loops = set() if counter.values else {counter}
-            yield from (replace(each, loops=each.loops | loops) for each in blocks[0])
+            for each in blocks[0]:
+                yield each if counter.values else each._replace(loops=each.loops | {counter})
 
     def _of_access(self, access: Access | None) -> Footprint:
         if access is None:
@@ -125,10 +124,12 @@ class FootprintAnalysis:
         self.work += 1 + (points + size) // 4096
         grid = Grid(axes, iteration)
         starts = grid.at(footprint.start)
-        happens = (starts >= 0) & (starts <= size - footprint.width)
-        for guard in guards:
-            happens = np.logical_and(happens, grid.at(guard))
-        starts = np.broadcast_to(starts, np.shape(happens))[happens]
+        last = size - footprint.width
+        if guards or starts.min(initial=0) < 0 or starts.max(initial=0) > last:
+            happens = (starts >= 0) & (starts <= last)
+            for guard in guards:
+                happens = np.logical_and(happens, grid.at(guard))
+            starts = np.broadcast_to(starts, np.shape(happens))[happens]
         is_start = np.zeros(size, bool)
         is_start[starts] = True
         mask, width = int.from_bytes(np.packbits(is_start, bitorder="little"), "little"), 1

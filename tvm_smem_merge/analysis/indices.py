@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Container, Hashable, Iterable, Mapping, Sequence
-from functools import cache
+from functools import cache, partial, reduce
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -18,6 +18,7 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 
 from ..ir import effects
+from ..ir.ffi import dtype_of
 from ..ir.pointers import Offset
 from ..ir.tree import key
 
@@ -71,12 +72,16 @@ Definition = Expr | LoopVariable | LaunchVariable | None
 @cache
 def in_types(function: Callable[..., Any], *dtypes: str) -> Callable[..., Any]:
     """Return ``function`` with its arguments cast to ``dtypes``, so that it wraps as on a GPU."""
+    types = [*map(np.dtype, dtypes)]
 
     def typed(*args: Any) -> Any:
-        pairs = zip(args, dtypes, strict=True)
-        return function(*(np.asarray(arg).astype(dtype, copy=False) for arg, dtype in pairs))
+        return function(*map(_cast, args, types))
 
     return typed
+
+
+def _cast(value: Any, dtype: np.dtype[Any]) -> Any:
+    return np.asarray(value).astype(dtype, copy=False)
 
 
 @cache
@@ -161,11 +166,9 @@ class IndexExprs:
 
     def offset(self, terms: Offset) -> IndexExpr:
         """Return a sum of bytes, which does not wrap."""
-        total = self.make(0)
-        for count, unit in terms:
-            scaled = self._apply(operator.mul, "int64", self.of(count), self.make(unit))
-            total = self._apply(operator.add, "int64", total, scaled)
-        return total
+        multiply, add = (in_types(op, "int64", "int64") for op in (operator.mul, operator.add))
+        scaled = [self.make(multiply, self.of(count), self.make(unit)) for count, unit in terms]
+        return reduce(partial(self.make, add), scaled or [self.make(0)])
 
     def _apply(self, function: Callable[..., Any], dtype: str, *args: IndexExpr) -> IndexExpr:
         return self._typed(function, [dtype] * len(args), args, dtype in _ARITHMETIC)
@@ -188,14 +191,14 @@ class IndexExprs:
         """Return the index expression of one of TVM's."""
         if binary := _BINARY.get(type(expr)):
             left, right = cast(tirx.Add, expr).a, cast(tirx.Add, expr).b
-            return self._apply(binary, _scalar(left.ty.dtype), self.of(left), self.of(right))
+            return self._apply(binary, _scalar(dtype_of(left.ty)), self.of(left), self.of(right))
         match expr:
+            case tirx.IntImm():
+                return self.make(int(expr.value))
             case ir.Var():
                 if (var := key(expr)) not in self._variables:
                     self._variables[var] = self._defined(var)
                 return self._variables[var]
-            case tirx.IntImm():
-                return self.make(int(expr.value))
             case tirx.FloatImm():
                 return self.make((str(expr.ty.dtype), expr.value))
             case tirx.Cast():

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
 from tvm import tirx
@@ -38,6 +38,9 @@ class Scope(NamedTuple):
 
     def under(self, condition: Expr, holds: bool = True) -> Scope:
         return Scope(self.threads, self.loops, (*self.conditions, (condition, holds)))
+
+    def inside(self, path: Path, loop: tirx.For | tirx.While) -> Scope:
+        return Scope(self.threads, (*self.loops, (path, loop)), self.conditions)
 
 
 def as_guard(condition: Expr, holds: bool = True) -> Expr:
@@ -122,6 +125,13 @@ class Allocation:
     """Whether its pointer is taken other than through one of its elements."""
 
 
+@lru_cache(1024)
+def _by_kind(effects: frozenset[tuple[int, Kind]]) -> tuple[frozenset[int], ...]:
+    """Return the buffers that are read, written in any way, copied into, and written in bulk."""
+    kinds = ["read"], ["write", "copy", "bulk"], ["copy"], ["bulk"]
+    return tuple(frozenset(buffer for buffer, kind in effects if kind in each) for each in kinds)
+
+
 @dataclass(eq=False)
 class Statement:
     """A statement. ``effects`` are those of its own expressions; the sets include its blocks."""
@@ -135,26 +145,19 @@ class Statement:
     blocks: tuple[Block, ...] = ()
 
     def __post_init__(self) -> None:
-        by_kind: dict[Kind, set[int]] = {
-            "read": set(),
-            "write": set(),
-            "copy": set(),
-            "bulk": set(),
-        }
-        for buffer, kind, _ in self.effects:
-            by_kind[kind].add(buffer)
-        self.reads, plain, self.copies, self.bulk = by_kind.values()
-        self.writes: set[int] = plain | self.copies | self.bulk
+        own = _by_kind(frozenset([effect[:2] for effect in self.effects]))
+        self.reads, self.writes, self.copies, self.bulk = own
         self.only_accesses = self.event is None
-        self.jumps: set[Jump] = {self.jump} if self.jump else set()
-        for item in (item for block in self.blocks for item in block.items):
-            self.reads |= item.reads
-            self.writes |= item.writes
-            self.copies |= item.copies
-            self.bulk |= item.bulk
-            self.only_accesses &= item.only_accesses
-            self.jumps |= item.jumps
-            self.partial_sync |= item.partial_sync
+        self.jumps: frozenset[Jump] = frozenset([self.jump]) if self.jump else frozenset()
+        for block in self.blocks:
+            for item in block.items:
+                self.reads |= item.reads
+                self.writes |= item.writes
+                self.copies |= item.copies
+                self.bulk |= item.bulk
+                self.only_accesses &= item.only_accesses
+                self.jumps |= item.jumps
+                self.partial_sync |= item.partial_sync
 
     @property
     def is_one_access(self) -> bool:
@@ -180,7 +183,7 @@ class Block:
 
     def companions(self, buffer: int) -> set[int]:
         """Return buffers that some one access in the block uses along with ``buffer``."""
-        found = set()
+        found: set[int] = set()
         for item in (self.items[i] for i in self.users.get(buffer, ())):
             if item.is_one_access:
                 found |= item.reads | item.writes

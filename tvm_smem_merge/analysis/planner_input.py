@@ -8,6 +8,8 @@ for k in range(n):            Loop
 
 from collections.abc import Hashable
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
 
 from tvm.ir import Expr
 from tvm.tirx import Stmt
@@ -90,8 +92,7 @@ def _has_split_barriers(outline: Outline, indices: IndexExprs) -> bool:
     return False
 
 
-@dataclass(frozen=True)
-class _Context:
+class _Context(NamedTuple):
     """``quiet``: a barrier could deadlock here, with a partial synchronisation before and after."""
 
     together: bool
@@ -129,7 +130,7 @@ class _ModelBuilder:
                 nodes.append(model.BarrierSite(Site(item.path)))
             quiet = context.quiet or first_sync <= position <= last_sync
             nodes += self._nodes(item, _Context(here, all_alive, quiet, context.depth))
-            all_alive &= "return" not in self.uniformity.divergent_exits(item)
+            all_alive &= not item.jumps or "return" not in self.uniformity.divergent_exits(item)
         if together[-1] and not context.quiet and block.items:
             nodes.append(model.BarrierSite(Site(block.path, after=True)))
         return tuple(nodes)
@@ -167,10 +168,15 @@ class _ModelBuilder:
 
 
 def _whole(item: Statement) -> model.Use:
-    return model.Use(
-        *map(frozenset, (item.reads, item.writes - item.copies, item.copies, item.bulk))
-    )
+    return _use(item.reads, item.writes, item.copies, item.bulk)
+
+
+@lru_cache(1024)
+def _use(
+    reads: frozenset[int], writes: frozenset[int], copies: frozenset[int], bulk: frozenset[int]
+) -> model.Use:
+    return model.Use(reads, writes - copies, copies, bulk)
 
 
 def _header(item: Statement) -> model.Use:
-    return _whole(Statement(item.path, item.effects))
+    return _whole(Statement(item.path, item.effects)) if item.effects else model.Use()

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import tvm
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer
@@ -207,7 +206,7 @@ def _in_integers(expr: Expr) -> Expr:
         is_exact = str(cast.ty.dtype) in _WORDS and str(cast.value.ty.dtype) in _WORDS
         return cast if is_exact else Var("cast", cast.ty)
 
-    return tvm_ffi.structural_map(expr, (tirx.Cast, opaque))
+    return tree.mapped(expr, (tirx.Cast, opaque))
 
 
 class Coverage:

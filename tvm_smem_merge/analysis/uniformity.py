@@ -31,7 +31,7 @@ class Uniformity:
         stretch, is_together = 1, entered_together
         for item in block.items:
             is_together |= isinstance(item.event, model.Barrier)
-            if divergent_exits := self.divergent_exits(item):
+            if item.jumps and (divergent_exits := self.divergent_exits(item)):
                 together += [is_together and all_alive] * stretch
                 stretch, is_together = 0, False
                 all_alive &= "return" not in divergent_exits
@@ -90,5 +90,5 @@ class Uniformity:
         assert isinstance(part, IfStatement | LoopStatement)
         found = found.union(*map(self.divergent_exits, part.blocks))
         if not self.is_uniform(part) or (found and isinstance(part, LoopStatement)):
-            return part.jumps
+            return {*part.jumps}
         return found

@@ -100,8 +100,10 @@ class _Walker:
         """Return the fields of an item for the expressions just visited."""
         finder = self.finder
         own = {"path": path, "effects": tuple(finder.effects), "partial_sync": finder.partial_sync}
-        if any(self.outline.allocations[effect.buffer].volatile for effect in finder.effects):
-            self.outline.volatile_users.append(path)
+        for effect in finder.effects:
+            if self.outline.allocations[effect.buffer].volatile:
+                self.outline.volatile_users.append(path)
+                break
         finder.effects, finder.partial_sync = [], False
         return own
 
@@ -119,8 +121,8 @@ class _Walker:
         return block
 
     def _define(self, var: Var, definition: Definition) -> None:
-        definitions = self.outline.definitions
-        definitions[key(var)] = None if key(var) in definitions else definition
+        definitions, name = self.outline.definitions, key(var)
+        definitions[name] = None if name in definitions else definition
 
     def _sequence(self, stmt: tirx.SeqStmt, path: Path, items: _Items) -> None:
         scope = self.finder.scope
@@ -128,12 +130,12 @@ class _Walker:
             self.statement(child, (*path, position), scope, items)
 
     def _store(self, stmt: tirx.BufferStore, path: Path, items: _Items) -> None:
-        value, table = stmt.value, self.finder.table
+        value, finder, table = stmt.value, self.finder, self.finder.table
         first = len(table.accesses) if table else 0
-        self.finder.element(
+        finder.element(
             stmt.buffer, stmt.indices, value, "copy" if self.is_asynchronous else "write"
         )
-        self.finder.visit(value)
+        finder.visit(value)
         self._add_simple(path, items)
         if table and (accesses := table.accesses[first:]):
             is_one_store = [each.writes for each in accesses[:2]] == [True, False]
@@ -169,7 +171,7 @@ class _Walker:
 
     def _unshuffled(self, value: Expr) -> Expr:
         """TIRx takes a warp's index from its first lane, where it is the same as in any other."""
-        if not isinstance(value, ir.Call) or effects.name_of(value) != "tirx.tvm_warp_shuffle":
+        if type(value) is not ir.Call or effects.name_of(value) != "tirx.tvm_warp_shuffle":
             return value
         tags = [tag for tag, _ in self.finder.scope.threads if tag.startswith("threadIdx")]
         index = value.args[1]
@@ -258,8 +260,8 @@ class _Walker:
             header["condition"], tests = stmt.condition, [stmt.condition]
         for test in (each for each in tests if each is not None):
             self.finder.visit(test)
-        own, inside = self._own(path), scope._replace(loops=(*scope.loops, (path, stmt)))
-        body = self._block(stmt.body, (*path, 0), inside)
+        own = self._own(path)
+        body = self._block(stmt.body, (*path, 0), scope.inside(path, stmt))
         self._add_compound(LoopStatement(**own, blocks=(body,), **header), items)
 
     def _other(self, stmt: Stmt, path: Path, items: _Items) -> None:

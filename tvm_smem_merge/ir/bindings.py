@@ -2,11 +2,10 @@
 
 from collections.abc import Callable
 
-import tvm_ffi
 from tvm.ir import Expr, Var
 
 from ..errors import warn
-from .tree import Node, found, key
+from .tree import Node, found, key, mapped
 
 # A chain of bindings can double in size with each link.
 MOST_INLINED_NODES = 500
@@ -30,6 +29,6 @@ def inliner(value_of: Callable[[Var], Expr | None]) -> Callable[[Node], Node]:
         return expansions[key(var)]
 
     def inlined(node: Node) -> Node:
-        return tvm_ffi.structural_map(node, (Var, expanded))
+        return mapped(node, (Var, expanded))
 
     return inlined

@@ -7,6 +7,7 @@ costs bytes.
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, lru_cache
 from typing import Any, Literal
 
 from tvm import ir, tirx
@@ -173,7 +174,12 @@ _JUMPS: dict[str, Jump] = {
 
 def name_of(call: ir.Call) -> str:
     """Return the intrinsic's name, or nothing for a call of another function."""
-    return call.op.name if isinstance(call.op, ir.Op) else ""
+    return _name(op) if type(op := call.op) is ir.Op else ""
+
+
+@cache
+def _name(op: ir.Op) -> str:
+    return "".join(op.name)  # TVM's own strings are slow to make, to hash and to compare
 
 
 def is_pure(node: ir.Node) -> bool:
@@ -267,13 +273,18 @@ def syncs_part_of_a_block(name: str, args: Arguments, result_is_used: bool) -> b
     """A foreign function is judged by its source. With none, all but plain arithmetic may."""
     if name not in _FOREIGN:
         is_known = name not in _TABLE or _is_understood(name, args)
-        return not is_known or bool(_SYNCS_PART_OF_A_BLOCK.search(name))
+        return not is_known or _mentions_partial_sync(name)
     if name == "tirx.cuda.func_call":
         source = args[-1].value.replace(f"{args[0].value}(", "(")
-        return bool(_SYNCS_PART_OF_A_BLOCK.search(source))
+        return _mentions_partial_sync(source)
     if name == _PURE_FOREIGN or _is_built_in_atomic(name, args):
         return False
     return not result_is_used or any(isinstance(arg.ty, ir.PointerType) for arg in args)
+
+
+@lru_cache(1024)
+def _mentions_partial_sync(text: str) -> bool:
+    return bool(_SYNCS_PART_OF_A_BLOCK.search(text))
 
 
 def _is_built_in_atomic(name: str, args: Arguments) -> bool:
@@ -319,4 +330,4 @@ def control_effects(name: str, args: Arguments) -> list[Event | Jump]:
 
 
 def _texts(args: Arguments) -> list[str]:
-    return [arg.value for arg in args if isinstance(arg, ir.StringImm)]
+    return [arg.value for arg in args if type(arg) is ir.StringImm]

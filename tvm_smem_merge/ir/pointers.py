@@ -17,6 +17,7 @@ from tvm.ir import Expr, Var
 
 from .dtypes import natural_alignment, whole_bytes
 from .effects import moves_pointer, name_of
+from .ffi import dtype_of
 from .tree import ZERO, is_buffer, listed
 
 Offset = tuple[tuple[Expr, int], ...]
@@ -52,14 +53,14 @@ class Pointer(NamedTuple):
     def moved(self, count: Expr, unit: int, dtype: DataType | None) -> Pointer:
         """Return the pointer to ``dtype`` that is ``count`` times ``unit`` bytes further on."""
         first = count.base if isinstance(count, tirx.Ramp) else count
-        is_known = unit and first.ty.dtype.lanes == 1
+        is_known = unit and dtype_of(first.ty).lanes == 1
         offset = (*self.offset, (first, unit)) if self.offset is not None and is_known else None
         alignment = max(self.alignment, natural_alignment(dtype) if dtype else 1)
         operands = (*self.operands, count)
-        return self._replace(dtype=dtype, offset=offset, operands=operands, alignment=alignment)
+        return Pointer(self.base, dtype, offset, operands, alignment, self.is_through_element)
 
 
-def resolve(expr: Expr, is_wanted: Callable[[Var], bool]) -> Pointer | None:
+def resolve(expr: Expr, is_wanted: Callable[[Var], object]) -> Pointer | None:
     """Return what ``expr`` points at, if it is a pointer that starts from a wanted variable."""
     if type(expr) is Var:
         pointer = Pointer(expr, _pointee(expr)) if is_wanted(expr) else None
@@ -80,23 +81,23 @@ def in_place_of(pointer: Expr, element: ir.TensorLoad) -> Expr:
 
 def _pointee(expr: Expr) -> DataType | None:
     kind = expr.ty.dtype if is_buffer(expr) else getattr(expr.ty, "element_type", None)
-    return kind.dtype if isinstance(kind, ir.PrimType) and kind.dtype.bits else None
+    return dtype if type(kind) is ir.PrimType and (dtype := dtype_of(kind)).bits else None
 
 
-def _of_call(call: ir.Call, is_wanted: Callable[[Var], bool]) -> Pointer | None:
+def _of_call(call: ir.Call, is_wanted: Callable[[Var], object]) -> Pointer | None:
     match name_of(call):
         case name if name in ("tirx.buffer_data", _TO_SHARED):
             return resolve(call.args[0], is_wanted)
         case "tirx.address_of" if isinstance(load := call.args[0], ir.TensorLoad):
             if is_wanted(load.source):
-                indices, dtype = listed(load.indices), load.source.ty.dtype.dtype
+                indices, dtype = listed(load.indices), dtype_of(load.source.ty.dtype)
                 pointer = Pointer(load.source, dtype, is_through_element=True)
                 for index in indices:
                     pointer = pointer.moved(index, 0 if indices[1:] else whole_bytes(dtype), dtype)
                 return pointer
         case "tirx.tvm_access_ptr":
             if start := resolve(call.args[1], is_wanted):
-                dtype = call.args[0].ty.dtype
+                dtype = dtype_of(call.args[0].ty)
                 return start.moved(call.args[2], whole_bytes(dtype), dtype)
         case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset" | "tirx.ptx.addr":
             if start := resolve(call.args[0], is_wanted):

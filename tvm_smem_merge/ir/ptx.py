@@ -15,6 +15,7 @@ from .tree import ZERO, found
 
 MBARRIER_ALIGNMENT, BULK_ALIGNMENT, TENSOR_ALIGNMENT, WIDEST_SWIZZLE = 8, 16, 128, 1024
 _PLAIN_FLAG = re.compile(r"|pred|keep|p\d+")
+_MAY_BE_A_STEP = re.compile("bulk|mbarrier|wgmma")
 _ONE = tirx.const(1, "int32")
 
 
@@ -81,7 +82,7 @@ def operation(name: str, args: Sequence[Any]) -> Operation | None:
         return Operation("wait", mbarrier=0, number=args[1])
     if name == "tirx.cuda.wgmma_encode_matrix_descriptor":
         return Operation("describe", memory=1, descriptors=(args[0],))
-    if not re.search("bulk|mbarrier|wgmma", name) or not (given := decoded(name, args)):
+    if not _MAY_BE_A_STEP.search(name) or not (given := decoded(name, args)):
         return None
     known = _of_mbarrier(given) or _of_copy(given) or _of_group(given)
     return known and known._replace(predicate=given.predicate)

@@ -9,14 +9,15 @@ from tvm.tirx import Buffer, Stmt
 
 from .bindings import inliner
 from .dtypes import PACKED_WORD_BITS, element_bits
-from .tree import found, is_shared, thread_axis
+from .ffi import dtype_of
+from .tree import found, is_shared, listed, thread_axis
 
 _MORE_THAN_ANY_GPU_HAS = 1 << 20
 
 
 def size_in_bytes(buffer: Buffer, kernel: Stmt, pads_triples: bool = False) -> int | Expr:
     """Return the most bytes that a buffer of the kernel takes."""
-    dtype = buffer.ty.dtype.dtype
+    dtype = dtype_of(buffer.ty.dtype)
     if pads_triples and dtype.lanes == 3:
         dtype = dtype.with_lanes(4)
     bits, count = element_bits(dtype), element_count(buffer, kernel)
@@ -34,7 +35,7 @@ def constant_if_bounded(size: int | Expr) -> int | Expr:
 
 
 def is_symbolic(buffer: Buffer) -> bool:
-    return not all(isinstance(extent, tirx.IntImm) for extent in buffer.ty.shape)
+    return not all(isinstance(extent, tirx.IntImm) for extent in listed(buffer.ty.shape))
 
 
 def declared_bytes(body: Stmt, pads_triples: bool = False) -> int | Expr:
@@ -45,7 +46,7 @@ def declared_bytes(body: Stmt, pads_triples: bool = False) -> int | Expr:
 
 def element_count(buffer: Buffer, kernel: Stmt) -> int | Expr:
     """Return the most elements that the buffer has, free of the kernel's own variables."""
-    shape = list(buffer.ty.shape)
+    shape = listed(buffer.ty.shape)
     constants = [extent.value for extent in shape if isinstance(extent, tirx.IntImm)]
     if len(constants) == len(shape):
         return max(0, math.prod(constants))

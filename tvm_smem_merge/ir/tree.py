@@ -5,13 +5,17 @@ Positions stand in for identity, as TVM may use one statement object in several 
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import chain
+from functools import cache, partial
+from itertools import chain, repeat
 from typing import Any, TypeGuard, TypeVar
 
 import tvm_ffi
 from tvm import DataType, ir, s_tir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
+
+from . import ffi
+from .ffi import Callback
 
 Node = TypeVar("Node")
 Path = tuple[int, ...]
@@ -24,14 +28,13 @@ Move = Callable[[Expr], ir.TensorLoad]
 ZERO: Expr = tirx.const(0, "int32")
 SHARED_SCOPES = ("shared", "shared.dyn")
 UNLOWERED = (s_tir.SBlockRealize, s_tir.SBlock, tirx.TilePrimitiveCall)
-
-_array_size = tvm_ffi.get_global_func("ffi.ArraySize")
-_array_item = tvm_ffi.get_global_func("ffi.ArrayGetItem")
+_ADDRESS_OF = ir.Op.get("tirx.address_of")
+_NOT_IN_NAMES = re.compile(r"\W", re.ASCII)
 
 
 def listed(array: Sequence[Node]) -> list[Node]:
     """Return ``list(array)``, at a third of the cost."""
-    return [_array_item(array, i) for i in range(_array_size(array))]
+    return [*map(ffi.array_item, repeat(array), range(ffi.array_size(array)))]
 
 
 def key(var: Var) -> int:
@@ -41,7 +44,17 @@ def key(var: Var) -> int:
 
 def declared(name: str, count: Any, dtype: Any, scope: str, alignment: int = -1) -> Buffer:
     """Return a flat buffer."""
-    return tirx.decl_buffer(count, dtype, name, scope=scope, data_alignment=alignment, layout=None)
+    shape = count if isinstance(count, tvm_ffi.Array) else (count,)
+    kind = ffi.buffer_type(scope, dtype, shape, (), None, alignment, 0, None, (), None)
+    buffer: Buffer = ffi.buffer_var(name, kind, None)
+    return buffer
+
+
+def address(buffer: Buffer, index: int | Expr) -> Expr:
+    """Return a pointer to an element of a flat buffer."""
+    element = tirx.BufferLoad(buffer, [index])
+    pointer: Expr = ffi.call(buffer.data.ty, _ADDRESS_OF, [element], None, (), None)
+    return pointer
 
 
 def is_constant(expr: Expr, value: int) -> bool:
@@ -62,12 +75,19 @@ def cast(value: Expr, dtype: DataType | str) -> Expr:
 
 def identifier(name: str, suffix: str) -> str:
     """Return a name that is valid in the source. A bare one may be a keyword or a function."""
-    return re.sub(r"^(?=\d)", "v", re.sub(r"\W", "_", name, flags=re.ASCII)) + suffix
+    plain = _NOT_IN_NAMES.sub("_", name)
+    return ("v" if plain[:1].isdigit() else "") + plain + suffix
+
+
+def mapped(node: Node, *callbacks: Callback) -> Node:
+    """Return ``node`` with parts replaced by what their callbacks give, inner ones first."""
+    changed: Node = ffi.structural_map(node, ffi.entries(callbacks), (), ffi.POSTORDER)
+    return changed
 
 
 def substituted(node: Node, values: Mapping[Any, Expr]) -> Node:
     """Return ``node`` with values in place of variables, or buffers in place of buffers."""
-    return tvm_ffi.structural_map(node, (ir.Var, lambda var: values.get(var, var)))
+    return mapped(node, (ir.Var, lambda var: values.get(var, var)))
 
 
 def renewed(stmt: Stmt) -> Stmt:
@@ -82,7 +102,7 @@ def renewed(stmt: Stmt) -> Stmt:
 def found(node: Any, kind: type[Node]) -> list[Node]:
     """Return the parts of ``node`` that are of a type, inner ones first."""
     matches: list[Node] = []
-    tvm_ffi.structural_walk(node, (kind, matches.append))
+    ffi.structural_walk(node, ffi.entries([(kind, matches.append)]), (), ffi.POSTORDER)
     return matches
 
 
@@ -99,7 +119,7 @@ def reindexed(node: Node, moves: Mapping[Buffer, Move]) -> Node:
         element = move(old.indices[0])
         return tirx.BufferStore(element.source, old.value, element.indices, old.span)
 
-    return tvm_ffi.structural_map(node, [(ir.TensorLoad, load), (tirx.BufferStore, store)])
+    return mapped(node, (ir.TensorLoad, load), (tirx.BufferStore, store))
 
 
 def with_visitor(root: Stmt, borrower: Any, callbacks: list[Any], walk: Callable[[], None]) -> None:
@@ -109,15 +129,16 @@ def with_visitor(root: Stmt, borrower: Any, callbacks: list[Any], walk: Callable
     """
 
     def start(_: Stmt, visitor: Any) -> None:
-        borrower.visit = visitor.visit
+        borrower.visit = partial(ffi.visit, visitor)
         try:
             walk()
         finally:
             del borrower.visit  # Python cannot collect a cycle that passes through TVM
 
-    tvm_ffi.structural_visit(root, [(tirx.Stmt, start), *callbacks])
+    ffi.structural_visit(root, ffi.entries([(tirx.Stmt, start), *callbacks]))
 
 
+@cache
 def barrier() -> Stmt:
     """Return a barrier of the whole block."""
     return tirx.Evaluate(tirx.op.tvm_storage_sync("shared"))
@@ -164,11 +185,11 @@ def require_lowered(stmt: Stmt) -> None:
 
 def children(stmt: Stmt) -> Sequence[Stmt]:
     """Return the statements directly inside one. Paths count them."""
-    if isinstance(stmt, tirx.SeqStmt):
+    if type(stmt) is tirx.SeqStmt:
         return listed(stmt.seq)
-    if isinstance(stmt, tirx.For | tirx.While | tirx.AttrStmt):
+    if type(stmt) is tirx.For or type(stmt) is tirx.AttrStmt or type(stmt) is tirx.While:
         return [stmt.body]
-    if isinstance(stmt, tirx.IfThenElse):
+    if type(stmt) is tirx.IfThenElse:
         return [arm for arm in (stmt.then_case, stmt.else_case) if arm is not None]
     return ()
 
@@ -213,8 +234,10 @@ def sequence(statements: Sequence[Stmt]) -> Stmt:
     """Return the statements as one, with nested sequences flattened."""
     if len(statements) == 1:
         return statements[0]
-    flat = [*chain(*(listed(s.seq) if type(s) is tirx.SeqStmt else [s] for s in statements))]
-    return tirx.SeqStmt(flat) if flat else tirx.Evaluate(0)
+    flat: list[Stmt] = []
+    for each in statements:
+        flat += listed(each.seq) if type(each) is tirx.SeqStmt else (each,)
+    return ffi.seq_stmt(flat, None) if flat else tirx.Evaluate(0)
 
 
 def map_kernels(func: tirx.PrimFunc, change: Callable[[Stmt], Stmt]) -> tirx.PrimFunc:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import NamedTuple
 
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer, Stmt
@@ -25,7 +24,7 @@ class Mapped(NamedTuple):
 def relocated(stmt: Stmt, maps: Mapping[Buffer, Mapped]) -> Stmt:
     """A vector or a row of a fragment moves with its first element."""
     moves = {buffer: partial(_element, buffer, mapped) for buffer, mapped in maps.items()}
-    stmt = tvm_ffi.structural_map(stmt, (ir.Call, partial(_by_element, maps)))
+    stmt = tree.mapped(stmt, (ir.Call, partial(_by_element, maps)))
     return tree.reindexed(stmt, moves)
 
 

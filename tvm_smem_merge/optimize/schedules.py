@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import tvm_ffi
 from tvm import s_tir, tirx
 from tvm.tirx import Stmt
 
@@ -29,11 +28,11 @@ def unpipelined(stmt: Stmt) -> tuple[Stmt, set[str]]:
             return loop
         names.update(each.buffer.name for each in fills)
         header = loop.loop_var, loop.min, loop.extent, loop.kind
-        body = tvm_ffi.structural_map(loop.body, (s_tir.SBlock, _plain_block))
+        body = tree.mapped(loop.body, (s_tir.SBlock, _plain_block))
         annotations = _without(loop.annotations, _OF_LOOPS)
         return tirx.For(*header, body, loop.thread_binding, annotations, loop.step, loop.span)
 
-    return tvm_ffi.structural_map(stmt, (tirx.For, plain_loop)), names
+    return tree.mapped(stmt, (tirx.For, plain_loop)), names
 
 
 def _plain_block(block: Any) -> Stmt:

@@ -18,7 +18,7 @@ from ..optimize.driver import Note, Room, optimized
 from ..options import OPTIMIZATIONS, Options
 from ..planner import policy, verify
 from ..planner.budget import Budget
-from ..planner.model import Kernel, Plan, Wait, walk
+from ..planner.model import Kernel, Plan, Wait
 from ..rewrite.indexing import with_indices
 from ..rewrite.normalize import normalized
 from ..rewrite.pointers import with_fences, with_pointers
@@ -105,9 +105,9 @@ def merge_kernel(
         pooled = partial(_pooled, name, version, its_outline, device, options)
         return Outcome(stmt, version, aliases, *_within_limits(name, its_outline, pooled))
 
-    sizer = cache(lambda: policy.sizer(_planner_input(name, stmt, outline, device, options).kernel))
     if not allowed or not buffers:
         return planned(stmt)
+    sizer = cache(lambda: policy.sizer(_planner_input(name, stmt, outline, device, options).kernel))
     pool = cache(lambda growth: sizer()(growth))
     room = Room(_budget(outline, device, options), pool, lambda version: planned(version).fits)
     warned = [*filter(options.demands, allowed)]
@@ -191,7 +191,7 @@ def _pooled(
         return given, plan, lay_out_by_kind(given, plan, _kinds(outline, device)), budget
     # Among several arrays, LLVM waits for every direct load into one before it reads any of it.
     is_static = backend.access == "words" and not dynamic and outline.own_bytes is None
-    if is_static and not any(isinstance(node, Wait) for node in walk(kernel.body)):
+    if is_static and not any(isinstance(node, Wait) for node in kernel.nodes):
         pool = lay_out_by_overlap(given, plan, backend)
         if int(pool.size) <= max(budget.limit, plan.size):
             return given, plan, pool, budget

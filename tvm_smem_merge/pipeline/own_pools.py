@@ -5,7 +5,6 @@ Lowering folds their offsets into their indices, so they are read from the funct
 
 from typing import Any, NamedTuple
 
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.tirx import Buffer, Stmt
 
@@ -56,8 +55,8 @@ def left_to_the_planner(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, dict[str, P
     def attribute(old: tirx.AttrStmt) -> Stmt:
         return old.body if old.attr_key == "tirx.dyn_smem_bytes" else old
 
-    changes = [(tirx.DeclBuffer, declaration), (tirx.AttrStmt, attribute)]
-    return tree.substituted(tvm_ffi.structural_map(func, changes), new) if parts else func, parts
+    changes = (tirx.DeclBuffer, declaration), (tirx.AttrStmt, attribute)
+    return tree.substituted(tree.mapped(func, *changes), new) if parts else func, parts
 
 
 def _is_pool(allocation: tirx.AllocBuffer) -> bool:

@@ -4,9 +4,9 @@ from collections.abc import Collection, Hashable, Iterable
 from operator import or_
 
 from .bits import Relation, members, relate
-from .graph import BackEdge, Graph
+from .graph import Graph
 from .liveness import Liveness, analyse
-from .model import Barrier, BarrierSite, Ordering
+from .model import BarrierSite, Ordering
 
 ASSUMED_ITERATIONS = 8
 
@@ -40,6 +40,8 @@ def place(
     Start with all of them, and drop each that can be spared: the most deeply nested first, so
     that barriers leave loops, and the earliest first, so that a late one serves many pairs.
     """
+    if not any(overlaps) and not graph.unguarded:
+        return {}
     flow = _Hazards(graph, liveness, overlaps, _stops(graph, candidates))
     in_turn = sorted(candidates, key=lambda site: (-graph.depths[site], site))
     return dict(sorted((site, pair) for site in in_turn if (pair := flow.try_without(site))))
@@ -56,7 +58,7 @@ def order(ordering: Ordering) -> list[Hashable]:
 
 
 def _stops(graph: Graph, added: Collection[int]) -> set[int]:
-    return {*added, *(i for i, point in enumerate(graph.points) if isinstance(point, Barrier))}
+    return {*added, *graph.barriers}
 
 
 class _Hazards:
@@ -71,13 +73,15 @@ class _Hazards:
     ) -> None:
         self.graph, self.overlaps, self.stops = graph, overlaps, stops
         n = graph.buffer_count
-        self.made, self.feared = [], []
-        for landed, reads, writes in zip(liveness.landed, graph.reads, graph.writes, strict=True):
-            beneath = 0
+        points = list(zip(liveness.landed, graph.reads, graph.writes, strict=True))
+        made, feared = {}, {}
+        for point in set(points):  # few of them differ
+            (landed, reads, writes), beneath = point, 0
             for buffer in members(reads | writes):
                 beneath |= overlaps[buffer]
-            self.made.append(reads | writes | landed | reads << n | (writes | landed) << 2 * n)
-            self.feared.append(beneath | writes << 3 * n | (reads | writes) << 4 * n)
+            made[point] = reads | writes | landed | reads << n | (writes | landed) << 2 * n
+            feared[point] = beneath | writes << 3 * n | (reads | writes) << 4 * n
+        self.made, self.feared = [made[each] for each in points], [feared[each] for each in points]
         self.arriving = graph.solve(self._transfer)
 
     def try_without(self, site: int) -> tuple[int, int] | None:
@@ -103,8 +107,8 @@ class _Hazards:
     def _transfer(self, index: int, state: int) -> int:
         if index in self.stops:
             return 0
-        point, n = self.graph.points[index], self.graph.buffer_count
-        if isinstance(point, BackEdge) and point.unguarded:
+        if index in self.graph.unguarded:
+            n = self.graph.buffer_count
             return state | (state >> n & (1 << 2 * n) - 1) << 3 * n
         return state | self.made[index]
 

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .bits import mask_of
-from .model import Body, Branch, Exit, Kernel, Loop, Node, Use
+from .model import Barrier, Body, Branch, Exit, Kernel, Loop, Node, Use
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,6 @@ class BackEdge:
     """The end of an iteration of the loop whose test is at ``head``."""
 
     head: int
-    unguarded: bool
 
 
 @dataclass
@@ -35,7 +34,10 @@ class Graph:
         self.depths: list[int] = []
         self.successors: list[list[int]] = []
         self.predecessors: list[list[int]] = []
+        self.unguarded: set[int] = set()
+        """The back edges on which TVM puts no barrier."""
         self._add_body(kernel.body, [], [])
+        self.barriers = [i for i, point in enumerate(self.points) if isinstance(point, Barrier)]
         accesses = [p if isinstance(p, Use) else None for p in self.points]
         self.reads = [mask_of(a.reads) if a else 0 for a in accesses]
         self.copies = [mask_of(a.copies) if a else 0 for a in accesses]
@@ -98,7 +100,9 @@ class Graph:
         jumps, depth = _Jumps(), len(loops) + 1
         head = self._add(loop.test, ends, depth)
         ends = self._add_body(loop.body, [head], [*loops, jumps]) + jumps.continues
-        back = self._add(BackEdge(head, loop.unguarded), ends, depth)
+        back = self._add(BackEdge(head), ends, depth)
         self._link(back, head)
+        if loop.unguarded:
+            self.unguarded.add(back)
         leaves_by_test = loop.may_skip or loop.test != Use()
         return ([head] if leaves_by_test else ends) + jumps.breaks

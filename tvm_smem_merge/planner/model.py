@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 
@@ -115,6 +116,11 @@ class Kernel:
     @property
     def symbolic(self) -> bool:
         return any(buffer.symbolic for buffer in self.buffers)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Every node, in program order."""
+        return [*walk(self.body)]
 
 
 @dataclass(frozen=True)

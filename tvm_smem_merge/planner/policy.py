@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import combinations, islice
 from operator import or_
 
@@ -37,7 +38,7 @@ def plan_without_reuse(kernel: Kernel) -> Plan:
 def sizer(kernel: Kernel) -> Callable[[Sequence[int]], int]:
     """Return a quick estimate of the pool, for when each buffer is larger by so many bytes."""
     planner = _Planner(kernel)
-    apart = planner.apart(planner.sites)
+    apart = planner.always_apart
 
     def size(growth: Sequence[int]) -> int:
         pairs = zip(kernel.buffers, growth, strict=True)
@@ -61,6 +62,11 @@ class _Planner:
         self.liveness = liveness.analyse(self.graph)
         self.interference = liveness.interference(self.buffers, self.graph, self.liveness)
 
+    @cached_property
+    def always_apart(self) -> list[int]:
+        """The pairs that cannot share even with a barrier at every site."""
+        return self.apart(self.sites)
+
     def apart(self, added: Collection[int]) -> list[int]:
         unsynchronised = barriers.unsynchronised(self.graph, self.liveness, added)
         return [*map(or_, self.interference, unsynchronised)]
@@ -73,7 +79,7 @@ class _Planner:
     def smallest(self) -> _Candidate:
         # With more buffers a step is slower, and the search less likely to pay.
         steps = SEARCH_STEPS * 20**2 // max(len(self.buffers), 20) ** 2
-        return self.guard(packing.pack(self.buffers, self.apart(self.sites), steps), self.sites)
+        return self.guard(packing.pack(self.buffers, self.always_apart, steps), self.sites)
 
     def spare_barriers(self, best: _Candidate, at_most: int) -> _Candidate:
         """Pack again with other sets of barriers, and keep the cheapest that stays in size."""
@@ -100,7 +106,7 @@ class _Planner:
             attempt(best.barriers.keys() - {site})
         if best.cost > 1:
             # Another layout may need other barriers: try small sets of all that could be of use.
-            may_share = [~mask & (1 << count) - 1 for mask in self.apart(self.sites)]
+            may_share = [~mask & (1 << count) - 1 for mask in self.always_apart]
             may_share = [mask & ~(1 << i) for i, mask in enumerate(may_share)]
             serving = barriers.place(graph, self.liveness, may_share, self.sites)
             useful = sorted({*serving, *best.barriers})

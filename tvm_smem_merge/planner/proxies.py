@@ -12,7 +12,7 @@ from .model import Body, Kernel, Ordering, Plan, Use
 
 def ordering(kernel: Kernel, plan: Plan) -> Ordering | None:
     """Each buffer has a token for any use, and one for a bulk write. Its sites are the barriers."""
-    bulk = {i for node in model.walk(kernel.body) if isinstance(node, Use) for i in node.bulk}
+    bulk = {i for node in kernel.nodes if isinstance(node, Use) for i in node.bulk}
     count = len(kernel.buffers)
     others = ((a, b) for b in bulk for a in range(count) if a != b)
     if not (pairs := {(a, count + b) for a, b in others if plan.may_overlap(kernel.buffers, a, b)}):

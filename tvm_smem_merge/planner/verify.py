@@ -43,8 +43,8 @@ def unordered(ordering: Ordering, sites: Collection[Hashable]) -> list[str]:
 
 def _join(*states: State) -> State:
     reached = [state for state in states if state]
-    if not reached:
-        return None
+    if len(reached) < 2:
+        return reached[0] if reached else None
     facts, copies = zip(*reached, strict=True)
     return frozenset().union(*facts), frozenset().union(*copies)
 
@@ -55,7 +55,7 @@ class _Verifier:
     ) -> None:
         self.buffers, self.sites = kernel.buffers, sites
         self.found: set[str] = set()
-        nodes = list(model.walk(kernel.body))
+        nodes = kernel.nodes
         if not self.sites <= {node.site for node in nodes if isinstance(node, model.BarrierSite)}:
             self.found.add("a barrier stands where the whole block may not arrive")
         self.has_unguarded_loop = any(isinstance(n, Loop) and n.unguarded for n in nodes)

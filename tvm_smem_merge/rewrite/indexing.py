@@ -68,7 +68,7 @@ class _Slot:
         return tirx.BufferLoad(self.array, [index])
 
     def address(self) -> Expr:
-        return tirx.address_of(tirx.BufferLoad(self.array, [self.index]))
+        return tree.address(self.array, self.index)
 
 
 class _Indexer:

@@ -8,7 +8,6 @@ T.ptx.st(p, ...)
 
 from collections import Counter
 
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
@@ -19,7 +18,7 @@ from ..ir import effects, pointers, tree
 
 def normalized(kernel: Stmt) -> Stmt:
     """Return a kernel that does the same."""
-    return _without_pointers(tvm_ffi.structural_map(_promoted(kernel), (tirx.For, _without_step)))
+    return _without_pointers(tree.mapped(_promoted(kernel), (tirx.For, _without_step)))
 
 
 def _promoted(kernel: Stmt) -> Stmt:
@@ -46,8 +45,8 @@ def _promoted(kernel: Stmt) -> Stmt:
     def allocation(old: tirx.AllocBuffer) -> Stmt:
         return tirx.Evaluate(0) if old.buffer in variables else old
 
-    changes = [(ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.AllocBuffer, allocation)]
-    return tvm_ffi.structural_map(kernel, changes) if variables else kernel
+    changes = (ir.TensorLoad, load), (tirx.BufferStore, store), (tirx.AllocBuffer, allocation)
+    return tree.mapped(kernel, *changes) if variables else kernel
 
 
 def _is_one_integer(buffer: Buffer) -> bool:
@@ -81,7 +80,7 @@ def _without_pointers(kernel: Stmt) -> Stmt:
         pointer = pointers.resolve(bind.value, tree.is_buffer)
         index = pointer.element_index if pointer and counts[bind.var] == 1 else None
         if pointer and tree.is_buffer(pointer.base) and index is not None and _is_invariant(index):
-            addresses[bind.var] = tirx.address_of(tirx.BufferLoad(pointer.base, [index]))
+            addresses[bind.var] = tree.address(pointer.base, index)
     # Elsewhere, the pointer's own type might matter.
     uses = Counter(tree.found(kernel, Var))
     for call in tree.found(kernel, ir.Call) if addresses else ():
@@ -93,4 +92,4 @@ def _without_pointers(kernel: Stmt) -> Stmt:
     def unbound(bind: tirx.Bind) -> Stmt:
         return tirx.Evaluate(0) if bind.var in addresses else bind
 
-    return tree.substituted(tvm_ffi.structural_map(kernel, (tirx.Bind, unbound)), addresses)
+    return tree.substituted(tree.mapped(kernel, (tirx.Bind, unbound)), addresses)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer, Stmt
@@ -35,7 +34,7 @@ def with_pointers(kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool) -> 
     if array.unit > 1:
         # Taking an element's address also stops Metal from giving the pool its views' type.
         as_bytes = declared(f"{NAME}_bytes", pool.size, "uint8", scope)
-        head.append(tirx.DeclBuffer(as_bytes, data=tirx.address_of(tirx.BufferLoad(words, [0]))))
+        head.append(tirx.DeclBuffer(as_bytes, data=tree.address(words, 0)))
     edits = list(barrier_edits(given, plan))
     moves = {buffer: move for buffer, (_, move) in twins.items()}
     edits += [(path, lambda stmt: [tree.reindexed(stmt, moves)]) for path in outline.volatile_users]
@@ -51,7 +50,7 @@ def _declared_in(pool: Buffer, allocation: Allocation, offset: int | Expr) -> li
     """The buffer becomes a typed pointer into the pool, so no access to it has to change."""
     if not allocation.addressed and (allocation.volatile or not allocation.used):
         return []
-    address, buffer = tirx.address_of(tirx.BufferLoad(pool, [offset])), allocation.buffer
+    address, buffer = tree.address(pool, offset), allocation.buffer
     # The source knows the buffer by its pointer's name, which ends as TVM's own names do.
     name, kind = tree.identifier(buffer.name, "_ptr"), buffer.ty
     pointer = declared(name, kind.shape, kind.dtype, kind.storage_scope, kind.data_alignment)
@@ -89,4 +88,4 @@ def with_fences(kernel: Stmt, fence: tuple[str, int, str]) -> Stmt:
         is_barrier = effects == [Barrier()]
         return tirx.SeqStmt([wait, stmt]) if is_barrier else stmt
 
-    return tvm_ffi.structural_map(kernel, (tirx.Evaluate, fenced))
+    return tree.mapped(kernel, (tirx.Evaluate, fenced))

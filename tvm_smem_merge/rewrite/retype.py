@@ -2,12 +2,11 @@
 
 from typing import Any
 
-import tvm_ffi
 from tvm import DataType, ir, tirx
 from tvm.tirx import Stmt
 
 from ..ir.sizes import size_in_bytes
-from ..ir.tree import declared, found, is_shared, substituted
+from ..ir.tree import declared, found, is_shared, mapped, substituted
 
 
 def all_static(kernel: Stmt) -> Stmt:
@@ -25,7 +24,7 @@ def all_static(kernel: Stmt) -> Stmt:
         return ir.PointerType(old.element_type, "shared") if is_dynamic else old
 
     callbacks = [(tirx.BufferType, buffer_type), (ir.PointerType, pointer_type)]
-    return tvm_ffi.structural_map(kernel, callbacks)
+    return mapped(kernel, *callbacks)
 
 
 def nibbles_as_bytes(kernel: Stmt) -> Stmt:
@@ -58,5 +57,5 @@ def bools_as_words(kernel: Stmt) -> Stmt:
         value = tirx.Cast(DataType("uint32").with_lanes(old.value.ty.dtype.lanes), old.value)
         return tirx.BufferStore(words[old.buffer], value, old.indices, old.span)
 
-    accesses = [(ir.TensorLoad, load), (tirx.BufferStore, store)]
-    return substituted(tvm_ffi.structural_map(kernel, accesses), words) if words else kernel
+    accesses = (ir.TensorLoad, load), (tirx.BufferStore, store)
+    return substituted(mapped(kernel, *accesses), words) if words else kernel

@@ -5,7 +5,6 @@ are then live throughout. The move also keeps UnrollLoop from cloning one that c
 A cross-thread reduction's result counts as shared, as it is about to be.
 """
 
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
@@ -38,10 +37,10 @@ def shielded(kernel: Stmt) -> Stmt:
         return call
 
     body = tree.at(kernel, (0,))
-    body = tvm_ffi.structural_map(body, [(tirx.AllocBuffer, lift), (ir.Call, note)])
+    body = tree.mapped(body, (tirx.AllocBuffer, lift), (ir.Call, note))
     if reductions:
         results = _results(reductions, kernel)
-        body = tvm_ffi.structural_map(body, [(tirx.AllocBuffer, lift), (tirx.For, _kept_whole)])
+        body = tree.mapped(body, (tirx.AllocBuffer, lift), (tirx.For, _kept_whole))
     if not allocations:
         return kernel
     # A bare mention lets StorageRewrite give a buffer a vector type, as it would have anyway.
@@ -64,7 +63,7 @@ def unshielded(func: tirx.PrimFunc) -> tirx.PrimFunc:
             return tirx.Evaluate(0) if call.args[0].value == _MARK else stmt
         return stmt
 
-    return tvm_ffi.structural_map(func, (tirx.Evaluate, drop_mark))
+    return tree.mapped(func, (tirx.Evaluate, drop_mark))
 
 
 def _results(reductions: list[ir.Call], kernel: Stmt) -> set[Var]:

@@ -46,6 +46,8 @@ class StringImm(Expr):
 
 class Op(Expr):
     name: str
+    @staticmethod
+    def get(name: str) -> Op: ...
     def get_attr(self, name: str) -> Any: ...
 
 class Call(Expr):

@@ -79,7 +79,7 @@ def _with_attributes(stmt: Stmt, key: str, replace: Callable[[Stmt], Stmt]) -> S
     def replaced(attr: tirx.AttrStmt) -> Stmt:
         return replace(attr.body) if attr.attr_key == key else attr
 
-    return tvm_ffi.structural_map(stmt, (tirx.AttrStmt, replaced))
+    return tree.mapped(stmt, (tirx.AttrStmt, replaced))
 
 
 def is_copy(stmt: tirx.Evaluate) -> bool:
@@ -119,7 +119,7 @@ def _by_elements(copy: ir.Call) -> Stmt:
 
 def _address(element: ir.TensorLoad, offset: int) -> Expr:
     elements, spare = divmod(offset, whole_bytes(element.ty.dtype))
-    address = tirx.address_of(tirx.BufferLoad(element.source, [element.indices[0] + elements]))
+    address = tree.address(element.source, element.indices[0] + elements)
     return tirx.handle_add_byte_offset(address, spare) if spare else address
 
 

@@ -7,7 +7,6 @@ that says what its wave fills. Loads land in order, so a wait counts those that 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, cast
 
-import tvm_ffi
 from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.tirx import Buffer, Stmt
@@ -68,11 +67,11 @@ def permuted(
         )
 
     def in_place(stmt: tirx.Evaluate) -> Stmt:
-        call, place = _call_in(stmt), tirx.address_of(tirx.BufferLoad(into, [index]))
+        call, place = _call_in(stmt), tree.address(into, index)
         return tirx.Evaluate(ir.Call(call.op, [place, *call.args[1:]], ret_ty=call.ty), stmt.span)
 
     body = tree.substituted(prover.inlined(attribute.body), others)
-    return tree.with_children(attribute, [tvm_ffi.structural_map(body, (tirx.Evaluate, in_place))])
+    return tree.with_children(attribute, [tree.mapped(body, (tirx.Evaluate, in_place))])
 
 
 def counted(wait: Stmt, groups: int, fills: Stmt, are_fetched: Expr) -> Stmt:
@@ -89,7 +88,7 @@ def finished(kernel: Stmt) -> Stmt:
             return tirx.IfThenElse(old.value, _wait(old.node), old.body)
         if old.attr_key != _BY_LANE:
             return old
-        return tvm_ffi.structural_map(old.body, (tirx.Evaluate, lambda copy: _load(copy, old)))
+        return tree.mapped(old.body, (tirx.Evaluate, lambda copy: _load(copy, old)))
 
     def event(old: tirx.Evaluate) -> Stmt:
         call = old.value
@@ -102,7 +101,7 @@ def finished(kernel: Stmt) -> Stmt:
         return old
 
     kernel = instructions.finished(_fenced(kernel), _is_aligned)
-    return tvm_ffi.structural_map(kernel, [(tirx.AttrStmt, attribute), (tirx.Evaluate, event)])
+    return tree.mapped(kernel, (tirx.AttrStmt, attribute), (tirx.Evaluate, event))
 
 
 def _is_aligned(pointer: Expr, alignment: int) -> Expr:
@@ -148,7 +147,7 @@ def _load(copy: tirx.Evaluate, mark: tirx.AttrStmt) -> Stmt:
     element, wave = target.args[0], Span(*mark.node).size // size.value
     step = size.value // whole_bytes(element.ty.dtype)
     index = element.indices[0] - tree.cast(mark.value % wave * step, element.indices[0].ty.dtype)
-    first = tirx.address_of(tirx.BufferLoad(element.source, [index]))
+    first = tree.address(element.source, index)
     load = tirx.call_llvm_intrin("void", "llvm.amdgcn.global.load.lds", source, first, size, 0, 0)
     # LLVM would join the loads of two divergent arms, and take one arm's place for both. It moves
     # nothing past this call, which becomes no instruction.
