@@ -178,6 +178,20 @@ def test_wide_reads_have_the_chips_phases(target, wavefronts):
     assert plan(func, target).kernels[0].traffic[0].after == wavefronts
 
 
+@pytest.mark.parametrize(
+    ("target", "sectors"), [("sm_80", 8), ("gfx90a", 4), ("gfx942", 2), ("gfx1100", 2)]
+)
+def test_a_row_of_256_bytes_takes_the_chips_sectors(target, sectors):
+    func = kernel("""
+        a: float32[64]
+        a[tx] = A[0, tx]
+        sync()
+        X[0, tx] = a[63 - tx]
+    """)
+    traffic = plan(func, target).kernels[0].traffic
+    assert [each.after for each in traffic if each.name == "A"] == [sectors]
+
+
 def test_a_volatile_buffer_leaves_other_arrays_plain():
     func = kernel("""
         a: float32[64]

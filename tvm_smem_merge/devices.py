@@ -142,7 +142,9 @@ _ROCM = {
 # Banks and phases are from AMD's guide to Composable Kernel, and its measurements of each chip.
 _PAIRED = 0, 5, 1, 4, 2, 7, 3, 6
 _CDNA = MemoryModel(warp=64, sector=64, wide_reads=_PAIRED)
-_CDNA3 = replace(_CDNA, direct_copy="global_load_lds", direct_sizes=(4,), lands_by_lane=True)
+_CDNA3 = replace(
+    _CDNA, sector=128, direct_copy="global_load_lds", direct_sizes=(4,), lands_by_lane=True
+)
 _CDNA4 = replace(_CDNA3, banks=64, direct_sizes=(4, 16), wide_reads=(0, 3, 5, 6, 1, 2, 4, 7))
 _RDNA, _RDNA4 = MemoryModel(sector=128, wide_reads=_PAIRED), MemoryModel(sector=128)
 ASSUMED_MEMORY = "metal", "opencl", "webgpu"
