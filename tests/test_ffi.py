@@ -1,5 +1,7 @@
 """Each call that skips one of TVM's Python wrappers gives what the wrapper gives."""
 
+from types import SimpleNamespace
+
 import pytest
 import tvm
 import tvm_ffi
@@ -45,6 +47,19 @@ def test_traversals_meet_the_same_nodes_in_the_same_order(kind):
     assert tree.mapped(body, (kind, lambda node: ours.append(node) or node)).same_as(body)
     for mine, theirs in ((tree.found(body, kind), walked), (ours, tvms)):
         assert theirs and [*map(tree.key, mine)] == [*map(tree.key, theirs)]
+
+
+def test_a_borrowed_visitor_meets_the_same_nodes():
+    body, borrower, ours, tvms = demo.gemm().body, SimpleNamespace(), [], []
+    calls = tree.found(body, ir.Call)
+    tvm_ffi.structural_visit(calls, (ir.Var, lambda var, _: tvms.append(var)))
+    callbacks = [(ir.Var, lambda var, _: ours.append(var))]
+    tree.with_visitor(body, borrower, callbacks, lambda: borrower.visit(calls))
+    assert tvms and [*map(tree.key, ours)] == [*map(tree.key, tvms)]
+
+
+def test_an_array_is_listed_in_order():
+    assert tree.listed(tvm_ffi.Array([3, 1, 2])) == [3, 1, 2]
 
 
 def test_short_lived_types_keep_their_dtypes():

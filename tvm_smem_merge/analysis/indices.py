@@ -75,13 +75,10 @@ def in_types(function: Callable[..., Any], *dtypes: str) -> Callable[..., Any]:
     types = [*map(np.dtype, dtypes)]
 
     def typed(*args: Any) -> Any:
-        return function(*map(_cast, args, types))
+        pairs = zip(args, types, strict=True)
+        return function(*[np.asarray(arg).astype(dtype, copy=False) for arg, dtype in pairs])
 
     return typed
-
-
-def _cast(value: Any, dtype: np.dtype[Any]) -> Any:
-    return np.asarray(value).astype(dtype, copy=False)
 
 
 @cache

@@ -130,7 +130,7 @@ class _ModelBuilder:
                 nodes.append(model.BarrierSite(Site(item.path)))
             quiet = context.quiet or first_sync <= position <= last_sync
             nodes += self._nodes(item, _Context(here, all_alive, quiet, context.depth))
-            all_alive &= not item.jumps or "return" not in self.uniformity.divergent_exits(item)
+            all_alive &= "return" not in self.uniformity.divergent_exits(item)
         if together[-1] and not context.quiet and block.items:
             nodes.append(model.BarrierSite(Site(block.path, after=True)))
         return tuple(nodes)

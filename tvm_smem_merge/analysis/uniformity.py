@@ -31,7 +31,7 @@ class Uniformity:
         stretch, is_together = 1, entered_together
         for item in block.items:
             is_together |= isinstance(item.event, model.Barrier)
-            if item.jumps and (divergent_exits := self.divergent_exits(item)):
+            if divergent_exits := self.divergent_exits(item):
                 together += [is_together and all_alive] * stretch
                 stretch, is_together = 0, False
                 all_alive &= "return" not in divergent_exits

@@ -130,12 +130,12 @@ class _Walker:
             self.statement(child, (*path, position), scope, items)
 
     def _store(self, stmt: tirx.BufferStore, path: Path, items: _Items) -> None:
-        value, finder, table = stmt.value, self.finder, self.finder.table
+        value, table = stmt.value, self.finder.table
         first = len(table.accesses) if table else 0
-        finder.element(
+        self.finder.element(
             stmt.buffer, stmt.indices, value, "copy" if self.is_asynchronous else "write"
         )
-        finder.visit(value)
+        self.finder.visit(value)
         self._add_simple(path, items)
         if table and (accesses := table.accesses[first:]):
             is_one_store = [each.writes for each in accesses[:2]] == [True, False]

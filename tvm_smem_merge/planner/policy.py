@@ -37,8 +37,7 @@ def plan_without_reuse(kernel: Kernel) -> Plan:
 
 def sizer(kernel: Kernel) -> Callable[[Sequence[int]], int]:
     """Return a quick estimate of the pool, for when each buffer is larger by so many bytes."""
-    planner = _Planner(kernel)
-    apart = planner.always_apart
+    apart = _Planner(kernel).always_apart
 
     def size(growth: Sequence[int]) -> int:
         pairs = zip(kernel.buffers, growth, strict=True)
