@@ -105,7 +105,7 @@ def test_where_the_whole_block_arrives(exit, expected):
 )
 def test_a_pointer_resolves_to_its_buffer_and_bytes(pointer, offset):
     func = kernel(f'a: float32[64]\nT.call_extern("void", "f", {pointer})')
-    call = tree.found(func.body, type(tree.barrier()))[0].value
+    call = tree.find_all(func.body, type(tree.barrier()))[0].value
     resolved = pointers.resolve(call.args[1], tree.is_buffer)
     assert resolved.base.name == "a"
     assert sum(int(count) * unit for count, unit in resolved.offset) == offset

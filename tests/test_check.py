@@ -244,7 +244,7 @@ def test_what_is_not_modelled_is_refused_even_if_it_is_never_reached(body, name)
 
 
 def test_an_endless_kernel_is_stopped(monkeypatch):
-    monkeypatch.setattr(block, "MOST_STEPS", 1000)
+    monkeypatch.setattr(block, "MAX_STEPS", 1000)
     with pytest.raises(CheckError, match="after 1,000 steps"):
         run("while n > 0:\n    X[0, tx] += 1")
 

@@ -51,7 +51,7 @@ def test_the_table_has_the_toolkits_bytes_and_blocks(tmp_path):
     )
     questions = "\n".join(f"{arch // 10} {arch % 10}" for arch in ARCHES)
     answers = subprocess.check_output(tmp_path / "figures", input=questions, text=True)
-    ours = [f"{each.shared_bytes} {each.granule} {each.most_blocks}" for each in map(sm, ARCHES)]
+    ours = [f"{each.shared_bytes} {each.granule} {each.max_blocks}" for each in map(sm, ARCHES)]
     assert ours == answers.splitlines()
 
 
@@ -60,7 +60,7 @@ def test_the_table_has_each_architecture_of_nvcc_with_ptxass_threads(tmp_path):
     """ptxas complains of launch bounds that ask for more threads than an SM holds."""
     listed = subprocess.check_output(["nvcc", "--list-gpu-code"], text=True)
     for arch in (each for each in map(int, re.findall(r"\d+", listed)) if each >= 70):
-        most = sm(arch).most_threads // 256
+        most = sm(arch).max_threads // 256
         code = "".join(
             f'extern "C" __global__ void __launch_bounds__(256, {blocks}) {name}() {{}}\n'
             for name, blocks in (("within", most), ("over", most + 1))
@@ -144,7 +144,7 @@ def test_check_objects_to_a_launch_that_no_gpu_would_take(func, given, words):
     assert finding.kind == "invalid-launch" and words in str(finding)
 
 
-@pytest.mark.parametrize("limit", ["MOST_BUFFERS", "MOST_STATEMENTS"])
+@pytest.mark.parametrize("limit", ["MAX_BUFFERS", "MAX_STATEMENTS"])
 def test_a_huge_kernel_gets_reuse_only_if_it_needs_it_to_fit(limit, monkeypatch):
     monkeypatch.setattr(merge, limit, 1)
     with pytest.warns(MergeWarning, match="its buffers share no bytes"):

@@ -133,7 +133,7 @@ def test_blocks_per_sm_agree_with_the_cuda_toolkit(tmp_path):
         sm = devices.device("cuda", {"arch": f"sm_{arch}"}).multiprocessor
         sizes = [sm.room(blocks) + extra for blocks in range(1, 33) for extra in (0, 1)]
         for threads in (32, 100, 256, 1024):
-            facts = (*divmod(arch, 10), sm.most_threads, sm.shared_bytes, sm.reserved, threads)
+            facts = (*divmod(arch, 10), sm.max_threads, sm.shared_bytes, sm.reserved, threads)
             questions += [" ".join(map(str, (*facts, size))) for size in sizes]
             ours += [sm.blocks(size, threads) for size in sizes]
     answers = subprocess.check_output(tmp_path / "occupancy", input="\n".join(questions), text=True)

@@ -276,7 +276,7 @@ def test_a_long_chain_of_branches_is_merged_and_checked():
 
 
 def test_past_the_limit_of_depth_a_kernel_builds_unmerged(monkeypatch):
-    monkeypatch.setattr(walk, "MOST_DEPTH", 10)
+    monkeypatch.setattr(walk, "MAX_DEPTH", 10)
     with pytest.warns(MergeWarning, match="nest more than 10 deep"):
         assert "buf_shmem" not in source(chained_branches(20))
 

@@ -17,7 +17,7 @@ class Scale(NamedTuple):
     """For made-up inputs: what an integer is by default, and the most elements in an array."""
 
     size: int
-    most_elements: int
+    max_elements: int
 
 
 FOR_CHECKING, FOR_SAMPLING, FOR_TIMING = (

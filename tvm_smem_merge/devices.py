@@ -16,18 +16,18 @@ class Multiprocessor:
     shared_bytes: int
     granule: int
     reserved: int
-    most_blocks: int
-    most_threads: int
+    max_blocks: int
+    max_threads: int
     warp: int = 32
 
     def blocks(self, size: int, threads: int | None, registers: int | None = None) -> int:
         """Return how many blocks are resident. ``registers`` are a thread's, on NVIDIA's GPUs."""
         taken = -(-(size + self.reserved) // self.granule) * self.granule
-        by_bytes = self.shared_bytes // taken if taken else self.most_blocks
-        warps = self.most_threads // self.warp
+        by_bytes = self.shared_bytes // taken if taken else self.max_blocks
+        warps = self.max_threads // self.warp
         if registers:  # each quarter of an SM has 512 for each lane, and hands them out in eights
             warps = min(warps, 4 * (512 // (registers + -registers % 8)))
-        return min(self.most_blocks, by_bytes, warps // -(-(threads or 1) // self.warp))
+        return min(self.max_blocks, by_bytes, warps // -(-(threads or 1) // self.warp))
 
     def room(self, blocks: int) -> int:
         """Return the most bytes that each of ``blocks`` blocks can have."""
@@ -98,7 +98,7 @@ class Device:
     memory: MemoryModel = MemoryModel()
     fence: tuple[str, int, str] | None = None
     """Where a barrier orders no memory: the intrinsic that does, its operand, and its type."""
-    most_threads: int | None = 1024
+    max_threads: int | None = 1024
 
 
 BACKENDS = {
@@ -169,7 +169,7 @@ def device(kind: str, attributes: Mapping[str, Any]) -> Device | None:
         return _amd(str(attributes["mcpu"]), limit)
     if kind == "opencl":
         known = limit != _OPENCL_DEFAULT
-        return Device(kind, BACKENDS[kind], limit, limit, known=known, most_threads=None)
+        return Device(kind, BACKENDS[kind], limit, limit, known=known, max_threads=None)
     return Device(kind, BACKENDS[kind], limit, limit)
 
 

@@ -66,10 +66,10 @@ def _array(parameter: Any, sizes: dict[Any, int], rng: np.random.Generator, scal
     dtype = parameter.ty.dtype.dtype
     kind, shape = element(str(dtype)), [int(evaluated(e, sizes)) for e in parameter.ty.shape]
     shape += [dtype.lanes] * (dtype.lanes > 1)
-    if not 0 <= min(shape, default=0) <= math.prod(shape) <= scale.most_elements and 0 not in shape:
+    if not 0 <= min(shape, default=0) <= math.prod(shape) <= scale.max_elements and 0 not in shape:
         raise ValueError(
             f"{parameter.name!r} would have shape {tuple(shape)}, "
-            f"but an input may have 0 to {scale.most_elements:,} elements"
+            f"but an input may have 0 to {scale.max_elements:,} elements"
         )
     if kind.bits < 8:
         return rng.integers(0, 256, -(-math.prod(shape) * kind.bits // 8), np.uint8)

@@ -14,7 +14,7 @@ from .errors import nearest
 CHOICES = {"policy": ("smallest", "occupancy"), "scope": ("auto", "static", "dynamic")}
 SWITCHES = ("avoid_bank_conflicts", "coalesce_copies", "direct_copies")
 OPTIMIZATIONS = (*SWITCHES, "pipeline_stages")
-MOST_STAGES = 16
+MAX_STAGES = 16
 
 
 @dataclass(frozen=True)
@@ -48,9 +48,9 @@ class Options:
             _require(name, value, isinstance(value, bool) or is_absent, "True or False")
         if (stages := self.pipeline_stages) not in (None, "auto"):
             _require("pipeline_stages", stages, _is_whole(stages), 'an integer or "auto"')
-            if stages not in range(1, MOST_STAGES + 1):
+            if stages not in range(1, MAX_STAGES + 1):
                 raise ValueError(
-                    f"{OPTIONS}: pipeline_stages must be from 1 to {MOST_STAGES}, not {stages}"
+                    f"{OPTIONS}: pipeline_stages must be from 1 to {MAX_STAGES}, not {stages}"
                 )
         if (limit := self.limit_bytes) is not None:
             _require("limit_bytes", limit, _is_whole(limit), "an integer")

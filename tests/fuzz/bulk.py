@@ -16,7 +16,7 @@ from tvm_smem_merge.pipeline.passes import collecting
 from ..kit import config
 from .tiles import under
 
-THREADS, ROWS, MOST_TASKS, PARAMETER = 128, 16, 4, 3
+THREADS, ROWS, MAX_TASKS, PARAMETER = 128, 16, 4, 3
 ROW_BYTES = 4 * THREADS
 SYNC, FENCE = "T.cuda.cta_sync()", "T.ptx.fence.proxy.async_.shared__cta()"
 LOAD = 'T.ptx["cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"]'
@@ -202,7 +202,7 @@ class BulkTrial:
     def __init__(self, seed, target="sm_90a"):
         self.target, rng = target, random.Random(seed)
         data = np.random.default_rng(seed).integers(1, 9, (ROWS, THREADS)).astype("float32")
-        tasks = [Task(rng, number, data) for number in range(rng.randint(2, MOST_TASKS))]
+        tasks = [Task(rng, number, data) for number in range(rng.randint(2, MAX_TASKS))]
         queues, steps = [task.steps for task in tasks], []
         while queues := [queue for queue in queues if queue]:
             steps.append(rng.choice(queues[:1] * 6 + queues).pop(0))

@@ -5,7 +5,7 @@ Most can be pipelined. The others differ by one thing that would make a pipeline
 
 import random
 
-from .tiles import MOST_TILES, Tile, TileTrial, function, under
+from .tiles import MAX_TILES, Tile, TileTrial, function, under
 
 SYNC = 'T.tvm_storage_sync("shared")'
 FLAWS = "carried", "moving", "written", "updated", "read after", "left early", "read first"
@@ -105,7 +105,7 @@ def script(seed):
     rng = random.Random(seed)
     down, across = rng.choice([(1, 32), (1, 64), (4, 32), (2, 48)])
     dtype, threads = rng.choice(["float32", "float32", "float16", "int8"]), down * across
-    tiles = [_Stage(rng, i, threads, dtype) for i in range(rng.choice([1, 1, 2, MOST_TILES]))]
+    tiles = [_Stage(rng, i, threads, dtype) for i in range(rng.choice([1, 1, 2, MAX_TILES]))]
     flaw = rng.choice(FLAWS) if rng.random() < 0.2 else ""
     count = rng.choice(["2", "3", "5", "7", "n", "n + 2", "n - 2", "n - 3", "n - 5", "count[0]"])
     body = f"left = T.meta_var(first + {count} - 1 - k)\n{_iteration(rng, tiles, flaw)}"

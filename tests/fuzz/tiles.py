@@ -19,9 +19,9 @@ from tvm_smem_merge.pipeline.passes import collecting
 from ..kit import config
 from .trial import REFUSED
 
-SIDE, MOST_TILES = 128, 3
+SIDE, MAX_TILES = 128, 3
 # A barrier that reuse needs could hide a race that the kernel itself has.
-_NAMES = *(f"tile{i}" for i in range(MOST_TILES)), "scratch", "result"
+_NAMES = *(f"tile{i}" for i in range(MAX_TILES)), "scratch", "result"
 UNMERGED = config(pools={name: name for name in _NAMES})
 
 
@@ -104,7 +104,7 @@ def script(seed):
         rng.choice(["float32", "float32", "float16", "int8"]),
         rng.choice(["1", "3", "n"]),
     )
-    tiles = [Tile(rng, i, down * across, dtype, 2) for i in range(rng.randint(1, MOST_TILES))]
+    tiles = [Tile(rng, i, down * across, dtype, 2) for i in range(rng.randint(1, MAX_TILES))]
     queues = [[tile.fill(), *(tile.use() for _ in range(rng.randint(1, 3)))] for tile in tiles]
     steps = []
     while queues := [queue for queue in queues if queue]:
@@ -129,7 +129,7 @@ def function(down, across, dtype, statements):
     parameters = [
         f'A: T.Buffer(({SIDE}, {SIDE}), "{dtype}")',
         f'Ids: T.Buffer(({SIDE},), "int32")',
-        f'X: T.Buffer(({MOST_TILES}, 64, 64), "{dtype}")',
+        f'X: T.Buffer(({MAX_TILES}, 64, 64), "{dtype}")',
         f'Sums: T.Buffer(({SIDE},), "int32")',
     ]
     head = f"@T.prim_func(s_tir=True)\ndef main({', '.join(parameters)}, n: T.int32):"
@@ -146,7 +146,7 @@ class TileTrial:
         self.arguments = [
             rng.integers(0, 100, (SIDE, SIDE)).astype(dtype),
             rng.integers(0, SIDE, SIDE, np.int32),
-            np.zeros((MOST_TILES, 64, 64), dtype),
+            np.zeros((MAX_TILES, 64, 64), dtype),
             np.zeros(SIDE, np.int32),
             3,
         ]

@@ -16,7 +16,6 @@ from tvm.tirx import Buffer
 from ..ir import effects, pointers, ptx, tree
 from ..ir.dtypes import natural_alignment, whole_bytes
 from ..ir.effects import STOCK_ALIGNMENT, Arguments, Operand
-from ..ir.ffi import dtype_of
 from ..ir.pointers import Offset, Pointer
 from ..ir.tree import ZERO, Path, key
 from .outline import Access, Allocation, AsyncCall, Kind, MemoryEffect, Scope, no_access
@@ -61,7 +60,7 @@ class AccessFinder:
         if origin := self._origin(buffer):
             where = origin.root, self.path, self.scope, kind != "read"
             access = partial(_plain_access, where, origin.offset, buffer, indices)
-            self._add(origin, (kind,), natural_alignment(dtype_of(value.ty)), access)
+            self._add(origin, (kind,), natural_alignment(value.ty.dtype), access)
             if self.table:
                 self._list(origin, access, "its elements do not fill whole bytes or vectors")
         self.visit(indices)
@@ -150,7 +149,7 @@ class AccessFinder:
         origin, pointer = found[step.mbarrier]
         # A pointer that was bound earlier has the values that locals had then.
         earlier = (origin.offset or ())[: len(origin.offset or ()) - len(pointer.offset or ())]
-        is_current = not any(tree.found(count, ir.TensorLoad) for count, _ in earlier)
+        is_current = not any(tree.find_all(count, ir.TensorLoad) for count, _ in earlier)
         return [
             call._replace(mbarrier=origin.position, offset=origin.offset if is_current else None)
         ]
@@ -182,7 +181,7 @@ class AccessFinder:
         self.note_side_effects(call, name := effects.name_of(call))
         if name == "tirx.buffer_data":  # of a buffer that we do not follow, such as a fragment
             return None
-        args = tree.listed(call.args)
+        args = list(call.args)
         if name != "prim.if_then_else":
             return self.call(name, args, result_is_used=True)
         self.visit(args[0])

@@ -24,7 +24,7 @@ Mask = int
 Iteration = tuple[tuple[IndexExpr, int], ...]
 """Loop variables that are held at one value."""
 
-MOST_POINTS = 1 << 18
+MAX_POINTS = 1 << 18
 
 
 class Footprint(NamedTuple):
@@ -119,7 +119,7 @@ class FootprintAnalysis:
         guards = [guard for guard in footprint.guards if guard.exact]
         variables = footprint.start.variables.union(*(guard.variables for guard in guards))
         axes = {each: each.values or range(0) for each in variables - dict(iteration).keys()}
-        if (points := math.prod(map(len, axes.values()))) > MOST_POINTS:
+        if (points := math.prod(map(len, axes.values()))) > MAX_POINTS:
             return None
         self.work += 1 + (points + size) // 4096
         grid = Grid(axes, iteration)

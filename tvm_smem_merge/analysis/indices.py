@@ -18,7 +18,6 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 
 from ..ir import effects
-from ..ir.ffi import dtype_of
 from ..ir.pointers import Offset
 from ..ir.tree import key
 
@@ -188,7 +187,7 @@ class IndexExprs:
         """Return the index expression of one of TVM's."""
         if binary := _BINARY.get(type(expr)):
             left, right = cast(tirx.Add, expr).a, cast(tirx.Add, expr).b
-            return self._apply(binary, _scalar(dtype_of(left.ty)), self.of(left), self.of(right))
+            return self._apply(binary, _scalar(left.ty.dtype), self.of(left), self.of(right))
         match expr:
             case tirx.IntImm():
                 return self.make(int(expr.value))

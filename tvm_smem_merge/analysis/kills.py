@@ -17,7 +17,7 @@ from .indices import IndexExprs
 from .outline import Block, LoopStatement, Outline, Statement
 
 # Enough to follow a software pipeline until it has filled every stage.
-MOST_ITERATIONS = 8
+MAX_ITERATIONS = 8
 # Proofs stop, and buffers stay live, after this much work for each statement.
 WORK_PER_STATEMENT = 50
 
@@ -27,7 +27,7 @@ class KillAnalysis:
 
     def __init__(self, outline: Outline, sizes: Sequence[int | None], indices: IndexExprs) -> None:
         self.body, self.sizes, self.footprints = outline.body, sizes, FootprintAnalysis(indices)
-        self.most_work = WORK_PER_STATEMENT * max(outline.statements, 100)
+        self.max_work = WORK_PER_STATEMENT * max(outline.statements, 100)
         killable = (i for i in self.body.users if outline.allocations[i].may_be_killed)
         self.worthwhile = {buffer for buffer in killable if _may_gain(self.body, buffer)}
         self._all_writes: dict[int, set[Footprint]] = {}
@@ -85,7 +85,7 @@ class _Proof:
         """Return the verdict, or None if the items leave it open."""
         for item in items:
             self.footprints.work += 1
-            if self.footprints.work > self.analysis.most_work:
+            if self.footprints.work > self.analysis.max_work:
                 return False
             if item.jumps:
                 return self._is_clean()
@@ -103,7 +103,7 @@ class _Proof:
         if not isinstance(item, LoopStatement) or item.variable is None or item.effects:
             return False
         counter = self.footprints.indices.of(item.variable)
-        for value in (counter.values or ())[:MOST_ITERATIONS]:
+        for value in (counter.values or ())[:MAX_ITERATIONS]:
             verdict = self._run(item.blocks[0].items, (*iteration, (counter, value)))
             if verdict is not None:
                 return verdict

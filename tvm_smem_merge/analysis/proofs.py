@@ -26,7 +26,7 @@ from .indices import Grid, IndexExprs, LaunchVariable, LoopVariable
 from .outline import Access, Block, Outline
 from .table import AccessTable
 
-MOST_POINTS = 1 << 16
+MAX_POINTS = 1 << 16
 _ANY_ALIGNMENT = 1 << 12
 _WORDS = "int32", "uint32", "int64", "uint64"
 
@@ -64,7 +64,7 @@ class IndexProver:
         """Return whether ``expr`` loads only from global buffers that the kernel never writes."""
         table = self.table
         shared = {each.buffer for each in self.outline.allocations if but_for_shared}
-        roots = (table.root(load.source) for load in tree.found(expr, ir.TensorLoad))
+        roots = (table.root(load.source) for load in tree.find_all(expr, ir.TensorLoad))
         fixed = (
             each not in table.changing if is_global(each) else each in shared for each in roots
         )
@@ -82,7 +82,7 @@ class IndexProver:
 
     def _with_ranges(self, expr: Expr) -> Expr:
         expr = self.inlined(expr)
-        for var in tree.found(expr, ir.Var):
+        for var in tree.find_all(expr, ir.Var):
             if key(var) not in self._ranged and (extent := self._extent(var)):
                 self.bound(Axis(var, extent))
         return expr
@@ -115,8 +115,8 @@ class IndexProver:
 
     def parameters(self, expr: Expr) -> list[Var]:
         """Return the integers in ``expr`` that are given at launch."""
-        variables = dict.fromkeys(tree.found(self.inlined(expr), ir.Var))
-        bound = {each.var for each in tree.found(self.inlined(expr), tirx.Let)}
+        variables = dict.fromkeys(tree.find_all(self.inlined(expr), ir.Var))
+        bound = {each.var for each in tree.find_all(self.inlined(expr), tirx.Let)}
         given = (v for v in variables if key(v) not in self.definitions and v not in bound)
         return [v for v in given if isinstance(v.ty, ir.PrimType) and "int" in str(v.ty.dtype)]
 
@@ -137,7 +137,7 @@ class IndexProver:
         extent = self._extent if exact else partial(self._most_iterations, access)
         outer, inner = ([Axis(var, extent(var) or 0) for var in group] for group in groups)
         points = math.prod(axis.extent for axis in outer + inner)
-        return (outer, inner) if 0 < points <= MOST_POINTS else None
+        return (outer, inner) if 0 < points <= MAX_POINTS else None
 
     def _most_iterations(self, access: Access, var: Var) -> int | None:
         """An index that grows from zero leaves its buffer, however long the loop may be."""

@@ -15,10 +15,10 @@ from .table import AccessTable
 
 def plain_locals(kernel: Stmt) -> set[Buffer]:
     """Return the thread's own buffers that are reached only by their loads and stores."""
-    allocated = (each.buffer for each in tree.found(kernel, tirx.AllocBuffer))
+    allocated = (each.buffer for each in tree.find_all(kernel, tirx.AllocBuffer))
     plain = set(filter(tree.is_local, allocated))
-    for call in tree.found(kernel, ir.Call) if plain else ():
-        name, args = effects.name_of(call), tree.listed(call.args)
+    for call in tree.find_all(kernel, ir.Call) if plain else ():
+        name, args = effects.name_of(call), list(call.args)
         reached = (pointers.resolve(each, plain.__contains__) for each in (call, *args))
         plain -= {pointer.base for pointer in reached if pointer}
         plain -= {element.source for element in effects.assigned_operands(name, args)}
@@ -27,11 +27,11 @@ def plain_locals(kernel: Stmt) -> set[Buffer]:
 
 def stored(stmt: Stmt) -> set[Buffer]:
     """Return the buffers that a statement's plain stores write."""
-    return {store.buffer for store in tree.found(stmt, tirx.BufferStore)}
+    return {store.buffer for store in tree.find_all(stmt, tirx.BufferStore)}
 
 
 def is_stable(node: ir.Node, table: AccessTable, unchanged: set[Buffer]) -> bool:
     """Return whether it loads only from ``unchanged`` and from what the kernel never writes."""
-    sources = {table.root(load.source) for load in tree.found(node, ir.TensorLoad)} - unchanged
+    sources = {table.root(load.source) for load in tree.find_all(node, ir.TensorLoad)} - unchanged
     is_read_only = all(tree.is_global(each) and each not in table.changing for each in sources)
     return is_read_only and effects.is_pure(node)

@@ -27,12 +27,12 @@ class Aliases(NamedTuple):
 def aliases_in(func: tirx.PrimFunc) -> Aliases:
     """Views of global memory and tensor maps are made on the host, and no kernel shows them."""
     roots, unknown, _ = aliases = Aliases({}, set(), tensor_maps_in(func.body))
-    for view in tree.found(func.body, tirx.DeclBuffer):
+    for view in tree.find_all(func.body, tirx.DeclBuffer):
         pointer = pointers.resolve(view.data, tree.is_buffer)
         if pointer and pointer.offset == () and tree.is_buffer(base := pointer.base):
             roots[view.buffer] = roots.get(base, base)
         elif is_global(view.buffer):
-            bases = filter(tree.is_buffer, tree.found(view.data, ir.Var))
+            bases = filter(tree.is_buffer, tree.find_all(view.data, ir.Var))
             unknown |= {view.buffer, *(roots.get(each, each) for each in bases)}
     return aliases
 

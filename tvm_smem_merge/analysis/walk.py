@@ -33,7 +33,7 @@ from .outline import (
 )
 from .table import AccessTable, Aliases, Transfer
 
-MOST_DEPTH = 2_000
+MAX_DEPTH = 2_000
 
 
 def outline_of(kernel: Stmt, aliases: Callable[[], Aliases] | None = None) -> Outline:
@@ -91,8 +91,8 @@ class _Walker:
     def statement(self, stmt: Stmt, path: Path, scope: Scope, items: _Items) -> None:
         """Add to ``items`` whatever matters in ``stmt``."""
         self.outline.statements += 1
-        if len(path) > MOST_DEPTH:
-            raise CannotPool(f"its statements nest more than {MOST_DEPTH:,} deep")
+        if len(path) > MAX_DEPTH:
+            raise CannotPool(f"its statements nest more than {MAX_DEPTH:,} deep")
         self.finder.path, self.finder.scope = path, scope
         _READERS.get(type(stmt), _Walker._other)(self, stmt, path, items)
 
@@ -126,7 +126,7 @@ class _Walker:
 
     def _sequence(self, stmt: tirx.SeqStmt, path: Path, items: _Items) -> None:
         scope = self.finder.scope
-        for position, child in enumerate(tree.listed(stmt.seq)):
+        for position, child in enumerate(list(stmt.seq)):
             self.statement(child, (*path, position), scope, items)
 
     def _store(self, stmt: tirx.BufferStore, path: Path, items: _Items) -> None:
@@ -146,7 +146,7 @@ class _Walker:
         if not isinstance(call := stmt.value, ir.Call):
             self.finder.visit(call)
             return self._add_simple(path, items)
-        name, args = effects.name_of(call), tree.listed(call.args)
+        name, args = effects.name_of(call), list(call.args)
         self.finder.note_side_effects(call, name)
         if not (control := effects.control_effects(name, args)):
             self.finder.call(name, args, result_is_used=False)

@@ -17,11 +17,11 @@ from tvm.ir import Expr
 from ..ir import tree
 from .indices import Grid, IndexExpr
 from .outline import Access
-from .proofs import MOST_POINTS, Axis
+from .proofs import MAX_POINTS, Axis
 from .sums import Sums
 
 # Another lane's indices are written out in each use, and TVM's simplifier is slow on long ones.
-MOST_PERMUTED_NODES = 2_000
+MAX_PERMUTED_NODES = 2_000
 
 
 class Span(NamedTuple):
@@ -71,13 +71,13 @@ class Waves:
             is_whole and len(self.ranks) % self.size == 0 and all(map(self._is_free, sources))
         )
         size, uses = (
-            len(tree.found(self.prover.inlined(e), k))
+            len(tree.find_all(self.prover.inlined(e), k))
             for e, k in ((index, Expr), ([*sources], ir.Var))
         )
         return Span(
             self.size * width,
             first[0] * own.unit,
-            may_permute and size * uses <= MOST_PERMUTED_NODES,
+            may_permute and size * uses <= MAX_PERMUTED_NODES,
         )
 
     def _bounds(self, loop: Any) -> list[IndexExpr]:
@@ -113,7 +113,7 @@ class Waves:
     def _values(self, exprs: Sequence[IndexExpr]) -> list[Any] | None:
         """The last axis is the threads', and the others are those of loops."""
         loops = {v: v.values or range(0) for e in exprs for v in e.variables if v not in self.ids}
-        if not 0 < math.prod(map(len, loops.values())) * len(self.ranks) <= MOST_POINTS:
+        if not 0 < math.prod(map(len, loops.values())) * len(self.ranks) <= MAX_POINTS:
             return None
         last = self.prover.indices.lane("rank", len(self.ranks))
         grid = Grid({**loops, last: range(len(self.ranks))}, self.ids.items())
@@ -125,6 +125,6 @@ class Waves:
     def _is_free(self, expr: Expr) -> bool:
         """Return whether one lane can work out another's value, from that lane's indices."""
         expr, own = self.prover.inlined(expr), {axis.variable for axis in self.threads}
-        others = (v for v in tree.found(expr, ir.Var) if v not in own and not tree.is_buffer(v))
+        others = (v for v in tree.find_all(expr, ir.Var) if v not in own and not tree.is_buffer(v))
         is_shared = all(self.agrees(self.prover.indices.of(var)) for var in others)
         return is_shared and self.prover.is_invariant(expr)

@@ -11,7 +11,7 @@ import numpy as np
 from ..errors import nearest
 from ..ir.parameters import scalars_of
 
-MOST_BYTES = 4 << 30
+MAX_BYTES = 4 << 30
 
 
 def inputs_by_function(
@@ -35,8 +35,8 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(each.file_size for each in archive.infolist())
-        if size > MOST_BYTES:
-            raise ValueError(f"its arrays are over the limit of {MOST_BYTES >> 30} GiB")
+        if size > MAX_BYTES:
+            raise ValueError(f"its arrays are over the limit of {MAX_BYTES >> 30} GiB")
         with np.load(path) as arrays:
             return dict(arrays)
     except OSError as error:

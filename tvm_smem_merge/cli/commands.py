@@ -29,7 +29,7 @@ from .arrays import inputs_by_function
 from .load import load, read_bytes
 from .verdicts import Verdict, as_json, judged
 
-MOST_REPORT_BYTES = 256 << 20
+MAX_REPORT_BYTES = 256 << 20
 
 
 def demo(_: Namespace) -> bool:
@@ -161,7 +161,7 @@ def _shared_buffers(
 
 
 def _stored(path: Path) -> Report:
-    content = read_bytes(path, MOST_REPORT_BYTES)
+    content = read_bytes(path, MAX_REPORT_BYTES)
     try:
         return Report.from_json(content)
     except ValueError as error:

@@ -16,7 +16,7 @@ import tvm
 
 from ..errors import nearest
 
-MOST_BYTES = 16 << 20
+MAX_BYTES = 16 << 20
 # TVM prints a script's imports as comments.
 _COMMENTED_IMPORT = re.compile(r"(?m)^# (?=(from (tvm|typing)[\w.]* import |import tvm\b))")
 
@@ -78,7 +78,7 @@ def read_bytes(path: Path, most: int) -> bytes:
 
 def _read(path: Path) -> str:
     try:
-        source = decode_source(read_bytes(path, MOST_BYTES))
+        source = decode_source(read_bytes(path, MAX_BYTES))
     except (SyntaxError, UnicodeError) as error:
         raise ValueError(f"{path} is not UTF-8 text") from error
     if "\0" in source:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from tvm.ir import Expr, Var
 
 from ..errors import warn
-from .tree import Node, found, key, mapped
+from .tree import Node, find_all, key, mapped
 
 # A chain of bindings can double in size with each link.
-MOST_INLINED_NODES = 500
+MAX_INLINED_NODES = 500
 
 
 def inliner(value_of: Callable[[Var], Expr | None]) -> Callable[[Node], Node]:
@@ -19,9 +19,9 @@ def inliner(value_of: Callable[[Var], Expr | None]) -> Callable[[Node], Node]:
         if key(var) not in expansions:
             value = value_of(var)
             value = var if value is None else inlined(value)
-            if len(found(value, Expr)) > MOST_INLINED_NODES:
+            if len(find_all(value, Expr)) > MAX_INLINED_NODES:
                 warn(
-                    f"an index expands to more than {MOST_INLINED_NODES} operations, "
+                    f"an index expands to more than {MAX_INLINED_NODES} operations, "
                     "so the accesses that use it may not be optimised"
                 )
                 value = var

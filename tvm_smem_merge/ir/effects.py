@@ -17,7 +17,7 @@ from tvm.ir import Expr
 from ..planner import model
 from . import ptx
 from .dtypes import natural_alignment
-from .tree import found
+from .tree import find_all
 
 STOCK_ALIGNMENT = 64
 """What a buffer had before it was pooled, which foreign code may rely on."""
@@ -147,7 +147,7 @@ _TABLE = {
     **_rows("mma_store mma_store_legacy simdgroup_store masked_store", {_ANY: _somewhere(_WRITE)}),
     **_rows("atomic_add cuda.atomic_add cuda.atomic_cas cuda.cta_reduce", {_ANY: _ATOMIC}),
 }
-_MOST_OPERANDS = {"tirx.s_tir.cp_async_raw": 6, "tirx.ptx_legacy.ldmatrix": 7}
+_MAX_OPERANDS = {"tirx.s_tir.cp_async_raw": 6, "tirx.ptx_legacy.ldmatrix": 7}
 _PURE_FOREIGN = "tirx.call_pure_extern"
 _FOREIGN = {"tirx.call_extern", _PURE_FOREIGN, "tirx.cuda.func_call", ""}
 _BUILT_IN_ATOMICS = re.compile(
@@ -184,7 +184,7 @@ def _name(op: ir.Op) -> str:
 
 def is_pure(node: ir.Node) -> bool:
     """Return whether each call in ``node`` depends on its arguments alone, and does nothing."""
-    return all(map(is_function, found(node, ir.Call)))
+    return all(map(is_function, find_all(node, ir.Call)))
 
 
 def is_function(call: ir.Call) -> bool:
@@ -228,10 +228,10 @@ def why_unknown(name: str, args: Arguments) -> str:
     """Return, for users, what a call does with a pointer that we then lose track of."""
     if name in _FOREIGN:
         return f"its pointer escapes through {next(iter(_texts(args)), 'a function')}"
-    return f"its pointer is handed to {spelt(name)}"
+    return f"its pointer is handed to {script_name(name)}"
 
 
-def spelt(name: str) -> str:
+def script_name(name: str) -> str:
     """Return an intrinsic's name about as TVMScript has it."""
     return f"T.{name.removeprefix('tirx.')}"
 
@@ -295,7 +295,7 @@ def _is_built_in_atomic(name: str, args: Arguments) -> bool:
 def _is_understood(name: str, args: Arguments) -> bool:
     """T.ptx lays a call out as operands, maybe a predicate, modifiers, and one string of flags."""
     if not name.startswith("tirx.ptx."):
-        return len(args) <= _MOST_OPERANDS.get(name, len(args))
+        return len(args) <= _MAX_OPERANDS.get(name, len(args))
     *modifiers, flags = _texts(args)
     are_plain = map(_PLAIN_FLAG.fullmatch, flags.split(","))
     return all(map(_PLAIN_MODIFIER.fullmatch, modifiers)) and all(are_plain)

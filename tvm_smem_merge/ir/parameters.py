@@ -6,14 +6,14 @@ from typing import Any
 from tvm.ir import Var
 
 from ..errors import nearest
-from .tree import found, is_buffer
+from .tree import find_all, is_buffer
 
 
 def scalars_of(func: Any) -> list[Var]:
     """Return a function's scalar parameters and symbolic sizes."""
     extents = [extent for p in func.params if is_buffer(p) for extent in p.ty.shape]
     scalars = [p for p in func.params if not is_buffer(p)]
-    return scalars + [var for extent in extents for var in found(extent, Var)]
+    return scalars + [var for extent in extents for var in find_all(extent, Var)]
 
 
 def require_known(given: Iterable[str], funcs: Iterable[Any]) -> None:

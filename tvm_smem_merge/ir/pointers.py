@@ -17,8 +17,7 @@ from tvm.ir import Expr, Var
 
 from .dtypes import natural_alignment, whole_bytes
 from .effects import moves_pointer, name_of
-from .ffi import dtype_of
-from .tree import ZERO, is_buffer, listed
+from .tree import ZERO, is_buffer
 
 Offset = tuple[tuple[Expr, int], ...]
 """A byte offset: the sum of each expression times its factor."""
@@ -53,7 +52,7 @@ class Pointer(NamedTuple):
     def moved(self, count: Expr, unit: int, dtype: DataType | None) -> Pointer:
         """Return the pointer to ``dtype`` that is ``count`` times ``unit`` bytes further on."""
         first = count.base if isinstance(count, tirx.Ramp) else count
-        is_known = unit and dtype_of(first.ty).lanes == 1
+        is_known = unit and first.ty.dtype.lanes == 1
         offset = (*self.offset, (first, unit)) if self.offset is not None and is_known else None
         alignment = max(self.alignment, natural_alignment(dtype) if dtype else 1)
         operands = (*self.operands, count)
@@ -81,7 +80,7 @@ def in_place_of(pointer: Expr, element: ir.TensorLoad) -> Expr:
 
 def _pointee(expr: Expr) -> DataType | None:
     kind = expr.ty.dtype if is_buffer(expr) else getattr(expr.ty, "element_type", None)
-    return dtype if type(kind) is ir.PrimType and (dtype := dtype_of(kind)).bits else None
+    return dtype if type(kind) is ir.PrimType and (dtype := kind.dtype).bits else None
 
 
 def _of_call(call: ir.Call, is_wanted: Callable[[Var], object]) -> Pointer | None:
@@ -90,14 +89,14 @@ def _of_call(call: ir.Call, is_wanted: Callable[[Var], object]) -> Pointer | Non
             return resolve(call.args[0], is_wanted)
         case "tirx.address_of" if isinstance(load := call.args[0], ir.TensorLoad):
             if is_wanted(load.source):
-                indices, dtype = listed(load.indices), dtype_of(load.source.ty.dtype)
+                indices, dtype = list(load.indices), load.source.ty.dtype.dtype
                 pointer = Pointer(load.source, dtype, is_through_element=True)
                 for index in indices:
                     pointer = pointer.moved(index, 0 if indices[1:] else whole_bytes(dtype), dtype)
                 return pointer
         case "tirx.tvm_access_ptr":
             if start := resolve(call.args[1], is_wanted):
-                dtype = dtype_of(call.args[0].ty)
+                dtype = call.args[0].ty.dtype
                 return start.moved(call.args[2], whole_bytes(dtype), dtype)
         case "tirx.handle_add_byte_offset" | "tirx.ptr_byte_offset" | "tirx.ptx.addr":
             if start := resolve(call.args[0], is_wanted):

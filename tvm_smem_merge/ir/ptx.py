@@ -11,7 +11,7 @@ from tvm import ir, tirx
 from tvm.backend.cuda.ptx import table as tvms
 from tvm.ir import Expr, Var
 
-from .tree import ZERO, found
+from .tree import ZERO, find_all
 
 MBARRIER_ALIGNMENT, BULK_ALIGNMENT, TENSOR_ALIGNMENT, WIDEST_SWIZZLE = 8, 16, 128, 1024
 _PLAIN_FLAG = re.compile(r"|pred|keep|p\d+")
@@ -134,9 +134,9 @@ def _of_group(given: Instruction) -> Operation | None:
 
 def tensor_map_of(given: Instruction) -> Var | None:
     """Return the variable that holds an instruction's tensor map, if it is plainly one."""
-    if (address := given.get("tmap")) is None or found(address, ir.TensorLoad):
+    if (address := given.get("tmap")) is None or find_all(address, ir.TensorLoad):
         return None
-    variables = found(address, Var)
+    variables = find_all(address, Var)
     return variables[0] if len(variables) == 1 else None
 
 

@@ -9,15 +9,14 @@ from tvm.tirx import Buffer, Stmt
 
 from .bindings import inliner
 from .dtypes import PACKED_WORD_BITS, element_bits
-from .ffi import dtype_of
-from .tree import found, is_shared, listed, thread_axis
+from .tree import find_all, is_shared, thread_axis
 
 _MORE_THAN_ANY_GPU_HAS = 1 << 20
 
 
 def size_in_bytes(buffer: Buffer, kernel: Stmt, pads_triples: bool = False) -> int | Expr:
     """Return the most bytes that a buffer of the kernel takes."""
-    dtype = dtype_of(buffer.ty.dtype)
+    dtype = buffer.ty.dtype.dtype
     if pads_triples and dtype.lanes == 3:
         dtype = dtype.with_lanes(4)
     bits, count = element_bits(dtype), element_count(buffer, kernel)
@@ -35,18 +34,18 @@ def constant_if_bounded(size: int | Expr) -> int | Expr:
 
 
 def is_symbolic(buffer: Buffer) -> bool:
-    return not all(isinstance(extent, tirx.IntImm) for extent in listed(buffer.ty.shape))
+    return not all(isinstance(extent, tirx.IntImm) for extent in list(buffer.ty.shape))
 
 
 def declared_bytes(body: Stmt, pads_triples: bool = False) -> int | Expr:
     """Return the sum of all shared allocations in ``body``."""
-    buffers = (allocation.buffer for allocation in found(body, tirx.AllocBuffer))
+    buffers = (allocation.buffer for allocation in find_all(body, tirx.AllocBuffer))
     return sum(size_in_bytes(buffer, body, pads_triples) for buffer in buffers if is_shared(buffer))
 
 
 def element_count(buffer: Buffer, kernel: Stmt) -> int | Expr:
     """Return the most elements that the buffer has, free of the kernel's own variables."""
-    shape = listed(buffer.ty.shape)
+    shape = list(buffer.ty.shape)
     constants = [extent.value for extent in shape if isinstance(extent, tirx.IntImm)]
     if len(constants) == len(shape):
         return max(0, math.prod(constants))
@@ -64,17 +63,19 @@ def _at_least_zero(count: Expr) -> Expr:
 
 
 def _upper_bound(expr: Expr, kernel: Stmt) -> Expr | None:
-    values = {bind.var: bind.value for bind in found(kernel, tirx.Bind)}
-    ranges = {loop.loop_var: (loop.min, loop.extent) for loop in found(kernel, tirx.For)}
-    for attr in found(kernel, tirx.AttrStmt):
+    values = {bind.var: bind.value for bind in find_all(kernel, tirx.Bind)}
+    ranges = {loop.loop_var: (loop.min, loop.extent) for loop in find_all(kernel, tirx.For)}
+    for attr in find_all(kernel, tirx.AttrStmt):
         if attr.attr_key == "thread_extent":
             ranges[thread_axis(attr)[1]] = tirx.const(0, attr.value.ty.dtype), attr.value
     inlined, analyzer = inliner(values.get), tvm.sym.Analyzer()
     expr = inlined(expr)
     # Inner loops come first, and their ranges may depend on outer ones.
     for var, (first, extent) in ranges.items():
-        if var in set(found(expr, Var)):
+        if var in set(find_all(expr, Var)):
             interval = tvm.sym.IntervalSet(inlined(first), inlined(first + extent - 1))
             expr = analyzer.int_set(expr, {var: interval}).max_value
-    unbounded = any(var.name in ("pos_inf", "neg_inf") or var in values for var in found(expr, Var))
-    return None if unbounded or found(expr, ir.TensorLoad) else analyzer.simplify(expr)
+    unbounded = any(
+        var.name in ("pos_inf", "neg_inf") or var in values for var in find_all(expr, Var)
+    )
+    return None if unbounded or find_all(expr, ir.TensorLoad) else analyzer.simplify(expr)

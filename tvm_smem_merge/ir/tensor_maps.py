@@ -10,7 +10,7 @@ from tvm.tirx import Stmt
 
 from .effects import name_of
 from .ptx import TENSOR_ALIGNMENT, WIDEST_SWIZZLE, swizzle_alignment
-from .tree import found, listed
+from .tree import find_all
 
 
 class TensorMap(NamedTuple):
@@ -22,7 +22,7 @@ class TensorMap(NamedTuple):
 
 def tensor_maps_in(host: Stmt) -> dict[Var, TensorMap]:
     """A map that is encoded twice is left out."""
-    maps = [each for each in map(_encoded, found(host, ir.Call)) if each]
+    maps = [each for each in map(_encoded, find_all(host, ir.Call)) if each]
     counts = Counter(var for var, _ in maps)
     return {var: each for var, each in maps if counts[var] == 1}
 
@@ -30,10 +30,10 @@ def tensor_maps_in(host: Stmt) -> dict[Var, TensorMap]:
 def _encoded(call: ir.Call) -> tuple[Var, TensorMap] | None:
     name = name_of(call)
     if name == "tirx.tensormap_encode_tiled":
-        (var, _, *sizes), given = listed(call.args), call.attrs
+        (var, _, *sizes), given = list(call.args), call.attrs
         dtype, rank, modes = given.descriptor_dtype, given.rank, [given.interleave, given.swizzle]
     elif name == "tirx.tvm_call_packed" and call.args[0].value == "runtime.cuTensorMapEncodeTiled":
-        _, var, text, count, _, *sizes = listed(call.args)
+        _, var, text, count, _, *sizes = list(call.args)
         dtype, rank = text.value, count.value
         modes = [*map(_constant, sizes[4 * rank - 1 : 4 * rank + 1])]
     else:

@@ -5,8 +5,8 @@ Positions stand in for identity, as TVM may use one statement object in several 
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
-from itertools import chain, repeat
+from functools import cache
+from itertools import chain
 from typing import Any, TypeGuard, TypeVar
 
 import tvm_ffi
@@ -14,10 +14,9 @@ from tvm import DataType, ir, s_tir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
 
-from . import ffi
-from .ffi import Callback
-
 Node = TypeVar("Node")
+Callback = tuple[Any, Callable[..., Any]]
+"""A class of node, and the function that is called for each such node."""
 Path = tuple[int, ...]
 """The position of each statement among its parent's children, from the root down."""
 Edit = Callable[[Stmt], Sequence[Stmt]]
@@ -28,13 +27,7 @@ Move = Callable[[Expr], ir.TensorLoad]
 ZERO: Expr = tirx.const(0, "int32")
 SHARED_SCOPES = ("shared", "shared.dyn")
 UNLOWERED = (s_tir.SBlockRealize, s_tir.SBlock, tirx.TilePrimitiveCall)
-_ADDRESS_OF = ir.Op.get("tirx.address_of")
 _NOT_IN_NAMES = re.compile(r"\W", re.ASCII)
-
-
-def listed(array: Sequence[Node]) -> list[Node]:
-    """Return ``list(array)``, at a third of the cost."""
-    return [*map(ffi.array_item, repeat(array), range(ffi.array_size(array)))]
 
 
 def key(var: Var) -> int:
@@ -44,16 +37,15 @@ def key(var: Var) -> int:
 
 def declared(name: str, count: Any, dtype: Any, scope: str, alignment: int = -1) -> Buffer:
     """Return a flat buffer."""
-    shape = count if isinstance(count, tvm_ffi.Array) else (count,)
-    kind = ffi.buffer_type(scope, dtype, shape, (), None, alignment, 0, None, (), None)
-    buffer: Buffer = ffi.buffer_var(name, kind, None)
+    buffer: Buffer = tirx.decl_buffer(
+        count, dtype, name, scope=scope, data_alignment=alignment, layout=None
+    )
     return buffer
 
 
 def address(buffer: Buffer, index: int | Expr) -> Expr:
     """Return a pointer to an element of a flat buffer."""
-    element = tirx.BufferLoad(buffer, [index])
-    pointer: Expr = ffi.call(buffer.data.ty, _ADDRESS_OF, [element], None, (), None)
+    pointer: Expr = tirx.address_of(tirx.BufferLoad(buffer, [index]))
     return pointer
 
 
@@ -81,7 +73,7 @@ def identifier(name: str, suffix: str) -> str:
 
 def mapped(node: Node, *callbacks: Callback) -> Node:
     """Return ``node`` with parts replaced by what their callbacks give, inner ones first."""
-    changed: Node = ffi.structural_map(node, ffi.entries(callbacks), (), ffi.POSTORDER)
+    changed: Node = tvm_ffi.structural_map(node, list(callbacks))
     return changed
 
 
@@ -92,17 +84,17 @@ def substituted(node: Node, values: Mapping[Any, Expr]) -> Node:
 
 def renewed(stmt: Stmt) -> Stmt:
     """Return a copy with variables of its own, which can stand beside the original."""
-    defined = [loop.loop_var for loop in found(stmt, tirx.For)]
-    defined += [each.var for each in found(stmt, tirx.Bind)]
-    defined += [each.var for each in found(stmt, tirx.Let)]
-    defined += [each.buffer for each in found(stmt, tirx.DeclBuffer)]
+    defined = [loop.loop_var for loop in find_all(stmt, tirx.For)]
+    defined += [each.var for each in find_all(stmt, tirx.Bind)]
+    defined += [each.var for each in find_all(stmt, tirx.Let)]
+    defined += [each.buffer for each in find_all(stmt, tirx.DeclBuffer)]
     return substituted(stmt, {var: Var(var.name, var.ty) for var in defined})
 
 
-def found(node: Any, kind: type[Node]) -> list[Node]:
+def find_all(node: Any, kind: type[Node]) -> list[Node]:
     """Return the parts of ``node`` that are of a type, inner ones first."""
     matches: list[Node] = []
-    ffi.structural_walk(node, ffi.entries([(kind, matches.append)]), (), ffi.POSTORDER)
+    tvm_ffi.structural_walk(node, (kind, matches.append))
     return matches
 
 
@@ -129,13 +121,13 @@ def with_visitor(root: Stmt, borrower: Any, callbacks: list[Any], walk: Callable
     """
 
     def start(_: Stmt, visitor: Any) -> None:
-        borrower.visit = partial(ffi.visit, visitor)
+        borrower.visit = visitor.visit
         try:
             walk()
         finally:
             del borrower.visit  # Python cannot collect a cycle that passes through TVM
 
-    ffi.structural_visit(root, ffi.entries([(tirx.Stmt, start), *callbacks]))
+    tvm_ffi.structural_visit(root, [(tirx.Stmt, start), *callbacks])
 
 
 @cache
@@ -186,7 +178,7 @@ def require_lowered(stmt: Stmt) -> None:
 def children(stmt: Stmt) -> Sequence[Stmt]:
     """Return the statements directly inside one. Paths count them."""
     if type(stmt) is tirx.SeqStmt:
-        return listed(stmt.seq)
+        return list(stmt.seq)
     if type(stmt) is tirx.For or type(stmt) is tirx.AttrStmt or type(stmt) is tirx.While:
         return [stmt.body]
     if type(stmt) is tirx.IfThenElse:
@@ -236,8 +228,8 @@ def sequence(statements: Sequence[Stmt]) -> Stmt:
         return statements[0]
     flat: list[Stmt] = []
     for each in statements:
-        flat += listed(each.seq) if type(each) is tirx.SeqStmt else (each,)
-    return ffi.seq_stmt(flat, None) if flat else tirx.Evaluate(0)
+        flat += list(each.seq) if type(each) is tirx.SeqStmt else (each,)
+    return tirx.SeqStmt(flat) if flat else tirx.Evaluate(0)
 
 
 def map_kernels(func: tirx.PrimFunc, change: Callable[[Stmt], Stmt]) -> tirx.PrimFunc:

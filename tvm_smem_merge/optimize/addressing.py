@@ -59,7 +59,7 @@ def _element(buffer: Buffer, mapped: Mapped, index: Expr) -> ir.TensorLoad:
 
 def _by_element(maps: Mapping[Buffer, Mapped], call: ir.Call) -> Expr:
     """Give an instruction its new stride, and the address of the first element that it uses."""
-    name, args = effects.name_of(call), tree.listed(call.args)
+    name, args = effects.name_of(call), list(call.args)
     found = {i: p for i, arg in enumerate(args) if (p := resolve(arg, maps.__contains__))}
     if not found or resolve(call, maps.__contains__):
         return call

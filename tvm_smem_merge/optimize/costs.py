@@ -28,7 +28,7 @@ INSTRUCTIONS_PER_CYCLE, SECTORS_PER_CYCLE = 4, 2
 MATRIX_PRODUCT = 12
 """The instructions that would take as long as one on the tensor cores."""
 TYPICAL_SMS = 128
-ADDRESS_REGISTERS, MOST_REGISTERS = 32, 255
+ADDRESS_REGISTERS, MAX_REGISTERS = 32, 255
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,7 @@ class Model:
         if pool > self.budget.limit:
             return math.inf
         # A block must fit an SM, so a compiler spills what is over.
-        most = min(MOST_REGISTERS, 2048 // (self.warps + -self.warps % 4))
+        most = min(MAX_REGISTERS, 2048 // (self.warps + -self.warps % 4))
         spilled = max(0, cost.registers - most)
         blocks = self.budget.blocks_per_sm(pool, int(cost.registers - spilled)) or 1
         blocks = min(blocks, self._blocks_to_go_round)
@@ -152,7 +152,7 @@ def _round_trips(kernel: AnalyzedKernel, far: Sequence[Access]) -> int:
 def _declared_registers(kernel: Stmt, warp: int) -> float:
     """The threads of a warp share a fragment. A single vector is taken to be short-lived."""
     words = []
-    for buffer in (each.buffer for each in tree.found(kernel, tirx.AllocBuffer)):
+    for buffer in (each.buffer for each in tree.find_all(kernel, tirx.AllocBuffer)):
         if not tree.is_shared(buffer):
             count = math.prod(getattr(extent, "value", 1) for extent in buffer.ty.shape)
             sharers = 1 if tree.is_local(buffer) else warp

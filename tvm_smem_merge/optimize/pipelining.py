@@ -135,7 +135,7 @@ def _unstable(kernel: AnalyzedKernel, loop: tirx.For, path: Path, buffers: set[i
     body = rings.Body.of(kernel, loop, path, buffers)
     early: list[Stmt] = [body.statements[i] for i in body.early]
     kinds = tirx.For, tirx.SeqStmt, tirx.Bind, tirx.IfThenElse, tirx.AttrStmt, tirx.DeclBuffer
-    for part in (each for stmt in early for each in tree.found(stmt, tirx.Stmt)):
+    for part in (each for stmt in early for each in tree.find_all(stmt, tirx.Stmt)):
         is_fill = (
             isinstance(part, tirx.BufferStore)
             and kernel.positions.get(kernel.table.root(part.buffer)) in buffers

@@ -70,7 +70,7 @@ class Body(NamedTuple):
         for position, stmt in reversed([*enumerate(statements)]):
             if position in fills or not used.isdisjoint(_defined_by(stmt)):
                 early.insert(0, position)
-                used.update(tree.found(stmt, ir.Var))
+                used.update(tree.find_all(stmt, ir.Var))
         events = {i: each[0] for i, stmt in enumerate(statements) if (each := _events(stmt))}
         return cls(statements, sorted(fills), early, events)
 
@@ -130,7 +130,7 @@ def _defined_by(stmt: Stmt) -> list[Var]:
 def _events(stmt: Stmt) -> list[effects.Event]:
     if not isinstance(stmt, tirx.Evaluate) or not isinstance(call := stmt.value, ir.Call):
         return []
-    control = effects.control_effects(effects.name_of(call), tree.listed(call.args))
+    control = effects.control_effects(effects.name_of(call), list(call.args))
     return [each for each in control if not isinstance(each, str)]
 
 
@@ -276,7 +276,7 @@ class _Builder:
     def _is_private(self, stmt: Stmt) -> bool:
         """Return whether no other thread can tell when a statement runs, but by the rings."""
         own = self.kernel.plain_locals
-        jumps = (tree.found(stmt, kind) for kind in (tirx.Break, tirx.Continue, tirx.Return))
+        jumps = (tree.find_all(stmt, kind) for kind in (tirx.Break, tirx.Continue, tirx.Return))
         return (
             stored(stmt) <= own
             and is_stable(stmt, self.kernel.table, own | self.rings)

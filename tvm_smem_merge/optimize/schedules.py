@@ -17,13 +17,15 @@ def unpipelined(stmt: Stmt) -> tuple[Stmt, set[str]]:
     """Return the schedule without such pipelines, and the names of the buffers that they filled."""
     names: set[str] = set()
     # An outer pipeline counts the statements that an inner one becomes.
-    outer = (loop.body for loop in tree.found(stmt, tirx.For) if _STAGES in loop.annotations)
-    inner = {loop.loop_var for body in outer for loop in tree.found(body, tirx.For)}
+    outer = (loop.body for loop in tree.find_all(stmt, tirx.For) if _STAGES in loop.annotations)
+    inner = {loop.loop_var for body in outer for loop in tree.find_all(body, tirx.For)}
 
     def plain_loop(loop: tirx.For) -> Stmt:
         if _STAGES not in loop.annotations or _ASYNC in loop.annotations or loop.loop_var in inner:
             return loop
-        fills = [each for each in tree.found(loop, tirx.BufferStore) if tree.is_shared(each.buffer)]
+        fills = [
+            each for each in tree.find_all(loop, tirx.BufferStore) if tree.is_shared(each.buffer)
+        ]
         if not fills or not all(arms_of(each.value) for each in fills):
             return loop
         names.update(each.buffer.name for each in fills)

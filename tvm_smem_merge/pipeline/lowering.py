@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 
 from ..config import OPTIONS
-from ..ir.tree import found
+from ..ir.tree import find_all
 
 
 def as_target(target: Any) -> Any:
@@ -92,7 +92,7 @@ def prim_funcs_of_model(mod: Any, target: Any) -> Any:
     from tvm import relax
 
     # Memory is planned last, so a model that has these has been through a pipeline.
-    calls = (call for func in mod.functions.values() for call in found(func, tvm.ir.Call))
+    calls = (call for func in mod.functions.values() for call in find_all(func, tvm.ir.Call))
     ops = (call.op.name for call in calls if isinstance(call.op, tvm.ir.Op))
     if not any(name.startswith(("relax.vm.", "relax.memory.")) for name in ops):
         with target:
@@ -114,8 +114,8 @@ def functions_of(mod: Any, target: Any) -> dict[str, Any]:
 def _pipeline_for(mod: Any) -> str:
     """A build is told its pipeline. Only "tirx" can lower TIRx's own statements."""
     bodies = [func.body for func in mod.functions.values()]
-    keys = (each.attr_key for each in found(bodies, tirx.AttrStmt))
-    names = (each.var.name for each in found(bodies, tirx.Bind))  # LowerTIRx leaves this one
+    keys = (each.attr_key for each in find_all(bodies, tirx.AttrStmt))
+    names = (each.var.name for each in find_all(bodies, tirx.Bind))  # LowerTIRx leaves this one
     return "tirx" if "tirx.device_entry" in keys or "warp_id_in_cta" in names else "default"
 
 

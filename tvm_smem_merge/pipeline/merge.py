@@ -25,8 +25,8 @@ from ..rewrite.pointers import with_fences, with_pointers
 from ..rewrite.pool import Pool, array_kind, lay_out, lay_out_by_kind, lay_out_by_overlap
 from ..rewrite.retype import all_static, bools_as_words, nibbles_as_bytes
 
-MOST_BUFFERS = 256
-MOST_STATEMENTS = 50_000
+MAX_BUFFERS = 256
+MAX_STATEMENTS = 50_000
 VOLATILE = "volatile"
 _BUG = "This is a bug in tvm_smem_merge; please report it."
 
@@ -129,7 +129,7 @@ def analyzed(
     """Return a kernel ready for the cost model, or why its traffic cannot be counted."""
     if outline.threads is None:
         return "the block's size is not constant"
-    if outline.statements > MOST_STATEMENTS:
+    if outline.statements > MAX_STATEMENTS:
         return "the kernel is too large"
     return AnalyzedKernel(stmt, aliases, device)
 
@@ -139,11 +139,11 @@ _Parts = tuple[PlannerInput, Plan, Pool, Budget]
 
 def _within_limits(name: str, outline: Outline, pooled: Callable[[bool], _Parts]) -> _Parts:
     """A huge kernel is slow to plan, so it gets reuse only if it would not fit without."""
-    is_huge = len(outline.allocations) > MOST_BUFFERS or outline.statements > MOST_STATEMENTS
+    is_huge = len(outline.allocations) > MAX_BUFFERS or outline.statements > MAX_STATEMENTS
     if is_huge and outline.allocations:
         _, plan, _, budget = unmerged = pooled(False)
         if plan.size <= budget.limit:
-            limits = f"{MOST_BUFFERS} shared buffers or {MOST_STATEMENTS:,} statements"
+            limits = f"{MAX_BUFFERS} shared buffers or {MAX_STATEMENTS:,} statements"
             warn(f"kernel {name!r} has more than {limits}, so its buffers share no bytes")
             return unmerged
     return pooled(True)

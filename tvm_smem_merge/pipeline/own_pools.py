@@ -24,9 +24,9 @@ class Part(NamedTuple):
 
 def owners(func: tirx.PrimFunc) -> dict[Buffer, Buffer]:
     """Return, for each buffer of a pool and each view of one, that buffer."""
-    pools = {each.buffer for each in tree.found(func.body, tirx.AllocBuffer) if _is_pool(each)}
+    pools = {each.buffer for each in tree.find_all(func.body, tirx.AllocBuffer) if _is_pool(each)}
     found: dict[Buffer, Buffer] = {}
-    for view in tree.found(func.body, tirx.DeclBuffer) if pools else ():
+    for view in tree.find_all(func.body, tirx.DeclBuffer) if pools else ():
         pointer = resolve(view.data, tree.is_buffer)
         if not pointer or pointer.offset != () or not tree.is_buffer(base := pointer.base):
             continue

@@ -16,7 +16,7 @@ SEARCH_STEPS = 60_000
 TRIAL_STEPS = 300
 # Each trial passes over the graph and packs again, so large kernels get fewer.
 TRIAL_WORK = 20_000
-MOST_TRIALS = 48
+MAX_TRIALS = 48
 
 
 def plan(kernel: Kernel, tolerated: Callable[[int], int]) -> Plan:
@@ -86,7 +86,7 @@ class _Planner:
             return best
         graph, count = self.graph, len(self.buffers)
         needed_anyway = barriers.place(graph, self.liveness, [0] * count, self.sites).keys()
-        trials = min(MOST_TRIALS, 2 + TRIAL_WORK // (len(graph.points) + count * count))
+        trials = min(MAX_TRIALS, 2 + TRIAL_WORK // (len(graph.points) + count * count))
         tried: set[frozenset[int]] = set()
 
         def attempt(sites: Collection[int]) -> None:

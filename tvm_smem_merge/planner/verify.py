@@ -59,7 +59,7 @@ class _Verifier:
         if not self.sites <= {node.site for node in nodes if isinstance(node, model.BarrierSite)}:
             self.found.add("a barrier stands where the whole block may not arrive")
         self.has_unguarded_loop = any(isinstance(n, Loop) and n.unguarded for n in nodes)
-        self.most_commits = 1 + max(
+        self.max_commits = 1 + max(
             (n.in_flight for n in nodes if isinstance(n, model.Wait)), default=0
         )
         self.sharers: list[set[int]] = [set() for _ in self.buffers]
@@ -104,7 +104,7 @@ class _Verifier:
                 case model.Kill(buffer):
                     state = facts - {("filled", buffer), ("spoilt", buffer)}, copies
                 case model.Commit():
-                    state = facts, frozenset((b, min(n + 1, self.most_commits)) for b, n in copies)
+                    state = facts, frozenset((b, min(n + 1, self.max_commits)) for b, n in copies)
                 case model.Wait(in_flight):
                     landed = {(b, n) for b, n in copies if n > in_flight}
                     state = facts | {("landed", b) for b, _ in landed}, copies - landed

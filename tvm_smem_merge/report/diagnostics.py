@@ -9,7 +9,7 @@ from ..pipeline.merge import Outcome
 from . import text
 from .describe import describe
 
-MOST_DETAILED = 3
+MAX_DETAILED = 3
 _log = logging.getLogger(LOGGER)
 
 
@@ -17,7 +17,7 @@ def diagnose(outcomes: list[Outcome]) -> None:
     """Raise for all the kernels that cannot be built."""
     if over := [describe(each) for each in outcomes if not each.builds]:
         lines = [f"{len(over)} kernels do not fit:", *(f"  {text.headline(k)}" for k in over), ""]
-        details = "\n\n".join(map(text.kernel_text, over[:MOST_DETAILED]))
+        details = "\n\n".join(map(text.kernel_text, over[:MAX_DETAILED]))
         raise SharedMemoryLimitError("\n".join([*lines, details]) if over[1:] else details)
     if large := [each.given.kernel.name for each in outcomes if _may_not_run_in_browsers(each)]:
         guarantee = f"the {BROWSER_BYTES:,} bytes that every browser guarantees"

@@ -19,7 +19,7 @@ from .records import Change, KernelReport
 from .report import Report
 from .symbolic import at_sizes, readable
 
-MOST_SIZE = 1 << 24
+MAX_SIZE = 1 << 24
 
 
 @deep_recursion()
@@ -80,8 +80,8 @@ def plan(
 def _require_sizes(sizes: Mapping[str, int], mod: Any) -> None:
     require_known(sizes, mod.functions.values())
     for name, value in sizes.items():
-        if not isinstance(value, Integral) or not 0 <= value <= MOST_SIZE:
-            raise ValueError(f"{name!r} must be an integer from 0 to {MOST_SIZE:,}, not {value!r}")
+        if not isinstance(value, Integral) or not 0 <= value <= MAX_SIZE:
+            raise ValueError(f"{name!r} must be an integer from 0 to {MAX_SIZE:,}, not {value!r}")
 
 
 def _at_sizes(outcome: Outcome, sizes: Mapping[str, int]) -> Outcome:

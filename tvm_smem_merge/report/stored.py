@@ -14,7 +14,7 @@ FORMAT = "tvm-smem-merge-report"
 VERSION = 2
 """Each version adds fields with defaults, so that earlier ones open as they are."""
 _STEP_FIELDS = {"loops", "own_barriers", "step"}
-_MOST_STEPS, _MOST_DIGITS = 1 << 24, 100
+_MAX_STEPS, _MAX_DIGITS = 1 << 24, 100
 
 
 @dataclass
@@ -44,8 +44,8 @@ def read(stored: str | bytes) -> tuple[tuple[KernelReport, ...], bool]:
 
 
 def _integer(digits: str) -> int:
-    if len(digits) > _MOST_DIGITS:
-        raise ValueError(f"a number has more than {_MOST_DIGITS} digits")
+    if len(digits) > _MAX_DIGITS:
+        raise ValueError(f"a number has more than {_MAX_DIGITS} digits")
     return int(digits)
 
 
@@ -61,7 +61,7 @@ def _with_whole_steps(fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _faults(kernel: KernelReport) -> Iterator[str]:
-    if not 0 <= kernel.steps <= _MOST_STEPS:
+    if not 0 <= kernel.steps <= _MAX_STEPS:
         yield f"steps is {kernel.steps:,}"
     buffers = {
         "peak": kernel.peak,

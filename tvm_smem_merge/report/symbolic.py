@@ -8,7 +8,7 @@ from typing import Any
 import tvm
 from tvm import ir, tirx
 
-from ..ir.tree import found, substituted
+from ..ir.tree import find_all, substituted
 from .records import Bytes
 
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
@@ -24,7 +24,7 @@ def at_sizes(size: int | ir.Expr, sizes: Mapping[str, int]) -> int | ir.Expr:
     """Return a size with the values that are given by name, as a number if they are all."""
     if isinstance(size, int) or not sizes:
         return size
-    variables = (var for var in found(size, ir.Var) if var.name in sizes)
+    variables = (var for var in find_all(size, ir.Var) if var.name in sizes)
     known = {var: tirx.const(sizes[var.name], var.ty.dtype) for var in variables}
     value = tvm.sym.Analyzer().simplify(substituted(size, known))
     return getattr(value, "value", value) if isinstance(value, tirx.IntImm) else value
@@ -35,7 +35,7 @@ def readable(size: int | ir.Expr) -> Bytes:
     if isinstance(size, int):
         return size
     analyzer = tvm.sym.Analyzer()
-    for var in set(found(size, ir.Var)):
+    for var in set(find_all(size, ir.Var)):
         if str(var.ty.dtype) in ("int32", "int64"):
             analyzer.bind(var, ir.Range(*(tirx.const(n, var.ty.dtype) for n in (0, (1 << 31) - 1))))
     if isinstance(size := analyzer.simplify(size), tirx.IntImm):

@@ -14,7 +14,7 @@ from .records import (
     printable,
 )
 
-MOST_SEPARATIONS = 8
+MAX_SEPARATIONS = 8
 REASONS = {
     "live-together": "they are live together",
     "carried": "{buffer} carries a value around a loop",
@@ -187,8 +187,8 @@ def _peak(kernel: KernelReport, names: list[str]) -> Iterator[str]:
     pairs = [pair for pair in kernel.apart if {pair.buffer, pair.other} <= peak]
     # Those that are simply live together are the least surprising.
     pairs.sort(key=lambda pair: pair.reason == "live-together")
-    yield from (f"  {_separation(kernel, pair, names)}" for pair in pairs[:MOST_SEPARATIONS])
-    if rest := pairs[MOST_SEPARATIONS:]:
+    yield from (f"  {_separation(kernel, pair, names)}" for pair in pairs[:MAX_SEPARATIONS])
+    if rest := pairs[MAX_SEPARATIONS:]:
         alike = all(pair.reason == "live-together" for pair in rest)
         yield f"  and {len(rest)} more pairs{', all live together' * alike}"
 

@@ -23,16 +23,16 @@ def normalized(kernel: Stmt) -> Stmt:
 
 def _promoted(kernel: Stmt) -> Stmt:
     """An integer local that is stored in one place, before all of its loads, becomes a variable."""
-    stores = Counter(each.buffer for each in tree.found(kernel, tirx.BufferStore))
+    stores = Counter(each.buffer for each in tree.find_all(kernel, tirx.BufferStore))
     once = {each for each, count in stores.items() if count == 1 and _is_one_integer(each)}
     if not once or not (once := once & plain_locals(kernel)):
         return kernel
-    loads = Counter(each.source for each in tree.found(kernel, ir.TensorLoad))
+    loads = Counter(each.source for each in tree.find_all(kernel, ir.TensorLoad))
     variables: dict[Buffer, Var] = {}
-    for sequence in map(tree.children, tree.found(kernel, tirx.SeqStmt)):
+    for sequence in map(tree.children, tree.find_all(kernel, tirx.SeqStmt)):
         for position, stmt in enumerate(sequence):
             if isinstance(stmt, tirx.BufferStore) and (local := stmt.buffer) in once:
-                later = tree.found(tree.sequence(sequence[position + 1 :]), ir.TensorLoad)
+                later = tree.find_all(tree.sequence(sequence[position + 1 :]), ir.TensorLoad)
                 if sum(each.source.same_as(local) for each in later) == loads[local]:
                     variables[local] = Var(local.name, stmt.value.ty)
 
@@ -69,12 +69,12 @@ def _without_step(loop: tirx.For) -> Stmt:
 
 
 def _is_invariant(expr: Expr) -> bool:
-    return effects.is_pure(expr) and not tree.found(expr, ir.TensorLoad)
+    return effects.is_pure(expr) and not tree.find_all(expr, ir.TensorLoad)
 
 
 def _without_pointers(kernel: Stmt) -> Stmt:
     """A pointer to an element is written out where an instruction takes it."""
-    binds = tree.found(kernel, tirx.Bind)
+    binds = tree.find_all(kernel, tirx.Bind)
     counts, addresses = Counter(each.var for each in binds), dict[Var, Expr]()
     for bind in (each for each in binds if isinstance(each.var.ty, ir.PointerType)):
         pointer = pointers.resolve(bind.value, tree.is_buffer)
@@ -82,10 +82,10 @@ def _without_pointers(kernel: Stmt) -> Stmt:
         if pointer and tree.is_buffer(pointer.base) and index is not None and _is_invariant(index):
             addresses[bind.var] = tree.address(pointer.base, index)
     # Elsewhere, the pointer's own type might matter.
-    uses = Counter(tree.found(kernel, Var))
-    for call in tree.found(kernel, ir.Call) if addresses else ():
+    uses = Counter(tree.find_all(kernel, Var))
+    for call in tree.find_all(kernel, ir.Call) if addresses else ():
         if effects.ignores_pointer_types(effects.name_of(call)):
-            uses.subtract(arg for arg in tree.listed(call.args) if type(arg) is Var)
+            uses.subtract(arg for arg in list(call.args) if type(arg) is Var)
     if not (addresses := {var: value for var, value in addresses.items() if uses[var] <= 1}):
         return kernel
 

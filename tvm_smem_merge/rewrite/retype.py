@@ -6,7 +6,7 @@ from tvm import DataType, ir, tirx
 from tvm.tirx import Stmt
 
 from ..ir.sizes import size_in_bytes
-from ..ir.tree import declared, found, is_shared, mapped, substituted
+from ..ir.tree import declared, find_all, is_shared, mapped, substituted
 
 
 def all_static(kernel: Stmt) -> Stmt:
@@ -29,12 +29,12 @@ def all_static(kernel: Stmt) -> Stmt:
 
 def nibbles_as_bytes(kernel: Stmt) -> Stmt:
     """A buffer of a type narrower than a byte needs no such type if only its views are accessed."""
-    buffers = (view.buffer for view in found(kernel, tirx.DeclBuffer))
+    buffers = (view.buffer for view in find_all(kernel, tirx.DeclBuffer))
     narrow = {each for each in buffers if is_shared(each) and each.ty.dtype.dtype.bits < 8}
     if not narrow:
         return kernel
-    narrow -= {load.source for load in found(kernel, ir.TensorLoad)}
-    narrow -= {store.buffer for store in found(kernel, tirx.BufferStore)}
+    narrow -= {load.source for load in find_all(kernel, ir.TensorLoad)}
+    narrow -= {store.buffer for store in find_all(kernel, tirx.BufferStore)}
     sizes = {old: size_in_bytes(old, kernel) for old in narrow}
     as_bytes = {b: declared(b.name, size, "uint8", b.ty.storage_scope) for b, size in sizes.items()}
     return substituted(kernel, as_bytes)
@@ -42,7 +42,7 @@ def nibbles_as_bytes(kernel: Stmt) -> Stmt:
 
 def bools_as_words(kernel: Stmt) -> Stmt:
     """In WGSL a bool takes four bytes, so it may as well share them with other words."""
-    buffers = (each.buffer for each in found(kernel, tirx.AllocBuffer))
+    buffers = (each.buffer for each in find_all(kernel, tirx.AllocBuffer))
     bools = [each for each in buffers if is_shared(each) and each.ty.dtype.dtype == "bool"]
     words = {b: declared(b.name, b.ty.shape, "uint32", b.ty.storage_scope) for b in bools}
 

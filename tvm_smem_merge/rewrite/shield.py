@@ -71,18 +71,18 @@ def _results(reductions: list[ir.Call], kernel: Stmt) -> set[Var]:
     results: set[Var] = set()
     for call in reductions:
         count = call.args[0].value
-        loads = tree.found(call.args[2 + count : 2 + 2 * count], ir.TensorLoad)
+        loads = tree.find_all(call.args[2 + count : 2 + 2 * count], ir.TensorLoad)
         results |= {load.source for load in loads}
-    for view in reversed(tree.found(kernel, tirx.DeclBuffer)):
+    for view in reversed(tree.find_all(kernel, tirx.DeclBuffer)):
         if view.buffer in results:
-            results.update(tree.found(view.data, ir.Var))
+            results.update(tree.find_all(view.data, ir.Var))
     return results
 
 
 def _kept_whole(loop: tirx.For) -> Stmt:
     """HoistIfThenElse would clone a loop that is left with one ``if``, and TVM cannot lower a
     cloned reduction. It does not look into a sequence."""
-    calls = tree.found(loop.body, ir.Call) if isinstance(loop.body, tirx.IfThenElse) else ()
+    calls = tree.find_all(loop.body, ir.Call) if isinstance(loop.body, tirx.IfThenElse) else ()
     if "tirx.tvm_thread_allreduce" not in map(name_of, calls):
         return loop
     return tree.with_children(loop, [tree.sequence([tirx.Evaluate(1), loop.body])])

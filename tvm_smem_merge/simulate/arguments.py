@@ -7,7 +7,7 @@ import numpy as np
 import tvm
 from tvm import ir, tirx
 
-from ..ir.tree import found, is_buffer, substituted
+from ..ir.tree import find_all, is_buffer, substituted
 from .expressions import bits_of
 from .memory import Memory, Pointer
 from .values import constant, element, element_of
@@ -92,7 +92,7 @@ def _equations(parameter: Any, array: Any) -> list[tuple[Any, int, str]]:
 def _solve(equations: list[tuple[Any, int, str]], sizes: dict[Any, int]) -> None:
     """Find each size from an extent that is linear in it, the plainest extents first."""
     for expr, value, complaint in sorted(equations, key=lambda e: not isinstance(e[0], ir.Var)):
-        for var in [var for var in found(expr, ir.Var) if var not in sizes][:1]:
+        for var in [var for var in find_all(expr, ir.Var) if var not in sizes][:1]:
             at_zero, at_one = (evaluated(expr, sizes | {var: point}) for point in (0, 1))
             if isinstance(at_zero, tirx.IntImm) and at_one.value != at_zero.value:
                 sizes[var] = (value - at_zero.value) // (at_one.value - at_zero.value)

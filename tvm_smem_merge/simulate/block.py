@@ -18,8 +18,8 @@ from .ptx.proxy import AsyncProxy
 from .scheduler import Scheduler
 from .values import Array, Element, Value, element, rearranged
 
-MOST_STEPS = 2_000_000
-MOST_COPIES = 1_024
+MAX_STEPS = 2_000_000
+MAX_COPIES = 1_024
 BYTE = element("uint8")
 How = Literal["plain", "atomic", "asynchronous"]
 
@@ -126,9 +126,9 @@ class Block:
     def step(self, site: Site) -> None:
         self.site = site
         self.run.steps += 1
-        if self.run.steps > MOST_STEPS:
+        if self.run.steps > MAX_STEPS:
             raise CheckError(
-                f"check stopped in {site.kernel} after {MOST_STEPS:,} steps, at: {site.text}. "
+                f"check stopped in {site.kernel} after {MAX_STEPS:,} steps, at: {site.text}. "
                 "The kernel may not end; otherwise check a smaller problem."
             )
 
@@ -233,9 +233,9 @@ class Block:
     def start_copy(self, target: Pointer, offsets: Array, value: Value) -> None:
         if target.memory.hazards is None:
             raise CheckError(f"an asynchronous copy must go to shared memory: {self.site.text}")
-        if len(self._copies) >= MOST_COPIES:
+        if len(self._copies) >= MAX_COPIES:
             raise CheckError(
-                f"check stopped in {self.site.kernel} with {MOST_COPIES:,} asynchronous copies "
+                f"check stopped in {self.site.kernel} with {MAX_COPIES:,} asynchronous copies "
                 f"that were never waited for, at: {self.site.text}"
             )
         places, inside = self._places(target, self.threads, offsets, 1)

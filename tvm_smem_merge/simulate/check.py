@@ -15,7 +15,7 @@ from tvm.ir import Var
 from .. import devices
 from ..config import OPTIONS
 from ..errors import CheckError
-from ..ir.tree import found
+from ..ir.tree import find_all
 from ..options import Options
 from ..pipeline.lowering import as_module, as_target, device_functions, entry_name, lower
 from ..pipeline.own_pools import owners
@@ -30,7 +30,7 @@ from .statements import Statements
 from .values import Value, constant
 
 _DYNAMIC_BYTES = "tirx.use_dyn_shared_memory"
-_MOST_SHARED_BYTES = 16 << 20
+_MAX_SHARED_BYTES = 16 << 20
 
 
 @deep_recursion()
@@ -75,7 +75,9 @@ def check(
         statements.compile(host.body)(block)
     pairs = zip(host.params, arguments, strict=True)
     outputs = [_output(run, bound[parameter], argument) for parameter, argument in pairs]
-    own = [str(each.value) for each in found(host.body, tvm.ir.StringImm) if each.value in kernels]
+    own = [
+        str(each.value) for each in find_all(host.body, tvm.ir.StringImm) if each.value in kernels
+    ]
     sites = (s for each in own for s in compiled(each).statements.expressions.unreached.values())
     return Result(outputs, run.findings.all(), unreached(sites))
 
@@ -149,7 +151,7 @@ class _Kernel:
         objections = [*shape, *memory]
         for objection in objections:
             run.findings.add("invalid-launch", [Site(self.name, None, objection)], threads=())
-        return not shape and not (objections and self.static_bytes + dynamic > _MOST_SHARED_BYTES)
+        return not shape and not (objections and self.static_bytes + dynamic > _MAX_SHARED_BYTES)
 
 
 def _sample(count: int, blocks: int | None) -> Sequence[int]:
@@ -162,8 +164,10 @@ def _sample(count: int, blocks: int | None) -> Sequence[int]:
 
 
 def _static_bytes(body: Any) -> int:
-    buffers = {allocation.buffer for allocation in found(body, tirx.AllocBuffer)}
-    static = (b for b in buffers if b.ty.storage_scope == "shared" and not found(b.ty.shape, Var))
+    buffers = {allocation.buffer for allocation in find_all(body, tirx.AllocBuffer)}
+    static = (
+        b for b in buffers if b.ty.storage_scope == "shared" and not find_all(b.ty.shape, Var)
+    )
     return sum(math.prod(map(int, each.ty.shape)) * bits_of(each) // 8 for each in static)
 
 

@@ -19,7 +19,7 @@ _RACES = {
     "write": {"read": _WAR, "write": _WAW, "atomic": _WAW},
     "atomic": {"read": _WAR, "write": _WAW},
 }
-_MOST_BACKLOG_ELEMENTS = 1 << 18
+_MAX_BACKLOG_ELEMENTS = 1 << 18
 
 
 @dataclass(eq=False)
@@ -85,7 +85,7 @@ class _Shadow:
         self.is_empty = False
         self._backlog.append(access)
         self._backlog_elements += len(access.places) + 256
-        if self._backlog_elements > _MOST_BACKLOG_ELEMENTS:
+        if self._backlog_elements > _MAX_BACKLOG_ELEMENTS:
             self._catch_up()
 
     def races(self, access: ByteAccess, matters: Array) -> Iterator[tuple[Site, str, int, int]]:

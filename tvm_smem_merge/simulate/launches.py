@@ -6,15 +6,15 @@ from collections.abc import Iterator, Sequence
 from ..devices import OPT_IN_BYTES, Device
 
 # From the table of compute capabilities in CUDA's programming guide, for the axes z, y and x.
-_MOST_THREADS, _MOST_BLOCKS = (64, 1024, 1024), (65_535, 65_535, (1 << 31) - 1)
+_MAX_THREADS, _MAX_BLOCKS = (64, 1024, 1024), (65_535, 65_535, (1 << 31) - 1)
 
 
 def shape_objections(device: Device, grid: Sequence[int], block: Sequence[int]) -> Iterator[str]:
     """Extents are for the axes z, y and x."""
-    if device.most_threads and (threads := math.prod(block)) > device.most_threads:
-        yield f"a block has {threads:,} threads, but {device.name} allows {device.most_threads:,}"
+    if device.max_threads and (threads := math.prod(block)) > device.max_threads:
+        yield f"a block has {threads:,} threads, but {device.name} allows {device.max_threads:,}"
     elif device.generation is not None:
-        axes = ("thread", block, _MOST_THREADS), ("block", grid, _MOST_BLOCKS)
+        axes = ("thread", block, _MAX_THREADS), ("block", grid, _MAX_BLOCKS)
         for kind, extents, limits in axes:
             for axis, extent, most in zip("zyx", extents, limits, strict=True):
                 if extent > most:

@@ -12,7 +12,7 @@ from .ordering import Clocks
 from .values import Array
 
 # A warp that has polled this often with no other able to run is taken to spin for ever.
-MOST_POLLS = 64
+MAX_POLLS = 64
 
 
 @dataclass

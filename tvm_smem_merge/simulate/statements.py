@@ -9,7 +9,7 @@ import numpy as np
 from tvm import ir, tirx
 
 from ..errors import CheckError
-from ..ir.tree import found, is_buffer, is_constant, is_shared, thread_axis
+from ..ir.tree import find_all, is_buffer, is_constant, is_shared, thread_axis
 from .block import Block
 from .expressions import Code, Expressions, bits_of
 from .findings import Site
@@ -85,7 +85,7 @@ class Statements:
                 name, args = str(call.args[0].value), [*map(self.value, call.args[1:])]
                 return lambda block: launch(block, name, [arg(block) for arg in args])
             case tirx.Evaluate():
-                is_access = any(is_shared(var) for var in found(stmt, ir.Var) if is_buffer(var))
+                is_access = any(is_shared(var) for var in find_all(stmt, ir.Var) if is_buffer(var))
                 code = self.value(stmt.value)
                 return self.expressions.watched(code) if is_access else code
             case tirx.AssertStmt():

@@ -176,7 +176,7 @@ def _by_function(
 
 def _needs_real_data(func: Any) -> str:
     """Integers that are read may be indices, and random ones could take a GPU out of bounds."""
-    loaded = {load.source for load in tree.found(func.body, ir.TensorLoad)}
+    loaded = {load.source for load in tree.find_all(func.body, ir.TensorLoad)}
     for parameter in func.params:
         if isinstance(parameter.ty, ir.PointerType):
             return str(parameter.name)

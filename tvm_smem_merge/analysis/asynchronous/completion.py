@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from tvm.ir import Var
 from tvm.tirx import Stmt
 
-from ...ir.effects import spelt
+from ...ir.effects import script_name
 from ...ir.tensor_maps import TensorMap
 from ...ir.tree import Path, is_within
 from ..indices import IndexExprs
@@ -71,7 +71,7 @@ def completion(
         ends.reads.setdefault(call.path, set()).update(buffers)
         if (wait := waits.covering(call)) is None:
             ends.pins |= dict.fromkeys(
-                buffers, f"no wait is proved to cover its {spelt(call.name)}"
+                buffers, f"no wait is proved to cover its {script_name(call.name)}"
             )
         else:
             ends.reads.setdefault(wait, set()).update(buffers)

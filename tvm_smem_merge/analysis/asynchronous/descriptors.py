@@ -46,7 +46,7 @@ class Descriptors:
     def buffers(self, call: AsyncCall) -> set[int]:
         """Return the buffers that a call's descriptors may point into."""
         assert call.operation
-        named = (var for each in call.operation.descriptors for var in tree.found(each, Var))
+        named = (var for each in call.operation.descriptors for var in tree.find_all(each, Var))
         return set[int]().union(*(self._held_at(var, call) for var in named))
 
     def _flow(self, sources: set[Var], targets: set[Var] | None) -> bool:
@@ -88,19 +88,19 @@ def _dominates(first: AsyncCall, second: AsyncCall) -> bool:
 
 
 def _named(stmt: Stmt) -> set[Var]:
-    return set() if isinstance(stmt, tirx.AllocBuffer) else set(tree.found(stmt, Var))
+    return set() if isinstance(stmt, tirx.AllocBuffer) else set(tree.find_all(stmt, Var))
 
 
 def _targets(stmt: Stmt) -> set[Var] | None:
     """Return the variables and locals that a statement writes, or None if it may write more."""
     if isinstance(stmt, tirx.Evaluate) and isinstance(call := stmt.value, ir.Call):
-        name, args = effects.name_of(call), tree.listed(call.args)
+        name, args = effects.name_of(call), list(call.args)
         written = {each.source for each in effects.assigned_operands(name, args)}
         is_move = name.startswith(("tirx.ptx.mov", "tirx.ptx.shfl")) and all(
             map(tree.is_local, written)
         )
         return {*written} if is_move else None
-    calls = (effects.name_of(c) for c in tree.found(stmt, ir.Call) if not effects.is_function(c))
+    calls = (effects.name_of(c) for c in tree.find_all(stmt, ir.Call) if not effects.is_function(c))
     if any("shuffle" not in name for name in calls):
         return None
     if isinstance(stmt, tirx.BufferStore):

@@ -18,14 +18,14 @@ import numpy as np
 from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
 
-from ...ir.effects import spelt
+from ...ir.effects import script_name
 from ...ir.tensor_maps import TensorMap
 from ...ir.tree import Path
 from ..indices import IndexExprs
 from ..outline import AsyncCall, Outline
-from .trace import Doubt, Mask, Trace, Undecided
+from .trace import Mask, Trace, Undecided, Unprovable
 
-MOST_CONDITIONS = 4
+MAX_CONDITIONS = 4
 _VALID = "it holds an mbarrier that is not known to be invalidated"
 
 
@@ -57,15 +57,15 @@ def count(
     pending: list[dict[Hashable, bool]] = [{}] if uses else []
     try:
         while pending:
-            if len(outcomes := pending.pop()) > MOST_CONDITIONS:
-                raise Doubt(f"more than {MOST_CONDITIONS} conditions decide whether it runs")
+            if len(outcomes := pending.pop()) > MAX_CONDITIONS:
+                raise Unprovable(f"more than {MAX_CONDITIONS} conditions decide whether it runs")
             try:
                 _Counter(outline, maps, total).run(
                     Trace(kernel, outline, indices, uses, outcomes), uses
                 )
             except Undecided as undecided:
                 pending += ({**outcomes, undecided.args[0]: each} for each in (False, True))
-    except Doubt as doubt:
+    except Unprovable as doubt:
         total.is_in_order = False
         for call in uses.values():
             total.pins |= _doubted(call, f"an mbarrier cannot be followed: {doubt}")
@@ -74,7 +74,7 @@ def count(
 
 
 def _doubted(call: AsyncCall, why: str) -> dict[int, str]:
-    reason = f"no wait is proved to cover its {spelt(call.name)}, as {why}"
+    reason = f"no wait is proved to cover its {script_name(call.name)}, as {why}"
     return {} if call.memory is None else {call.memory: reason}
 
 
@@ -128,12 +128,14 @@ class _Counter:
             self._end(each)
             self.total.pins[buffer] = _VALID
         if not self.total.is_in_order and len(set(self.initialised)) < len(self.initialised):
-            raise Doubt("it is initialised again while warps wait for each other")
+            raise Unprovable("it is initialised again while warps wait for each other")
 
     def _use(self, trace: Trace, call: AsyncCall, active: Mask) -> None:
         def known(expr: Expr) -> Any:
             if (values := trace.values(expr, active)) is None:
-                raise Doubt(f"an operand of {spelt(call.name)} is known only at run time")
+                raise Unprovable(
+                    f"an operand of {script_name(call.name)} is known only at run time"
+                )
             return values.astype(np.int64)
 
         step = call.operation
@@ -144,7 +146,7 @@ class _Counter:
         ):
             return
         if call.mbarrier is None or call.offset is None:
-            raise Doubt(f"it is not known which one {spelt(call.name)} is given")
+            raise Unprovable(f"it is not known which one {script_name(call.name)} is given")
         offsets = sum(
             (known(count) * unit for count, unit in call.offset), np.zeros(len(active), int)
         )
@@ -157,7 +159,7 @@ class _Counter:
             if step.kind in ("init", "inval") and place in self.valid:
                 self._end(self.valid.pop(place))
             elif step.kind != "init" and place not in self.valid:
-                raise Doubt("it is used before it is initialised")
+                raise Unprovable("it is used before it is initialised")
             if step.kind == "init":
                 self._initialise(place, max(1, counts[threads[0]]), len(active))
             elif step.kind == "wait":

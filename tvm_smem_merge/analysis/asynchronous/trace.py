@@ -23,13 +23,13 @@ from ..indices import Grid, IndexExpr, IndexExprs, LaunchVariable
 from ..outline import Outline
 from ..stability import plain_locals, stored
 
-MOST_STEPS = 100_000
+MAX_STEPS = 100_000
 Mask = Any
 """A boolean for each thread."""
 Steps = Iterator[tuple[Path | None, Mask]]
 
 
-class Doubt(Exception):
+class Unprovable(Exception):
     """It cannot be told how often a statement runs, or with what."""
 
 
@@ -63,7 +63,7 @@ class Trace:
         outcomes: Mapping[Hashable, bool],
     ) -> None:
         if outline.threads is None:
-            raise Doubt("the block's size is not constant")
+            raise Unprovable("the block's size is not constant")
         self.kernel, self.outline, self.indices, self.outcomes = kernel, outline, indices, outcomes
         self.wanted, self.around = {*wanted}, {p[:i] for p in wanted for i in range(len(p))}
         self.barriers = {item.path for item in outline.body.walk() if item.event == model.Barrier()}
@@ -115,19 +115,19 @@ class Trace:
 
     def _statement(self, stmt: Stmt, path: Path, active: Mask) -> Steps:
         self.steps += 1
-        if self.steps > MOST_STEPS:
-            raise Doubt(f"its loops take more than {MOST_STEPS:,} steps to follow")
+        if self.steps > MAX_STEPS:
+            raise Unprovable(f"its loops take more than {MAX_STEPS:,} steps to follow")
         if not (active := active & self.alive).any():
             return
         if path in self.wanted:
             if self.lost:
-                raise Doubt(self.lost)
+                raise Unprovable(self.lost)
             yield path, active
         elif path in self.barriers and active.all():
             yield None, active
         elif path in self.exits:
             if self.exits[path] != "return":
-                raise Doubt("its loop may be left early")
+                raise Unprovable("its loop may be left early")
             self.alive &= ~active
         elif isinstance(stmt, tirx.Bind):
             value = self.outline.definitions.get(key(stmt.var))
@@ -183,7 +183,7 @@ class Trace:
             following = loop.loop_var + (1 if loop.step is None else loop.step)
         while (active := active & self.alive).any():
             if (going_on := self.values(test, active)) is None:
-                raise Doubt(reason)
+                raise Unprovable(reason)
             yield from self._statement(loop.body, (*path, 0), active := active & (going_on != 0))
             if isinstance(loop, tirx.For):
                 self._assign(loop.loop_var, self.values(following, active), active)
@@ -198,7 +198,7 @@ class Trace:
     ) -> None:
         """Forget what a statement may change, as it is not known whether or how often it runs."""
         if path in self.around:
-            raise Doubt(reason)
+            raise Unprovable(reason)
         for local in self.stored(stmt):
             self._assign(local, None, active)
         if any(tree.is_within(at, path) and jump in jumps for at, jump in self.exits.items()):

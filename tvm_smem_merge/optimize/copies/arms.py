@@ -37,17 +37,17 @@ def joined_arms(kernel: AnalyzedKernel) -> Iterator[Rewrite]:
             new := _joined(kernel, branch)
         ):
             done.append(path)
-            roots = (kernel.table.root(s.buffer) for s in tree.found(new, tirx.BufferStore))
+            roots = (kernel.table.root(s.buffer) for s in tree.find_all(new, tirx.BufferStore))
             buffers = frozenset(kernel.positions[root] for root in roots)
             yield Rewrite(buffers, [tree.replacing(path, new)])
 
 
 def _joined(kernel: AnalyzedKernel, branch: tirx.IfThenElse) -> Stmt | None:
     """As the branch reads no shared memory and writes no other, its condition stays as it is."""
-    loads = tree.found(branch, ir.TensorLoad)
+    loads = tree.find_all(branch, ir.TensorLoad)
     if branch.else_case is None or any(tree.is_shared(each.source) for each in loads):
         return None
-    bound = {each.var: each.value for each in tree.found(branch, tirx.Bind)}
+    bound = {each.var: each.value for each in tree.find_all(branch, tirx.Bind)}
     inlined, condition = inliner(bound.get), as_guard(branch.condition)
 
     def joined(yes: Stmt, no: Stmt, same: Callable[[Expr], Expr]) -> Stmt | None:
@@ -78,4 +78,4 @@ def _joined(kernel: AnalyzedKernel, branch: tirx.IfThenElse) -> Stmt | None:
         return None
 
     new = joined(branch.then_case, branch.else_case, inlined) if effects.is_pure(branch) else None
-    return new if new and bound.keys().isdisjoint(tree.found(new, ir.Var)) else None
+    return new if new and bound.keys().isdisjoint(tree.find_all(new, ir.Var)) else None

@@ -88,7 +88,7 @@ def chunk_of(transfer: Transfer, prover: IndexProver, memory: MemoryModel) -> Ch
     target = tirx.BufferLoad(store.buffer, indices[:1])
     source = tirx.BufferLoad(load.source, indices[1:])
     # A zero fill works out its source's address even where that is not wanted.
-    fills = filler is not None and _is_zero(filler) and not tree.found(indices[1], ir.TensorLoad)
+    fills = filler is not None and _is_zero(filler) and not tree.find_all(indices[1], ir.TensorLoad)
     otherwise = None if fills and not memory.lands_by_lane else fallback
     # TVM loads a vector whole only if its index is a multiple of its lanes.
     is_whole = prover.alignment(index) % (own.width // unit) == 0
@@ -195,5 +195,7 @@ def _contiguous_loop(
             != 0
         ):
             return None
-    varies = wanted is not None and loop.loop_var in set(tree.found(prover.inlined(wanted), ir.Var))
+    varies = wanted is not None and loop.loop_var in set(
+        tree.find_all(prover.inlined(wanted), ir.Var)
+    )
     return None if varies or not effects.is_pure(loop) else (path, loop)

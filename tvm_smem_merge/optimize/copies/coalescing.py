@@ -32,7 +32,7 @@ from .nests import Digit, Nest
 # A gather's addresses are guessed, so a small gain may be chance.
 WORTHWHILE = 0.8
 # Each copy is compared with its neighbours, quickly, but in time that grows with their number.
-MOST_COPIES = 512
+MAX_COPIES = 512
 _DONE = "remapped, so that neighbouring threads take neighbouring addresses"
 
 
@@ -124,8 +124,8 @@ def _remaps(kernel: AnalyzedKernel, request: Request) -> list[Proposal[Remap]]:
     if copies and request.options.allows("direct_copies"):
         widened = direct.widened_stores(kernel)  # such a loop is strided no more
         copies = [each for each in copies if each.transfer.accesses[0].path not in widened]
-    if len(copies) > MOST_COPIES:
-        warn(f"a kernel has more than {MOST_COPIES} strided copies, so none is coalesced")
+    if len(copies) > MAX_COPIES:
+        warn(f"a kernel has more than {MAX_COPIES} strided copies, so none is coalesced")
         return []
     return [_proposal(kernel, copy) for copy in copies]
 

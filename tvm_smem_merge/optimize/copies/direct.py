@@ -97,7 +97,7 @@ def _statement(kernel: AnalyzedKernel, own: Access, chunk: Chunk) -> Stmt | str:
         return instructions.start(chunk)
     if chunk.parts > 1 or (axes := kernel.prover.axes(own, own.path)) is None:
         return "its lanes cannot be proved to land side by side"
-    fills = [] if chunk.otherwise is None else tree.found(chunk.otherwise, tirx.BufferStore)
+    fills = [] if chunk.otherwise is None else tree.find_all(chunk.otherwise, tirx.BufferStore)
     sources = [chunk.source, *(each.value for each in fills)]
     sources += [] if chunk.wanted is None else [chunk.wanted]
     waves = Waves(kernel.sums, axes[1], kernel.memory.warp)

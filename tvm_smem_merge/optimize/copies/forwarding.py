@@ -21,7 +21,7 @@ from ..analyzed import AnalyzedKernel
 from .chunks import Rewrite, arms_of, first_index
 
 # No thread has registers for more.
-_MOST_ELEMENTS = 256
+_MAX_ELEMENTS = 256
 
 
 class _Store(NamedTuple):
@@ -31,7 +31,7 @@ class _Store(NamedTuple):
 
 def forwarded(kernel: AnalyzedKernel) -> Iterator[Rewrite]:
     """Yield a rewrite or a refusal for each local or variable that carries a copy's values."""
-    stores = tree.found(kernel.stmt, tirx.BufferStore)
+    stores = tree.find_all(kernel.stmt, tirx.BufferStore)
     carried = (each.value for each in stores if tree.is_shared(each.buffer))
     if not any(_is_carried(value) for value in carried):
         return
@@ -79,7 +79,7 @@ def _through_local(
     kernel: AnalyzedKernel, local: Buffer, starts: list[_Store], ends: list[_Store]
 ) -> Rewrite:
     buffers = frozenset(kernel.positions[kernel.table.root(each.store.buffer)] for each in ends)
-    loads = sum(each.source.same_as(local) for each in tree.found(kernel.stmt, ir.TensorLoad))
+    loads = sum(each.source.same_as(local) for each in tree.find_all(kernel.stmt, ir.TensorLoad))
     values = [_value_of(kernel, end, starts) for end in ends]
     reasons = [each for each in values if isinstance(each, str)]
     if local not in kernel.plain_locals or loads > len(ends):
@@ -101,8 +101,8 @@ def _value_of(kernel: AnalyzedKernel, end: _Store, starts: list[_Store]) -> Expr
         kernel.prover.inlined(start.store.value),
         start.path[: _depth(start, end) + 1],
     )
-    inside = {each.var for each in tree.found(tree.at(kernel.stmt, outermost), tirx.Bind)}
-    if not kernel.prover.is_invariant(value) or not inside.isdisjoint(tree.found(value, ir.Var)):
+    inside = {each.var for each in tree.find_all(tree.at(kernel.stmt, outermost), tirx.Bind)}
+    if not kernel.prover.is_invariant(value) or not inside.isdisjoint(tree.find_all(value, ir.Var)):
         return "may be filled from memory that changes"
     reads = (a.path for a in kernel.table.accesses if not a.writes and tree.is_shared(a.buffer))
     if any(start.path < path < end.path for path in reads):
@@ -166,10 +166,10 @@ def _around(kernel: Stmt, path: Path, depth: int) -> _Around | None:
         elif not isinstance(stmt, tirx.SeqStmt | tirx.AttrStmt):
             return None
         stmt = tree.children(stmt)[position]
-    return around if 0 < math.prod(a.extent for a in around.loops) <= _MOST_ELEMENTS else None
+    return around if 0 < math.prod(a.extent for a in around.loops) <= _MAX_ELEMENTS else None
 
 
 def _may_jump(loop: tirx.For) -> bool:
     return not effects.is_pure(loop) or bool(
-        tree.found(loop, tirx.Break) or tree.found(loop, tirx.Continue)
+        tree.find_all(loop, tirx.Break) or tree.find_all(loop, tirx.Continue)
     )

@@ -61,10 +61,12 @@ def _with_tests(stmt: Stmt, test: AlignmentTest) -> Stmt:
     That touches just what the copy does. One test serves the outermost statement that only copies,
     as a compiler would turn a short fall-back into predicated instructions, which still take time.
     """
-    if not (marked := [a for a in tree.found(stmt, tirx.AttrStmt) if a.attr_key == IF_ALIGNED]):
+    if not (marked := [a for a in tree.find_all(stmt, tirx.AttrStmt) if a.attr_key == IF_ALIGNED]):
         return stmt
-    stores, calls = tree.found(stmt, tirx.BufferStore), tree.found(stmt, tirx.Evaluate)
-    only_copies = not stores and not tree.found(stmt, tirx.DeclBuffer) and all(map(is_copy, calls))
+    stores, calls = tree.find_all(stmt, tirx.BufferStore), tree.find_all(stmt, tirx.Evaluate)
+    only_copies = (
+        not stores and not tree.find_all(stmt, tirx.DeclBuffer) and all(map(is_copy, calls))
+    )
     if not only_copies or isinstance(stmt, tirx.SeqStmt) or tree.is_kernel(stmt):
         return tree.with_children(stmt, [_with_tests(s, test) for s in tree.children(stmt)])
     tests = dict.fromkeys(tvm_ffi.StructuralKey(_is_aligned(each, test)) for each in marked)
@@ -88,7 +90,7 @@ def is_copy(stmt: tirx.Evaluate) -> bool:
 
 
 def _steps(copy: Stmt) -> list[ir.Call]:
-    return [cast(ir.Call, step.value) for step in tree.found(copy, tirx.Evaluate)]
+    return [cast(ir.Call, step.value) for step in tree.find_all(copy, tirx.Evaluate)]
 
 
 def _is_aligned(attr: tirx.AttrStmt, test: AlignmentTest) -> Expr:
@@ -101,7 +103,7 @@ def _is_aligned(attr: tirx.AttrStmt, test: AlignmentTest) -> Expr:
 
 def _by_elements(copy: ir.Call) -> Stmt:
     """If one buffer's elements are vectors, it goes by those."""
-    target, _, source, _, size, *wanted = tree.listed(copy.args)
+    target, _, source, _, size, *wanted = list(copy.args)
     sides, i = (target.args[0], source.args[0]), ir.Var("i", ir.PrimType("int32"))
     dtype = max((side.ty.dtype for side in sides), key=lambda each: each.lanes)
 

@@ -17,7 +17,7 @@ from tvm.tirx import Stmt
 
 from ...analysis.table import Transfer
 from ...ir import tree
-from ...ir.bindings import MOST_INLINED_NODES
+from ...ir.bindings import MAX_INLINED_NODES
 from ...ir.dtypes import whole_bytes
 from .. import traffic
 from ..analyzed import AnalyzedKernel
@@ -34,7 +34,7 @@ def _proposals(kernel: AnalyzedKernel, request: Request) -> list[Proposal[Remap]
     is_asked = request.options.allows("direct_copies") and not kernel.table.has_async_copies
     if not is_asked or not kernel.memory.lands_by_lane:
         return []
-    transfers = kernel.table.transfers[: coalescing.MOST_COPIES]
+    transfers = kernel.table.transfers[: coalescing.MAX_COPIES]
     offers = [[*_remaps(kernel, each, request)] for each in transfers]
     while remaps := [each[0] for each in offers if each]:
         if not (failed := _in_vain(kernel, remaps, request)):
@@ -58,7 +58,7 @@ def _remaps(kernel: AnalyzedKernel, transfer: Transfer, request: Request) -> Ite
         if size == loaded:
             return
         change = coalescing.remap(kernel, transfer, far, partial(_side_by_side, kernel, size))
-        if isinstance(change, Remap) and len(tree.found(change.copy, Expr)) <= MOST_INLINED_NODES:
+        if isinstance(change, Remap) and len(tree.find_all(change.copy, Expr)) <= MAX_INLINED_NODES:
             yield change
 
 
@@ -90,7 +90,7 @@ def _in_vain(kernel: AnalyzedKernel, remaps: list[Remap], request: Request) -> s
     olds = {each.accesses[0]: each for each in kernel.table.transfers}
 
     def is_good(remap: Remap) -> bool:
-        transfer = transfers.get(tree.found(remap.copy, tirx.BufferStore)[0])
+        transfer = transfers.get(tree.find_all(remap.copy, tirx.BufferStore)[0])
         if transfer is None or transfer.accesses[0] not in made:
             return False
         is_joined = transfer.accesses[0].path in direct.widened_stores(new)

@@ -20,7 +20,7 @@ from ...planner import model
 from . import instructions
 
 _BY_LANE, _LOADS_LEFT = (f"{effects.OWN_ATTRIBUTE}{each}" for each in ("by_lane", "loads_left"))
-_MOST_LOADS_LEFT = 63
+_MAX_LOADS_LEFT = 63
 # Operands of s_waitcnt on gfx9, by LLVM's AMDGPUBaseInfo: lgkmcnt(0), and vmcnt(0).
 _NO_LDS_ACCESS, _NO_LOAD = 0xC07F, 0x0F70
 
@@ -59,7 +59,7 @@ def permuted(
     step = _call_in(attribute).args[4].value // unit
     partner = attribute.value + tree.cast((moved(index, unit) - index) // step, "int32")
     others: dict[ir.Var, Expr] = {}
-    for variable in reversed(tree.found(attribute.value, ir.Var)):
+    for variable in reversed(tree.find_all(attribute.value, ir.Var)):
         extent = prover.bounds(variable)[1] + 1
         others[variable], partner = (
             tree.cast(partner % extent, variable.ty.dtype),
@@ -76,7 +76,7 @@ def permuted(
 
 def counted(wait: Stmt, groups: int, fills: Stmt, are_fetched: Expr) -> Stmt:
     """Return a wait that leaves some groups of ``fills`` in flight, if they ``are_fetched``."""
-    loads = min(groups * _least_loads(fills), _MOST_LOADS_LEFT)
+    loads = min(groups * _least_loads(fills), _MAX_LOADS_LEFT)
     return tirx.AttrStmt(loads, _LOADS_LEFT, are_fetched, wait) if loads else wait
 
 
@@ -111,7 +111,9 @@ def _is_aligned(pointer: Expr, alignment: int) -> Expr:
 
 
 def _call_in(stmt: Stmt) -> ir.Call:
-    return cast(ir.Call, next(filter(instructions.is_copy, tree.found(stmt, tirx.Evaluate))).value)
+    return cast(
+        ir.Call, next(filter(instructions.is_copy, tree.find_all(stmt, tirx.Evaluate))).value
+    )
 
 
 def _least_loads(stmt: Stmt) -> int:
@@ -130,11 +132,13 @@ def _least_loads(stmt: Stmt) -> int:
 
 def _fenced(stmt: Stmt) -> Stmt:
     """A load takes another way to LDS than the wave's earlier accesses, so those must be over."""
-    marks = [each for each in tree.found(stmt, tirx.AttrStmt) if each.attr_key == _BY_LANE]
+    marks = [each for each in tree.find_all(stmt, tirx.AttrStmt) if each.attr_key == _BY_LANE]
     if not marks:
         return stmt
     kinds = tirx.BufferStore, tirx.Evaluate
-    only_loads = all(len(tree.found(stmt, kind)) == len(tree.found(marks, kind)) for kind in kinds)
+    only_loads = all(
+        len(tree.find_all(stmt, kind)) == len(tree.find_all(marks, kind)) for kind in kinds
+    )
     if only_loads and not tree.is_kernel(stmt):
         return tirx.SeqStmt([_waitcnt(_NO_LDS_ACCESS), stmt])
     return tree.with_children(stmt, [*map(_fenced, tree.children(stmt))])

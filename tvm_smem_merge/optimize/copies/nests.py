@@ -44,7 +44,7 @@ class Digit(NamedTuple):
 
 def holds_only(stmt: Stmt, stores: Sequence[Stmt]) -> bool:
     """``stores`` are within ``stmt``. Each may be an ``if`` with a store in both arms."""
-    parts = tree.found(stmt, tirx.Stmt)
+    parts = tree.find_all(stmt, tirx.Stmt)
     plain = tirx.For, tirx.SeqStmt, tirx.Bind, tirx.IfThenElse, tirx.AttrStmt, tirx.BufferStore
     attributes = (part.attr_key for part in parts if isinstance(part, tirx.AttrStmt))
     return (
@@ -56,7 +56,7 @@ def holds_only(stmt: Stmt, stores: Sequence[Stmt]) -> bool:
 
 
 def count_stores(stmt: Stmt) -> int:
-    return len(tree.found(stmt, tirx.BufferStore))
+    return len(tree.find_all(stmt, tirx.BufferStore))
 
 
 def nest_of(
@@ -72,9 +72,9 @@ def nest_of(
     guards = [*map(prover.inlined, own.guards[len(own.guards) - depth :])]
     store = prover.inlined(transfer.store)
     free = {axis.variable for axis in (*axes[0], *axes[1])}
-    inside = {bind.var for bind in tree.found(stmt, tirx.Bind)}
+    inside = {bind.var for bind in tree.find_all(stmt, tirx.Bind)}
     for part in (*guards, store.value, store.indices[0]):
-        scalars = {v for v in tree.found(part, ir.Var) if not isinstance(v.ty, tirx.BufferType)}
+        scalars = {v for v in tree.find_all(part, ir.Var) if not isinstance(v.ty, tirx.BufferType)}
         agreed = all(v not in inside and prover.indices.of(v).uniform for v in scalars - free)
         if not agreed or not prover.is_invariant(part, but_for_shared=True):
             return "it uses a thread's own values, or global memory that the kernel writes"
@@ -142,7 +142,7 @@ def remapped(
         store.buffer, moved(store.value), [moved(store.indices[0])], store.span
     )
     if group > 1:
-        while any(member.variable in set(tree.found(guard, Var)) for guard in guards):
+        while any(member.variable in set(tree.find_all(guard, Var)) for guard in guards):
             body = tirx.IfThenElse(guards.pop(), body, None)
         body = tirx.For(member.variable, 0, group, tirx.ForKind.VECTORIZED, body)
     for guard in reversed(guards):

@@ -37,7 +37,7 @@ WIDEN_COPIES = Optimization("direct_copies", _proposals, coalescing.with_remaps)
 
 def _remaps(kernel: AnalyzedKernel, request: Request) -> Iterator[Remap]:
     widest = max(kernel.memory.direct_sizes)
-    for transfer in kernel.table.transfers[: coalescing.MOST_COPIES]:
+    for transfer in kernel.table.transfers[: coalescing.MAX_COPIES]:
         if is_global((own := transfer.accesses[0]).buffer) or own.width >= widest:
             continue
         far = source_of(transfer, kernel.table)

@@ -8,7 +8,7 @@ from ..block import Block
 from ..findings import Site
 from ..memory import Pointer
 from ..ordering import Clocks
-from ..scheduler import MOST_POLLS, Scheduler, Wait
+from ..scheduler import MAX_POLLS, Scheduler, Wait
 from ..values import Array, Value, element
 from .operands import Operands, pointer_at
 from .proxy import MBARRIER_BYTES, AsyncProxy
@@ -136,7 +136,7 @@ def _wait_for(block: Block, pointer: Pointer, parity: int, polls: bool) -> bool:
     (clocks, scheduler), mbarrier = parts(block), at(block, pointer)
 
     def give_up() -> bool:
-        if polls and scheduler.polls < MOST_POLLS:
+        if polls and scheduler.polls < MAX_POLLS:
             scheduler.polls += 1
             return True
         if mbarrier.pending <= 0:
