@@ -17,6 +17,10 @@ class CannotPool(ValueError):
     """The back end cannot reach a buffer through a pool, so its function is left unmerged."""
 
 
+class Unprovable(Exception):
+    """An analysis cannot prove what it was asked. The message gives the reason, for the report."""
+
+
 class Unverified(RuntimeError):
     """The verifier objects to an optimisation's barriers or waits, so it is not made."""
 

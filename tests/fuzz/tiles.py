@@ -169,7 +169,7 @@ class TileTrial:
                     amd.assembly(self.func, config(**options), self.target)
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
-        self.made = {note.option for each in outcomes for note in each.notes if note.made}
+        self.made = {note.option for each in outcomes for note in each.version.notes if note.made}
         if result.findings:
             return str(result.findings[0])
         return "" if all(map(np.array_equal, result.outputs, expected.outputs)) else "wrong output"

@@ -18,6 +18,7 @@ from ..ir.dtypes import natural_alignment, whole_bytes
 from ..ir.effects import STOCK_ALIGNMENT, Arguments, Operand
 from ..ir.pointers import Offset, Pointer
 from ..ir.tree import ZERO, Path, key
+from .locals import ScalarLocal
 from .outline import Access, Allocation, AsyncCall, Kind, MemoryEffect, Scope, no_access
 from .table import AccessTable
 
@@ -49,6 +50,7 @@ class AccessFinder:
         self.effects: list[MemoryEffect] = []
         self.partial_sync = False
         self.async_calls: list[AsyncCall] = []
+        self.scalars: dict[int, ScalarLocal] = {}
 
     def callbacks(self, variables: bool) -> list[tuple[type, Callable[..., None]]]:
         """Variables are many, and matter outside calls only if they are bound to pointers."""
@@ -119,7 +121,7 @@ class AccessFinder:
             is_listed &= self.table is not None and pointer.element_index is not None
             reason = f"its pointer is handed to {name or 'a function'}"
             self._list(origin, access if is_listed else no_access, reason)
-        if step or (found and "tensor" in name):
+        if step or (found and ptx.is_tensor_copy(name)):
             self.async_calls += self._async_calls(name, args, step, found)
 
     def _async_calls(
@@ -155,12 +157,31 @@ class AccessFinder:
         ]
 
     def note_side_effects(self, call: ir.Call, name: str) -> None:
-        if self.table and not effects.is_function(call):
-            self.table.impure_calls.append(self.path)
-            self.table.has_async_copies |= effects.is_asynchronous(name)
+        """Note in the table what a call may do besides giving a value."""
+        if not self.table or effects.is_function(call):
+            return
+        self.table.side_effects.append(self.path)
+        self.table.has_async_copies |= effects.is_asynchronous(name)
+        args = list(call.args)
+        if effects.may_sync_externally(name, args, any(map(self._may_be_global, args))):
+            self.table.external_syncs.append(self.path)
+
+    def _may_be_global(self, arg: Expr) -> bool:
+        """Return whether an argument may be an address in global memory."""
+        if pointer := pointers.resolve(arg, tree.is_buffer):
+            return tree.is_global(pointer.base)
+        is_address = not isinstance(arg.ty, ir.PrimType) or arg.ty.dtype.bits == 64
+        is_text = isinstance(arg, ir.StringImm)
+        return is_address and not is_text and not pointers.resolve(arg, self._is_shared)
+
+    def _is_shared(self, var: Var) -> bool:
+        return key(var) in self.shared
 
     def _load(self, load: ir.TensorLoad, _: Any) -> None:
-        if self.table or key(load.source) in self.shared:
+        source = key(load.source)
+        if source in self.scalars:
+            self.scalars[source].loads.append(self.path)
+        if self.table or source in self.shared:
             self.element(load.source, load.indices, load, "read")
         else:
             self.visit(load.indices)
@@ -233,7 +254,7 @@ class AccessFinder:
 
     def _obstruct(self, origin: Origin, reason: str) -> None:
         if self.table:
-            self.table.obstruct(origin.root, reason)
+            self.table.obstruct(origin.root, self.path, reason)
 
     def _pin(self, origin: Origin, reason: str) -> None:
         if origin.position is not None:

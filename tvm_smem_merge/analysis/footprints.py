@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -46,6 +46,19 @@ class Footprint(NamedTuple):
         """Return whether it has the other's bytes wherever the other happens, for any size."""
         same_bytes = (self.start, self.width) == (other.start, other.width)
         return same_bytes and self.guards <= other.guards and self.loops <= other.loops
+
+
+def starts_on(grid: Grid, footprint: Footprint, every_point: bool = False) -> Any:
+    """Return where a footprint starts, at the points of a grid where its guards hold.
+
+    With ``every_point``, a start is repeated for each point that has it.
+    """
+    assert footprint.start is not None
+    starts = grid.at(footprint.start)
+    happens = np.ones(grid.shape if every_point else starts.shape, bool)
+    for guard in footprint.guards:
+        happens = np.logical_and(happens, grid.at(guard))
+    return np.broadcast_to(starts, np.shape(happens))[happens]
 
 
 class FootprintAnalysis:
@@ -122,14 +135,8 @@ class FootprintAnalysis:
         if (points := math.prod(map(len, axes.values()))) > MAX_POINTS:
             return None
         self.work += 1 + (points + size) // 4096
-        grid = Grid(axes, iteration)
-        starts = grid.at(footprint.start)
-        last = size - footprint.width
-        if guards or starts.min(initial=0) < 0 or starts.max(initial=0) > last:
-            happens = (starts >= 0) & (starts <= last)
-            for guard in guards:
-                happens = np.logical_and(happens, grid.at(guard))
-            starts = np.broadcast_to(starts, np.shape(happens))[happens]
+        starts = starts_on(Grid(axes, iteration), footprint._replace(guards=frozenset(guards)))
+        starts = starts[(starts >= 0) & (starts <= size - footprint.width)]
         is_start = np.zeros(size, bool)
         is_start[starts] = True
         mask, width = int.from_bytes(np.packbits(is_start, bitorder="little"), "little"), 1

@@ -3,7 +3,8 @@
     row = T.bind(tx // 8)
     a[row * 64 + i]          add(mul(floor_divide(threadIdx.x, 8), 64), loop at depth 0)
 
-Integers have their true widths, and wrap as on a GPU. A load is an unknown value.
+Integers have their true widths, and wrap as on a GPU. A load is an unknown value, unless it
+is from a local that is assigned once.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 
 from ..ir import effects
+from ..ir.opaque import wrapped_value
 from ..ir.pointers import Offset
 from ..ir.tree import key
 
@@ -66,6 +68,17 @@ class LaunchVariable(NamedTuple):
 
 Definition = Expr | LoopVariable | LaunchVariable | None
 """None for a variable that is defined more than once."""
+
+
+def defining_value(expr: Expr, definitions: Mapping[int, Definition]) -> Expr | None:
+    """Return the value behind a bound variable, a local that is assigned once, or a wrapper."""
+    if type(expr) is ir.Var:
+        value = definitions.get(key(expr))
+    elif type(expr) is ir.TensorLoad:
+        value = definitions.get(key(expr.source))
+    else:
+        return wrapped_value(expr)
+    return value if isinstance(value, Expr) else None
 
 
 @cache
@@ -195,6 +208,8 @@ class IndexExprs:
                 if (var := key(expr)) not in self._variables:
                     self._variables[var] = self._defined(var)
                 return self._variables[var]
+            case ir.TensorLoad() if key(expr.source) in self._definitions:
+                return self.of(expr.source)
             case tirx.FloatImm():
                 return self.make((str(expr.ty.dtype), expr.value))
             case tirx.Cast():
@@ -218,11 +233,13 @@ class IndexExprs:
         name, args = effects.name_of(call), call.args
         if name == "prim.likely":
             return self.of(args[0])
+        if (value := wrapped_value(call)) is not None:
+            return self.of(value)
         if name == "prim.if_then_else":
             return self._select(call, *args)
         if name in ("tirx.cuda.elect_sync", "tirx.cuda.thread_rank"):  # the same each time
             return self._variable(name, uniform=False)
-        if name == "tirx.tvm_thread_invariant":
+        if name == effects.THREAD_INVARIANT:
             inner = self.of(args[0])
             return inner if inner.uniform else self.unknown(uniform=self.trusting)
         return self.unknown()

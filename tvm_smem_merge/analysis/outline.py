@@ -13,8 +13,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+import numpy as np
 from tvm import tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer
@@ -232,6 +233,11 @@ class Outline:
     allocations: list[Allocation] = field(default_factory=list)
     body: Block = field(default_factory=lambda: Block((0,)))
     definitions: dict[int, Definition] = field(default_factory=dict)
+    """By the key of a variable, or of a local that is assigned once."""
+    defined_at: dict[int, Path] = field(default_factory=dict)
+    """Where each of those is bound or assigned."""
+    direct_copies: list[Path] = field(default_factory=list)
+    """The direct copies that the optimisations have marked."""
     extents: dict[str, Expr] = field(default_factory=dict)
     """By thread tag."""
     dynamic_barriers: list[Path] = field(default_factory=list)
@@ -247,3 +253,10 @@ class Outline:
         extents = [extent for tag, extent in self.extents.items() if tag.startswith("threadIdx")]
         is_constant = all(isinstance(extent, tirx.IntImm) for extent in extents)
         return math.prod(map(int, extents)) if is_constant else None
+
+    @cached_property
+    def thread_ids(self) -> dict[str, Any]:
+        """Each thread's indices by tag, in the order of the threads' ranks."""
+        tags = [f"threadIdx.{axis}" for axis in "zyx"]
+        shape = [int(self.extents.get(tag, 1)) for tag in tags]
+        return dict(zip(tags, np.unravel_index(np.arange(math.prod(shape)), shape), strict=True))

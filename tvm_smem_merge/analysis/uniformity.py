@@ -24,19 +24,22 @@ class Uniformity:
     def positions(self, block: Block, entered_together: bool, all_alive: bool) -> list[bool]:
         """Return whether the whole block arrives before each item, and after the last.
 
-        It does if it came to the start and no exit has diverged since, or if a barrier stands in
-        the same stretch. Once some threads may have returned, it never does.
+        It does if it came to the start or to a barrier, and no exit has diverged since. It also
+        does where it is sure to come to a barrier next, with no jump on the way. Once some threads
+        may have returned, it never does.
         """
-        together: list[bool] = []
-        stretch, is_together = 1, entered_together
+        together = [entered_together and all_alive]
+        unproved = 0
         for item in block.items:
-            is_together |= isinstance(item.event, model.Barrier)
-            if divergent_exits := self.divergent_exits(item):
-                together += [is_together and all_alive] * stretch
-                stretch, is_together = 0, False
-                all_alive &= "return" not in divergent_exits
-            stretch += 1
-        return together + [is_together and all_alive] * stretch
+            if isinstance(item.event, model.Barrier):
+                together[unproved:] = [all_alive] * (len(together) - unproved)
+                unproved = len(together) - 1
+            divergent_exits = self.divergent_exits(item)
+            all_alive &= "return" not in divergent_exits
+            together.append(together[-1] and not divergent_exits)
+            if item.jumps:
+                unproved = len(together) - 1
+        return together
 
     def run_by_all(self, block: Block) -> Iterator[tuple[Block, Statement]]:
         """Yield the items, outer ones first, before and after which a barrier may go."""

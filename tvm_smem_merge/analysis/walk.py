@@ -18,8 +18,10 @@ from ..ir.tensor_maps import TensorMap
 from ..ir.tree import Path, key
 from ..planner import model
 from .accesses import AccessFinder, Origin
+from .aliases import Aliases
 from .asynchronous.completion import Completion, completion
 from .indices import Definition, LaunchVariable, LoopVariable
+from .locals import ScalarLocal, single_assignments
 from .outline import (
     Allocation,
     Block,
@@ -31,7 +33,7 @@ from .outline import (
     Statement,
     as_guard,
 )
-from .table import AccessTable, Aliases, Transfer
+from .table import AccessTable, Store
 
 MAX_DEPTH = 2_000
 
@@ -47,7 +49,6 @@ def outline_and_table_of(kernel: Stmt, aliases: Aliases) -> tuple[Outline, Acces
     outline, table = walker.outline, walker.finder.table
     assert table
     for each in outline.allocations:
-        table.roots |= dict.fromkeys(each.views, each.buffer)
         if each.pinned or each.volatile or is_symbolic(each.buffer):
             other = "it is volatile" if each.volatile else "its size is symbolic"
             table.obstacles[each.buffer] = each.pinned or other
@@ -63,6 +64,9 @@ def _walked(
         walker = _Walker(scopes, aliases and AccessTable(aliases), ends)
         walk = partial(walker.statement, kernel, (), Scope(), walker.outline.body.items)
         tree.with_visitor(kernel, walker.finder, walker.finder.callbacks(variables), walk)
+        for local, path, value in single_assignments(kernel, [*walker.finder.scalars.values()]):
+            walker.outline.definitions[key(local)] = value
+            walker.outline.defined_at[key(local)] = path
         return walker
 
     scopes: tuple[str, ...] = tree.SHARED_SCOPES
@@ -137,10 +141,17 @@ class _Walker:
         )
         self.finder.visit(value)
         self._add_simple(path, items)
-        if table and (accesses := table.accesses[first:]):
-            is_one_store = [each.writes for each in accesses[:2]] == [True, False]
-            if is_one_store and len({tree.is_global(each.buffer) for each in accesses}) == 2:
-                table.transfers.append(Transfer(stmt, accesses))
+        if scalar := self.finder.scalars.get(key(stmt.buffer)):
+            scalar.stores.append((path, value))
+        if table:
+            store = Store(path, stmt, self.finder.scope, table.accesses[first:])
+            table.stores.setdefault(table.root(stmt.buffer), []).append(store)
+
+    def _jump(self, jump: Jump, path: Path, items: _Items) -> None:
+        items.append(Statement(path, jump=jump))
+        if table := self.finder.table:
+            table.side_effects.append(path)
+            table.jump_scopes.append(self.finder.scope)
 
     def _evaluate(self, stmt: tirx.Evaluate, path: Path, items: _Items) -> None:
         if not isinstance(call := stmt.value, ir.Call):
@@ -157,7 +168,7 @@ class _Walker:
             return self._add_simple(path, items)
         for each in control:
             if isinstance(each, str):
-                items.append(Statement(path, jump=each))
+                self._jump(each, path, items)
             else:
                 items.append(Statement(path, event=each))
         if name == "tirx.tvm_storage_sync" and args[0].value == "shared.dyn":
@@ -167,6 +178,7 @@ class _Walker:
         var, value = stmt.var, stmt.value
         self.outline.binds_pointers |= self.finder.name(var, value) is not None
         self._define(var, self._unshuffled(value))
+        self.outline.defined_at[key(var)] = path
         self._add_simple(path, items)
 
     def _unshuffled(self, value: Expr) -> Expr:
@@ -191,6 +203,8 @@ class _Walker:
     def _allocate(self, stmt: tirx.AllocBuffer, path: Path, _: _Items) -> None:
         buffer, allocations = stmt.buffer, self.outline.allocations
         if buffer.ty.storage_scope not in self.scopes:
+            if tree.is_local(buffer) and all(tree.is_constant(n, 1) for n in buffer.ty.shape):
+                self.finder.scalars.setdefault(key(buffer), ScalarLocal(buffer))
             return
         origin = self.finder.shared.setdefault(key(buffer), Origin(buffer, len(allocations)))
         if origin.position == len(allocations):
@@ -204,7 +218,10 @@ class _Walker:
         view = stmt.buffer
         if (origin := self.finder.name(view, stmt.data)) and origin.position is not None:
             allocation = self.outline.allocations[origin.position]
-            allocation.views += [view] * (origin.offset == ())
+            if origin.offset == ():
+                allocation.views.append(view)
+                if self.finder.table:
+                    self.finder.table.roots[view] = allocation.buffer
             needs = {allocation.alignment, natural_alignment(view.ty.dtype.dtype)}
             allocation.alignment = max(needs | {view.ty.data_alignment} - {STOCK_ALIGNMENT})
         self._add_simple(path, items)
@@ -221,6 +238,13 @@ class _Walker:
             self.is_asynchronous = True
         elif name == "async_wait_inflight_count" and isinstance(value, tirx.IntImm):
             items.append(Statement(path, event=model.Wait(value.value)))
+        elif name == effects.DIRECT_COPY:
+            self.is_asynchronous = True
+            self.outline.direct_copies.append(path)
+        elif name == effects.COMMIT:
+            items.append(Statement(path, event=model.Commit()))
+        elif name == effects.WAIT:
+            items.append(Statement(path, event=model.Wait(int(stmt.node[0]))))
         elif name == effects.KILL:
             items.append(Statement(path, event=model.Kill(int(value))))
         elif name == "tirx.dyn_smem_bytes" and isinstance(value, tirx.IntImm):
@@ -254,11 +278,13 @@ class _Walker:
     def _loop(self, stmt: tirx.For | tirx.While, path: Path, items: _Items) -> None:
         scope, header = self.finder.scope, dict[str, Any]()
         if isinstance(stmt, tirx.For):
-            header["variable"], tests = stmt.loop_var, [stmt.min, stmt.extent, stmt.step]
+            header["variable"] = stmt.loop_var
             self._define(stmt.loop_var, LoopVariable(stmt, len(scope.loops)))
         else:
-            header["condition"], tests = stmt.condition, [stmt.condition]
-        for test in (each for each in tests if each is not None):
+            header["condition"] = stmt.condition
+            if self.finder.table and _may_poll(stmt):
+                self.finder.table.external_syncs.append(path)
+        for test in tree.loop_header(stmt):
             self.finder.visit(test)
         own = self._own(path)
         body = self._block(stmt.body, (*path, 0), scope.inside(path, stmt))
@@ -272,7 +298,12 @@ class _Walker:
             self.finder.visit(stmt.value)
         self._add_simple(path, items)
         if jump := _JUMPS.get(type(stmt)):
-            items.append(Statement(path, jump=jump))
+            self._jump(jump, path, items)
+
+
+def _may_poll(loop: tirx.While) -> bool:
+    """Return whether a loop may be waiting for a flag in global memory."""
+    return any(tree.is_global(load.source) for load in tree.find_all(loop, ir.TensorLoad))
 
 
 def _as_one_store(branch: tirx.IfThenElse) -> tirx.BufferStore | None:

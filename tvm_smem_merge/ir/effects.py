@@ -1,7 +1,8 @@
 """The table of what each intrinsic does through each pointer operand, and to synchronisation.
 
-No other file but ``ptx.py`` judges a call by its name. What is in neither is unknown, and
-costs bytes.
+``ptx.py`` decodes calls of ``T.ptx``, and adds the rows for Hopper's asynchronous instructions.
+A call that is in neither file is unknown, and costs bytes. ``pointers.py`` knows the calls that
+compute addresses.
 """
 
 import re
@@ -11,7 +12,6 @@ from functools import cache, lru_cache
 from typing import Any, Literal
 
 from tvm import ir, tirx
-from tvm.backend.cuda.ptx.table import TABLE as PTX_TABLE
 from tvm.ir import Expr
 
 from ..planner import model
@@ -26,6 +26,11 @@ OWN_ATTRIBUTE = "tvm_smem_merge."
 """Starts the key of each attribute that an optimisation leaves for after all analysis."""
 KILL = f"{OWN_ATTRIBUTE}kill"
 """An attribute by which an optimisation says that the buffer at some position is dead."""
+DIRECT_COPY, COMMIT, WAIT = (f"{OWN_ATTRIBUTE}{name}" for name in ("direct_copy", "commit", "wait"))
+"""The attributes that stand for direct copies and their groups. See optimize/copies/marks.py."""
+THREAD_INVARIANT = "tirx.tvm_thread_invariant"
+OPAQUE = f"{OWN_ATTRIBUTE}opaque"
+"""The name of the function that wraps a value in ``opaque.py``."""
 
 Arguments = Sequence[Any]
 Event = model.Barrier | model.Commit | model.Wait | model.Kill
@@ -92,9 +97,9 @@ def _raw_copy(effect: Operand, skip: int) -> _Rule:
     return rule
 
 
-def _ptx_copy(effect: Operand) -> _Rule:
+def _ptx_copy(name: str, effect: Operand) -> _Rule:
     return lambda args, _: replace(
-        effect, alignment=args[2].value, width=args[2].value, guard=_predicate(args)
+        effect, alignment=args[2].value, width=args[2].value, guard=_predicate(name, args)
     )
 
 
@@ -102,7 +107,8 @@ def _ptx_access(name: str, effect: Operand) -> _Rule:
     """``ld`` and ``st`` move their type's vector, and ``ldmatrix`` and ``stmatrix`` rows of 16."""
 
     def rule(args: Arguments, _: int) -> Operand:
-        if not (given := ptx.decoded(f"tirx.ptx.{name}", args)):
+        given = ptx.decoded(f"tirx.ptx.{name}", args)
+        if not given or given.has_sinks:
             return _somewhere(effect)(args, 0)
         modifiers, lanes = given.modifiers, None
         width = int(re.sub(r"\D", "", modifiers["type"])) // 8 * int(modifiers.get("vec", "v1")[1:])
@@ -133,9 +139,10 @@ _TABLE = {
     **_rows("tvm_store_matrix_sync", {5: _fragment(_WRITE)}),
     **_rows("ptx_legacy.ldmatrix", {5: _ldmatrix}),
     **_rows("s_tir.cp_async_raw", {0: _raw_copy(_ASYNC_WRITE, 1), 2: _raw_copy(_ASYNC_READ, 3)}),
-    **_rows(
-        "ptx.cp_async_ca ptx.cp_async_cg", {0: _ptx_copy(_ASYNC_WRITE), 1: _ptx_copy(_ASYNC_READ)}
-    ),
+    **{
+        name: {0: _ptx_copy(name, _ASYNC_WRITE), 1: _ptx_copy(name, _ASYNC_READ)}
+        for name in ("tirx.ptx.cp_async_ca", "tirx.ptx.cp_async_cg")
+    },
     **_rows(
         "ptx.cp_async_ca_src_size ptx.cp_async_ca_ignore_src "
         "ptx.cp_async_cg_src_size ptx.cp_async_cg_ignore_src",
@@ -154,15 +161,22 @@ _BUILT_IN_ATOMICS = re.compile(
     r"atomic(Add|Sub|Exch|Min|Max|Inc|Dec|CAS|And|Or|Xor)(_block|_system)?"  # CUDA
     r"|atom(ic)?_(add|sub|xchg|min|max|inc|dec|cmpxchg|and|or|xor)"  # OpenCL
 )
-# The modifiers and flags of T.ptx that change nothing about which bytes are used, or when.
+# The modifiers of T.ptx that change nothing about which bytes are used, or when.
 _PLAIN_MODIFIER = re.compile(
     r"|async|commit_group|wait_group|wait_all|sync|aligned|m8n8|x[124]|trans|weak|volatile|nc"
     r"|global|local|shared(::cta)?|c[agsv]|lu|w[bt]|L[12]::\w+|v[24]|[busf]\d+"
 )
-_PLAIN_FLAG = re.compile(r"|pred|keep|[ps]\d+")
 _SYNCS_PART_OF_A_BLOCK = re.compile(
     r"mbarrier|\bbar(rier)?[._](sync|arrive|red|cluster)|warpgroup_sync|cluster_sync|wait_until"
     r"|setmaxnreg"
+)
+# The calls that cannot wait for, or signal to, another block, unless they are given global memory.
+_STAYS_IN_THE_BLOCK = re.compile(
+    r"tvm_(storage_sync|warp_\w+|b?mma_sync|fill_fragment|access_ptr|(load|store)_matrix_sync)"
+    r"|cuda\.(cta_sync|warp_sync|warp_reduce|cta_reduce|thread_rank|elect_sync|__shfl\w*)"
+    r"|(metal\.simd|webgpu\.subgroup)_shuffle\w*|(make_filled_)?simdgroup_\w+|mma_(fill|store)\w*"
+    r"|ptx_legacy\.\w+|ptx\.(mma\w*|ldmatrix|stmatrix|shfl\w*|mov\w*|cvt\w*)"
+    r"|(break|continue)_loop|thread_return|type_annotation|buffer_data|isfinite|isinf|ctpop"
 )
 _PURE_EFFECTS = (0, 1)  # kExprAnnotation and kPure
 _JUMPS: dict[str, Jump] = {
@@ -182,7 +196,7 @@ def _name(op: ir.Op) -> str:
     return "".join(op.name)  # TVM's own strings are slow to make, to hash and to compare
 
 
-def is_pure(node: ir.Node) -> bool:
+def is_pure(node: ir.Node | Sequence[ir.Node]) -> bool:
     """Return whether each call in ``node`` depends on its arguments alone, and does nothing."""
     return all(map(is_function, find_all(node, ir.Call)))
 
@@ -190,7 +204,7 @@ def is_pure(node: ir.Node) -> bool:
 def is_function(call: ir.Call) -> bool:
     """TVM also calls pure a device's own effects, such as one that gives the thread's rank."""
     name = name_of(call)
-    if moves_pointer(name, call.args):
+    if moves_pointer(name, call.args) or is_opaque(name, call.args):
         return True
     is_portable = name.count(".") == 1 and not re.search("extern|intrin|warp", name)
     return is_portable and call.op.get_attr("TCallEffectKind") in _PURE_EFFECTS
@@ -199,6 +213,32 @@ def is_function(call: ir.Call) -> bool:
 def moves_pointer(name: str, args: Arguments) -> bool:
     """Return whether a call is the helper through which TIRx's tile copies move a pointer."""
     return name == "tirx.cuda.func_call" and args[0].value == "tvm_builtin_pointer_offset"
+
+
+def is_opaque(name: str, args: Arguments) -> bool:
+    """Return whether a call is our own wrapper, which hides a value from TVM's simplifier."""
+    return name == _PURE_FOREIGN and args[0].value == OPAQUE
+
+
+def is_shuffle(name: str) -> bool:
+    """Return whether an intrinsic returns a value from another lane of the warp."""
+    return "shuffle" in name
+
+
+def moves_registers(name: str) -> bool:
+    """Return whether an instruction only moves values between registers, in a thread or a warp."""
+    return name.startswith(("tirx.ptx.mov", "tirx.ptx.shfl"))
+
+
+def may_sync_externally(name: str, args: Arguments, uses_global_memory: bool) -> bool:
+    """Return whether a call with side effects may wait for, or signal to, another block.
+
+    Fences and unknown calls may. A known access may if it is to global memory, as a flag is.
+    """
+    if _STAYS_IN_THE_BLOCK.fullmatch(name.removeprefix("tirx.")) or name == _PURE_FOREIGN:
+        return name == "tirx.tvm_storage_sync" and args[0].value == "global"
+    is_access = _is_built_in_atomic(name, args) or (name in _TABLE and _is_understood(name, args))
+    return uses_global_memory or not is_access
 
 
 def operand_at(position: int, name: str, args: Arguments, element: int) -> Operand:
@@ -261,8 +301,7 @@ def is_matrix_product(name: str) -> bool:
 def assigned_operands(name: str, args: Arguments) -> list[ir.TensorLoad]:
     """Return the elements that the call may write, as C++ hands them over by reference."""
     if name.startswith("tirx.ptx."):
-        entry = PTX_TABLE.get(name.removeprefix("tirx.ptx."))
-        writes = entry is None or any(operand.rw != "r" for operand in entry.operands)
+        writes = ptx.may_assign_operands(name)
     else:
         is_known = _is_built_in_atomic(name, args) or moves_pointer(name, args)
         writes = name in _FOREIGN and name != _PURE_FOREIGN and not is_known
@@ -293,18 +332,17 @@ def _is_built_in_atomic(name: str, args: Arguments) -> bool:
 
 
 def _is_understood(name: str, args: Arguments) -> bool:
-    """T.ptx lays a call out as operands, maybe a predicate, modifiers, and one string of flags."""
+    """Return whether a call has only the operands and the modifiers that its row allows for."""
     if not name.startswith("tirx.ptx."):
         return len(args) <= _MAX_OPERANDS.get(name, len(args))
-    *modifiers, flags = _texts(args)
-    are_plain = map(_PLAIN_FLAG.fullmatch, flags.split(","))
-    return all(map(_PLAIN_MODIFIER.fullmatch, modifiers)) and all(are_plain)
+    given = ptx.decoded(name, args)
+    return given is not None and all(map(_PLAIN_MODIFIER.fullmatch, given.modifiers.values()))
 
 
-def _predicate(args: Arguments) -> Expr | None:
+def _predicate(name: str, args: Arguments) -> Expr | None:
     """Return the ``pred=`` of a call of T.ptx."""
-    texts = _texts(args)
-    return args[-len(texts) - 1] if "pred" in texts[-1].split(",") else None
+    given = ptx.decoded(name, args)
+    return given.predicate if given else None
 
 
 def control_effects(name: str, args: Arguments) -> list[Event | Jump]:
@@ -313,7 +351,7 @@ def control_effects(name: str, args: Arguments) -> list[Event | Jump]:
     A commit or a wait that may not happen is not counted, which keeps copies in flight for longer.
     """
     is_ptx = name.startswith("tirx.ptx.cp_async")
-    if is_ptx and (not _is_understood(name, args) or _predicate(args) is not None):
+    if is_ptx and (not _is_understood(name, args) or _predicate(name, args) is not None):
         return []
     match name:
         case "tirx.tvm_storage_sync" if args[0].value.startswith("shared"):

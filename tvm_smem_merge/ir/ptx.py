@@ -14,7 +14,7 @@ from tvm.ir import Expr, Var
 from .tree import ZERO, find_all
 
 MBARRIER_ALIGNMENT, BULK_ALIGNMENT, TENSOR_ALIGNMENT, WIDEST_SWIZZLE = 8, 16, 128, 1024
-_PLAIN_FLAG = re.compile(r"|pred|keep|p\d+")
+_PLAIN_FLAG = re.compile(r"|pred|keep|[ps]\d+")
 _MAY_BE_A_STEP = re.compile("bulk|mbarrier|wgmma")
 _ONE = tirx.const(1, "int32")
 
@@ -27,6 +27,8 @@ class Instruction(NamedTuple):
     modifiers: dict[str, str]
     positions: dict[str, int]
     predicate: Expr | None
+    has_sinks: bool
+    """Whether some results are discarded. Those have no argument, so ``positions`` are not valid."""
 
     def get(self, operand: str, default: Any = None) -> Any:
         return self.args[self.positions[operand]] if operand in self.positions else default
@@ -73,7 +75,19 @@ def decoded(name: str, args: Sequence[Any]) -> Instruction | None:
         slot.name: at for slot, at, lanes in tvms.operand_layout(entry, modifiers) if lanes
     }
     predicate = args[count - 1] if "pred" in flags else None
-    return Instruction(entry.name, args, modifiers, positions, predicate)
+    has_sinks = any(flag.startswith("s") for flag in flags)
+    return Instruction(entry.name, args, modifiers, positions, predicate, has_sinks)
+
+
+def may_assign_operands(name: str) -> bool:
+    """Return whether an instruction may write any of the registers that it is given."""
+    entry = tvms.TABLE.get(name.removeprefix("tirx.ptx."))
+    return entry is None or any(operand.rw != "r" for operand in entry.operands)
+
+
+def is_tensor_copy(name: str) -> bool:
+    """Return whether an instruction may go through a tensor map."""
+    return "tensor" in name
 
 
 def operation(name: str, args: Sequence[Any]) -> Operation | None:
@@ -82,7 +96,7 @@ def operation(name: str, args: Sequence[Any]) -> Operation | None:
         return Operation("wait", mbarrier=0, number=args[1])
     if name == "tirx.cuda.wgmma_encode_matrix_descriptor":
         return Operation("describe", memory=1, descriptors=(args[0],))
-    if not _MAY_BE_A_STEP.search(name) or not (given := decoded(name, args)):
+    if not _MAY_BE_A_STEP.search(name) or not (given := decoded(name, args)) or given.has_sinks:
         return None
     known = _of_mbarrier(given) or _of_copy(given) or _of_group(given)
     return known and known._replace(predicate=given.predicate)
@@ -151,8 +165,8 @@ def alignment_at(position: int, name: str, args: Sequence[Any]) -> int | None:
         return swizzle_alignment(args[4])
     if name.startswith("tirx.cuda.mbarrier_wait"):
         return MBARRIER_ALIGNMENT
-    if not (given := decoded(name, args)):
+    if not (given := decoded(name, args)) or given.has_sinks:
         return None
     if given.name.startswith("mbarrier") or position == given.positions.get("mbar"):
         return MBARRIER_ALIGNMENT
-    return TENSOR_ALIGNMENT if "tensor" in given.name else BULK_ALIGNMENT
+    return TENSOR_ALIGNMENT if is_tensor_copy(given.name) else BULK_ALIGNMENT

@@ -8,7 +8,7 @@ from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
 
 from .bindings import inliner
-from .dtypes import PACKED_WORD_BITS, element_bits
+from .dtypes import PACKED_WORD_BITS, element_bits, whole_bytes
 from .tree import find_all, is_shared, thread_axis
 
 _MORE_THAN_ANY_GPU_HAS = 1 << 20
@@ -31,6 +31,11 @@ def constant_if_bounded(size: int | Expr) -> int | Expr:
     """A size such as ``min(n, 64)`` can be static after all."""
     most = size if isinstance(size, int) else tvm.sym.Analyzer().const_int_bound(size).max_value
     return most if most <= _MORE_THAN_ANY_GPU_HAS else size
+
+
+def element_bytes(buffer: Buffer) -> int:
+    """Return the bytes in one element of a buffer, or 0 if its elements do not fill whole bytes."""
+    return whole_bytes(buffer.ty.dtype.dtype)
 
 
 def is_symbolic(buffer: Buffer) -> bool:

@@ -12,6 +12,7 @@ from typing import Any, TypeGuard, TypeVar
 import tvm_ffi
 from tvm import DataType, ir, s_tir, tirx
 from tvm.ir import Expr, Var
+from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 from tvm.tirx import Buffer, Stmt
 
 Node = TypeVar("Node")
@@ -82,12 +83,13 @@ def substituted(node: Node, values: Mapping[Any, Expr]) -> Node:
     return mapped(node, (ir.Var, lambda var: values.get(var, var)))
 
 
-def renewed(stmt: Stmt) -> Stmt:
+def renewed(stmt: Node) -> Node:
     """Return a copy with variables of its own, which can stand beside the original."""
     defined = [loop.loop_var for loop in find_all(stmt, tirx.For)]
     defined += [each.var for each in find_all(stmt, tirx.Bind)]
     defined += [each.var for each in find_all(stmt, tirx.Let)]
     defined += [each.buffer for each in find_all(stmt, tirx.DeclBuffer)]
+    defined += [each.buffer for each in find_all(stmt, tirx.AllocBuffer)]
     return substituted(stmt, {var: Var(var.name, var.ty) for var in defined})
 
 
@@ -186,6 +188,47 @@ def children(stmt: Stmt) -> Sequence[Stmt]:
     return ()
 
 
+def operands(expr: Expr) -> list[Expr]:
+    """Return the expressions directly inside one. Those of a load are its indices."""
+    match expr:
+        case BinaryOpExpr() | CmpExpr() | tirx.And() | tirx.Or():
+            return [expr.a, expr.b]
+        case ir.Var() | tirx.IntImm() | tirx.FloatImm() | ir.StringImm() | ir.Op():
+            return []
+        case tirx.Cast() | tirx.Broadcast():
+            return [expr.value]
+        case ir.TensorLoad():
+            return list(expr.indices)
+        case tirx.Ramp():
+            return [expr.base, expr.stride]
+        case ir.Call():
+            return list(expr.args)
+        case tirx.Not() | tirx.BitwiseNot():
+            return [expr.a]
+        case tirx.Select():
+            return [expr.condition, expr.true_value, expr.false_value]
+        case tirx.Let():
+            return [expr.value, expr.body]
+    return find_all(expr, Expr)[:-1]  # for a rarer node, everything below it will do
+
+
+def loop_header(loop: tirx.For | tirx.While) -> list[Expr]:
+    """Return the expressions that decide a loop's iterations."""
+    if isinstance(loop, tirx.While):
+        return [loop.condition]
+    return [loop.min, loop.extent] if loop.step is None else [loop.min, loop.extent, loop.step]
+
+
+def counts_from_zero(loop: tirx.For) -> bool:
+    """Return whether a loop starts at 0 and has a step of 1."""
+    return is_constant(loop.min, 0) and (loop.step is None or is_constant(loop.step, 1))
+
+
+def is_no_op(stmt: Stmt) -> bool:
+    """Return whether a statement only stands where another was removed."""
+    return isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)
+
+
 def parts(stmt: Stmt) -> Sequence[Stmt]:
     """Return the statements of a sequence, or a lone statement by itself."""
     return children(stmt) if isinstance(stmt, tirx.SeqStmt) else [stmt]
@@ -213,9 +256,16 @@ def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
 
 
 def at(root: Stmt, path: Path) -> Stmt:
+    """Return the statement at a path."""
     for position in path:
-        root = children(root)[position]
+        root = root.seq[position] if type(root) is tirx.SeqStmt else children(root)[position]
     return root
+
+
+def common_depth(first: Path, second: Path) -> int:
+    """Return the length of the path to the innermost statement that holds both others."""
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 def is_within(path: Path, outer: Path) -> bool:

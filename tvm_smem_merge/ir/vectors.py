@@ -7,15 +7,17 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 
+from . import tree
 from .effects import name_of
+from .opaque import opaque, wrapped_value
 
 
-def lane(expr: Expr, which: Expr, count: int = 1) -> Expr | None:
-    """Return ``count`` lanes of ``expr`` from one on, or None if they cannot be written apart."""
+def lane(expr: Expr, first: Expr, count: int = 1) -> Expr | None:
+    """Return ``count`` lanes of ``expr`` from ``first`` on, or None if it cannot be taken apart."""
 
     def of_lanes(make: Callable[..., Expr], *operands: Expr) -> Expr | None:
-        parts = [lane(each, which, count) for each in operands]
-        return None if any(each is None for each in parts) else make(*parts)
+        parts = [lane(operand, first, count) for operand in operands]
+        return None if any(part is None for part in parts) else make(*parts)
 
     match expr:
         case _ if expr.ty.dtype.lanes == 1:
@@ -23,8 +25,8 @@ def lane(expr: Expr, which: Expr, count: int = 1) -> Expr | None:
         case BinaryOpExpr() | CmpExpr() | tirx.And() | tirx.Or():
             return of_lanes(type(expr), expr.a, expr.b)
         case tirx.Ramp():
-            first = expr.base + expr.stride * which
-            return tirx.Ramp(first, expr.stride, count) if count > 1 else first
+            start = expr.base + expr.stride * tree.cast(first, expr.stride.ty.dtype)
+            return tirx.Ramp(start, expr.stride, count) if count > 1 else start
         case tirx.Broadcast():
             return tirx.Broadcast(expr.value, count) if count > 1 else expr.value
         case tirx.Cast():
@@ -33,4 +35,23 @@ def lane(expr: Expr, which: Expr, count: int = 1) -> Expr | None:
             return of_lanes(lambda index: tirx.BufferLoad(buffer, [index]), expr.indices[0])
         case ir.Call() if name_of(expr) == "prim.if_then_else":
             return of_lanes(tirx.if_then_else, *expr.args)
+        case ir.Call() if (value := wrapped_value(expr)) is not None:
+            return of_lanes(opaque, value)
     return None
+
+
+def first_index(index: Expr) -> Expr:
+    """Return the first lane of a contiguous vector index, and any other index unchanged."""
+    if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1):
+        return index.base
+    return index
+
+
+def is_contiguous(index: Expr) -> bool:
+    """Return whether an index is a scalar, or a vector of consecutive elements."""
+    return first_index(index).ty.dtype.lanes == 1
+
+
+def run_of(first: Expr, count: int) -> Expr:
+    """Return the index of ``count`` consecutive elements."""
+    return tirx.Ramp(first, tirx.const(1, first.ty.dtype), count) if count > 1 else first

@@ -14,16 +14,16 @@ from ..ir.dtypes import whole_bytes
 from ..ir.pointers import in_place_of, resolve
 
 
-class Mapped(NamedTuple):
+class Relocation(NamedTuple):
     """What becomes of an index and of a stride. Each comes with the bytes that it counts."""
 
     first: Callable[[Expr, int], Expr]
     stride: Callable[[Expr, int], Expr] = lambda stride, _: stride
 
 
-def relocated(stmt: Stmt, maps: Mapping[Buffer, Mapped]) -> Stmt:
+def relocated(stmt: Stmt, maps: Mapping[Buffer, Relocation]) -> Stmt:
     """A vector or a row of a fragment moves with its first element."""
-    moves = {buffer: partial(_element, buffer, mapped) for buffer, mapped in maps.items()}
+    moves = {buffer: partial(_element, buffer, new) for buffer, new in maps.items()}
     stmt = tree.mapped(stmt, (ir.Call, partial(_by_element, maps)))
     return tree.reindexed(stmt, moves)
 
@@ -45,19 +45,19 @@ def _unit(buffer: Buffer) -> int:
     return whole_bytes(buffer.ty.dtype.dtype) or 1
 
 
-def _element(buffer: Buffer, mapped: Mapped, index: Expr) -> ir.TensorLoad:
+def _element(buffer: Buffer, relocation: Relocation, index: Expr) -> ir.TensorLoad:
     unit = _unit(buffer)
     if not isinstance(index, tirx.Ramp):
-        return tirx.BufferLoad(buffer, [mapped.first(index, unit)])
-    first = mapped.first(index.base, unit)
+        return tirx.BufferLoad(buffer, [relocation.first(index, unit)])
+    first = relocation.first(index.base, unit)
     stride = (
-        index.stride if tree.is_constant(index.stride, 1) else mapped.stride(index.stride, unit)
+        index.stride if tree.is_constant(index.stride, 1) else relocation.stride(index.stride, unit)
     )
     lanes = tirx.Ramp(first, tree.cast(stride, first.ty.dtype), index.ty.dtype.lanes)
     return tirx.BufferLoad(buffer, [lanes])
 
 
-def _by_element(maps: Mapping[Buffer, Mapped], call: ir.Call) -> Expr:
+def _by_element(maps: Mapping[Buffer, Relocation], call: ir.Call) -> Expr:
     """Give an instruction its new stride, and the address of the first element that it uses."""
     name, args = effects.name_of(call), list(call.args)
     found = {i: p for i, arg in enumerate(args) if (p := resolve(arg, maps.__contains__))}

@@ -1,114 +1,176 @@
-"""One version of a kernel with its analyses, each worked out on demand and at most once."""
+"""Holds one version of a kernel with its analyses, each of which is run on demand and only once."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Collection, Sequence
 from functools import cache, cached_property
-from typing import Any, TypeVar
 
+from tvm import ir, tirx
+from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
 
-from ..analysis.outline import Block, Outline, Statement
-from ..analysis.proofs import IndexProver
-from ..analysis.stability import plain_locals
-from ..analysis.sums import Sums
-from ..analysis.table import AccessTable, Aliases
+from ..analysis.affine import AffineAnalysis
+from ..analysis.aliases import Aliases
+from ..analysis.indices import IndexExprs, defining_value
+from ..analysis.invariance import Invariance
+from ..analysis.outline import Access, Block, Outline, Statement
+from ..analysis.points import OverlapAnalysis
+from ..analysis.ranges import Ranges
+from ..analysis.table import AccessTable
 from ..analysis.uniformity import Uniformity
 from ..analysis.walk import outline_and_table_of
 from ..devices import Device
+from ..ir import tree
 from ..ir.sizes import size_in_bytes
-from ..ir.tree import is_global
+from ..ir.tree import Path
 from . import layouts, traffic
-from .copies.lds import WaveLoad, wave_loads
 from .sampling import Sampler
-from .traffic import Count
-
-Result = TypeVar("Result")
+from .traffic import Count, Phases
 
 
 class AnalyzedKernel:
-    """The kernel's block must be of constant size.
-
-    ``versions`` keeps what changes made of it, and ``previous`` is what it was made from.
-    """
+    """A kernel whose block is of constant size, with what the optimisations ask about it."""
 
     def __init__(self, stmt: Stmt, aliases: Aliases, device: Device) -> None:
         self.stmt, self.aliases, self.device, self.memory = stmt, aliases, device, device.memory
-        self.versions: dict[Any, tuple[AnalyzedKernel, Any]] = {}
-        self.previous: AnalyzedKernel | None = None
-        self._results: dict[Any, Any] = {}
-        self.phases = cache(lambda buffer: traffic.phases(self.table.of(buffer), self.sampler))
-        self.best_layout = cache(self._best_layout)
+        self.phases = cache(lambda buffer: self.phases_of(self.table.of(buffer)))
 
-    def of(self, stmt: Stmt) -> AnalyzedKernel:
+    def changed_to(self, stmt: Stmt) -> AnalyzedKernel:
         """Return another version of the kernel."""
         return self if stmt.same_as(self.stmt) else AnalyzedKernel(stmt, self.aliases, self.device)
 
-    def changed_to(self, stmt: Stmt) -> AnalyzedKernel:
-        """Return the version that a change makes of this one."""
-        changed = AnalyzedKernel(stmt, self.aliases, self.device)
-        changed.previous = self
-        return changed
-
-    def result_of(self, analysis: Callable[[AnalyzedKernel], Result]) -> Result:
-        """Return what an analysis that several optimisations need makes of this version."""
-        if analysis not in self._results:
-            self._results[analysis] = analysis(self)
-        return self._results[analysis]
-
     @cached_property
-    def prover(self) -> IndexProver:
-        trusting = not self.device.backend.proves_uniformity
-        return IndexProver(*outline_and_table_of(self.stmt, self.aliases), trusting)
+    def _walked(self) -> tuple[Outline, AccessTable]:
+        return outline_and_table_of(self.stmt, self.aliases)
 
     @property
     def outline(self) -> Outline:
-        return self.prover.outline
+        return self._walked[0]
 
     @property
     def table(self) -> AccessTable:
-        return self.prover.table
+        return self._walked[1]
+
+    @cached_property
+    def indices(self) -> IndexExprs:
+        return IndexExprs(self.outline.definitions, not self.device.backend.proves_uniformity)
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return Ranges(self.outline.definitions)
+
+    @cached_property
+    def affine(self) -> AffineAnalysis:
+        return AffineAnalysis(self.outline.definitions, self.indices, self.ranges)
+
+    @cached_property
+    def overlap(self) -> OverlapAnalysis:
+        return OverlapAnalysis(self.outline, self.table, self.affine)
+
+    @cached_property
+    def invariance(self) -> Invariance:
+        return Invariance(self.stmt, self.outline, self.table)
+
+    @cached_property
+    def uniformity(self) -> Uniformity:
+        return Uniformity(self.indices)
 
     @cached_property
     def sampler(self) -> Sampler:
         return Sampler(self.outline, self.memory)
 
     @cached_property
+    def warps(self) -> int:
+        """The number of warps in a block."""
+        return -(-(self.outline.threads or 1) // self.memory.warp)
+
+    @cached_property
     def positions(self) -> dict[Buffer, int]:
-        """The shared buffers, in order."""
-        return {each.buffer: i for i, each in enumerate(self.outline.allocations)}
+        """The position of each shared buffer among the allocations."""
+        return {allocation.buffer: i for i, allocation in enumerate(self.outline.allocations)}
 
     @cached_property
-    def run_by_all(self) -> list[tuple[Block, Statement]]:
-        """The items around which a barrier may go, with their blocks."""
-        return list(Uniformity(self.prover.indices).run_by_all(self.outline.body))
+    def run_by_all(self) -> dict[Path, tuple[Block, Statement]]:
+        """The items before and after which a barrier may go, with their blocks, by their paths."""
+        items = self.uniformity.run_by_all(self.outline.body)
+        return {item.path: (block, item) for block, item in items}
 
     @cached_property
-    def plain_locals(self) -> set[Buffer]:
-        return plain_locals(self.stmt)
+    def load_counts(self) -> Counter[Buffer]:
+        """How many loads of each buffer the kernel has."""
+        return Counter(load.source for load in tree.find_all(self.stmt, ir.TensorLoad))
 
     @cached_property
-    def sums(self) -> Sums:
-        return Sums(self.prover)
+    def shared_reads(self) -> list[Path]:
+        """The statements that read shared memory."""
+        reads = (access for access in self.table.accesses if not access.writes)
+        return [access.path for access in reads if access.buffer in self.positions]
 
-    def wave_loads(self, buffer: Buffer) -> list[WaveLoad]:
-        """Return the direct copies into a buffer, if their lanes must land side by side."""
-        loads = wave_loads(self.stmt) if self.memory.lands_by_lane else []
-        return [each for each in loads if self.table.root(each.target.source).same_as(buffer)]
+    @cached_property
+    def copied_asynchronously(self) -> set[int]:
+        """The shared buffers that asynchronous copies fill."""
+        return set().union(*(item.copies for item in self.outline.body.items))
+
+    def buffer_at(self, position: int) -> Buffer:
+        """Return the shared buffer at a position."""
+        return self.outline.allocations[position].buffer
+
+    def shared_buffers_in(self, exprs: Sequence[Expr]) -> set[int]:
+        """Return the positions of the shared buffers that some expressions load."""
+        roots = (self.table.root(load.source) for load in tree.find_all(exprs, ir.TensorLoad))
+        return {self.positions[root] for root in roots if root in self.positions}
+
+    def declares_a_buffer_of(self, path: Path, exprs: Sequence[Expr]) -> bool:
+        """Return whether some expressions use a buffer that is declared in a statement."""
+        stmt = tree.at(self.stmt, path)
+        declared = {view.buffer for view in tree.find_all(stmt, tirx.DeclBuffer)}
+        declared |= {allocation.buffer for allocation in tree.find_all(stmt, tirx.AllocBuffer)}
+        return bool(declared) and not declared.isdisjoint(tree.find_all(exprs, Var))
+
+    def parameters_in(self, exprs: Sequence[Expr]) -> list[Var]:
+        """Return the integers that are given at launch, and that some expressions depend on."""
+        definitions = self.outline.definitions
+        pending, seen = list(exprs), set(exprs)
+        parameters: list[Var] = []
+        while pending:
+            expr = pending.pop()
+            if (value := defining_value(expr, definitions)) is not None:
+                parts = [value]
+            elif isinstance(expr, ir.TensorLoad | tirx.Let):
+                continue
+            elif isinstance(expr, Var):
+                is_integer = isinstance(expr.ty, ir.PrimType) and "int" in str(expr.ty.dtype)
+                if is_integer and tree.key(expr) not in definitions:
+                    parameters.append(expr)
+                continue
+            else:
+                parts = tree.operands(expr)
+            pending += (part for part in parts if part not in seen)
+            seen.update(parts)
+        return list(dict.fromkeys(parameters))
 
     def size(self, buffer: Buffer) -> int:
         """Return a buffer's bytes, or 0 if they are symbolic."""
         return size if isinstance(size := size_in_bytes(buffer, self.stmt), int) else 0
 
+    def phases_of(self, accesses: Sequence[Access]) -> Phases:
+        """Return the phases of some accesses to one shared buffer."""
+        return traffic.phases(traffic.requests_of(accesses, self.sampler), self.memory)
+
     def count(self, buffer: Buffer) -> Count:
         """Return a global buffer's sectors, or a shared one's wavefronts."""
-        if is_global(buffer):
-            return traffic.requests(self.table.of(buffer), self.sampler)
+        if tree.is_global(buffer):
+            return traffic.sectors_of(self.table.of(buffer), self.sampler)
         return self.phases(buffer).wavefronts()
 
-    def _best_layout(self, buffer: Buffer, may_grow: bool) -> layouts.Choice:
-        if not (accesses := self.table.of(buffer)):
-            return layouts.Choice(None, Count(), self.table.obstacles.get(buffer, "it is not used"))
-        phases, size = self.phases(buffer), self.size(buffer)
-        spans = {each.span for each in self.wave_loads(buffer)}
-        return layouts.choose(accesses, phases, size, self.sums, may_grow, spans)
+    def layout_problem(
+        self,
+        buffer: Buffer,
+        accesses: Sequence[Access],
+        phases: Phases,
+        waves: Collection[layouts.WaveSpan],
+    ) -> layouts.Problem:
+        """Return all that the choice of a layout depends on, if a buffer had these accesses."""
+        obstacle = self.table.obstacles.get(buffer, "")
+        return layouts.Problem(accesses, phases, waves, self.size(buffer), obstacle, self.affine)

@@ -10,7 +10,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cached_property
+from functools import cache, cached_property
 
 from tvm import ir, tirx
 from tvm.tirx import Stmt
@@ -18,7 +18,9 @@ from tvm.tirx import Stmt
 from ..analysis.outline import Access
 from ..ir import effects, tree
 from ..ir.dtypes import element_bits
+from ..planner import policy
 from ..planner.budget import Budget
+from ..planner.model import Kernel
 from .analyzed import AnalyzedKernel
 from .sampling import TYPICAL_ITERATIONS, TYPICAL_PARAMETER
 
@@ -27,6 +29,9 @@ LATENCY = 800
 INSTRUCTIONS_PER_CYCLE, SECTORS_PER_CYCLE = 4, 2
 MATRIX_PRODUCT = 12
 """The instructions that would take as long as one on the tensor cores."""
+INSTRUCTIONS_PER_ACCESS = 2
+"""A load or a store, with the arithmetic for its address."""
+BARRIER_CYCLES = 30
 TYPICAL_SMS = 128
 ADDRESS_REGISTERS, MAX_REGISTERS = 32, 255
 
@@ -44,6 +49,7 @@ class Cost:
     instructions: float = 0
     latency: float = 0
     registers: float = 0
+    barriers: float = 0
     bytes: Mapping[int, int] = field(default_factory=dict)
 
     def __add__(self, other: Cost) -> Cost:
@@ -51,41 +57,59 @@ class Cost:
         sums = {name: getattr(self, name) + getattr(other, name) for name in counts}
         return Cost(**sums, bytes=Counter(self.bytes) + Counter(other.bytes))
 
+    def busy_cycles(self, warps: int) -> float:
+        """Return the cycles for which a block of so many warps keeps its SM busy."""
+        memory = self.wavefronts + self.sectors / SECTORS_PER_CYCLE
+        issue = self.instructions * warps / INSTRUCTIONS_PER_CYCLE
+        return memory + issue + self.barriers * BARRIER_CYCLES
+
+
+class SizeOracle:
+    """Tells the optimisations how large a kernel's pool may be, and how large it would become."""
+
+    def __init__(self, budget: Budget, model: Callable[[], Kernel]) -> None:
+        self.budget, self._model = budget, model
+        self._pool = cache(self._estimate)
+
+    def pool(self, growth: Mapping[int, int]) -> int:
+        """Return an estimate of the pool, if the buffers at some positions gain so many bytes."""
+        return self._pool(tuple(growth.get(i, 0) for i in range(len(self._kernel.buffers))))
+
+    def _estimate(self, growth: tuple[int, ...]) -> int:
+        return self._sizer(growth)
+
+    @cached_property
+    def _kernel(self) -> Kernel:
+        return self._model()
+
+    @cached_property
+    def _sizer(self) -> Callable[[Sequence[int]], int]:
+        return policy.sizer(self._kernel)
+
 
 class Model:
-    """Judges changes to one version of a kernel.
+    """Estimates the time of one version of a kernel, and of changes to it."""
 
-    ``pool`` gives its bytes, for when each buffer is larger by so many.
-    """
-
-    def __init__(
-        self, kernel: AnalyzedKernel, budget: Budget, pool: Callable[[Sequence[int]], int]
-    ) -> None:
-        self.kernel, self.budget, self._pool = kernel, budget, pool
-        self.warps = -(-(budget.threads or 1) // kernel.memory.warp)
-
-    def pool(self, added: Cost) -> int:
-        return self._pool(tuple(added.bytes.get(i, 0) for i in self.kernel.positions.values()))
+    def __init__(self, kernel: AnalyzedKernel, sizes: SizeOracle) -> None:
+        self.kernel, self.sizes, self.budget, self.warps = kernel, sizes, sizes.budget, kernel.warps
 
     def cycles(self, added: Cost) -> float:
         """Return the SM's time for each block, which is infinite if the pool does not fit."""
-        cost, pool = self._cost + added, self.pool(added)
-        if pool > self.budget.limit:
+        cost, pool = self._cost + added, self.sizes.pool(added.bytes)
+        if pool > self.budget.launch_limit:
             return math.inf
         # A block must fit an SM, so a compiler spills what is over.
         most = min(MAX_REGISTERS, 2048 // (self.warps + -self.warps % 4))
         spilled = max(0, cost.registers - most)
         blocks = self.budget.blocks_per_sm(pool, int(cost.registers - spilled)) or 1
-        blocks = min(blocks, self._blocks_to_go_round)
-        busy = cost.wavefronts + cost.sectors / SECTORS_PER_CYCLE
-        busy += cost.instructions * self.warps / INSTRUCTIONS_PER_CYCLE
-        busy = max(busy, 1) * (1 + spilled / ADDRESS_REGISTERS)
+        blocks = min(blocks, self._grid_blocks_per_sm)
+        busy = max(cost.busy_cycles(self.warps), 1) * (1 + spilled / ADDRESS_REGISTERS)
         # Each instruction also waits about a cycle for its operands.
         waiting = max(0, cost.latency) + cost.instructions
         return busy / (1 - (waiting / (waiting + busy)) ** blocks)
 
     @cached_property
-    def _blocks_to_go_round(self) -> int:
+    def _grid_blocks_per_sm(self) -> int:
         """A small grid leaves an SM fewer blocks than it has room for."""
         extents = self.kernel.outline.extents
         grid = (extent for tag, extent in extents.items() if tag.startswith("blockIdx"))

@@ -1,40 +1,34 @@
-"""Makes the changes that the options ask for, in order, and notes why each was made or refused."""
+"""Makes the changes that the options ask for, in order, and notes why each was made or refused.
 
-import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+The logger ``tvm_smem_merge`` shows the kernel after each change, at the level DEBUG.
+"""
+
+import logging
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tvm.tirx import Stmt
 
+from ..config import LOGGER
 from ..ir import tree
 from ..ir.sizes import is_symbolic
 from ..ir.tree import Path
 from ..options import Options
-from ..planner.budget import Budget
 from .analyzed import AnalyzedKernel
-from .banks import AVOID_BANK_CONFLICTS
-from .copies.canonical import CANONICAL_COPIES
-from .copies.coalescing import COALESCE_COPIES
-from .copies.direct import DIRECT_COPIES
-from .copies.landing import LAND_COPIES
-from .copies.widening import WIDEN_COPIES
-from .costs import Cost, Model
-from .pipelining import PIPELINE_STAGES
+from .banks import LAYOUTS
+from .copies.planner import COPIES
+from .copies.waits import with_waits
+from .costs import SizeOracle
+from .pipelining import PIPELINES
 from .protocol import Optimization, Proposal, Request
+from .rings import Pipeline
+from .selection import Selector
 
 # Stages come after layouts, so that no swizzle depends on the iteration.
-OPTIMIZATIONS: Sequence[Optimization[Any]] = (
-    CANONICAL_COPIES,
-    COALESCE_COPIES,
-    WIDEN_COPIES,
-    LAND_COPIES,
-    DIRECT_COPIES,
-    AVOID_BANK_CONFLICTS,
-    PIPELINE_STAGES,
-)
-# The model is rough, so a change that is free to be left out must take less than this share.
-PAYS = 0.99
+OPTIMIZATIONS: Sequence[Optimization[Any]] = COPIES, LAYOUTS, PIPELINES
+
+_log = logging.getLogger(LOGGER)
 
 
 @dataclass(frozen=True)
@@ -49,94 +43,76 @@ class Note:
 
 
 @dataclass(frozen=True)
-class Room:
-    """What the planner tells the optimisations.
+class Optimized:
+    """A version of a kernel. The ``notes`` are for the report alone."""
 
-    ``pool`` estimates the bytes if each buffer is larger by so many. ``fits`` plans a version.
+    stmt: Stmt
+    notes: Sequence[Note] = ()
+    pipelined: frozenset[int] = frozenset()
+    """The shared buffers that became rings of stages."""
+    growth: dict[int, int] = field(default_factory=dict)
+    """The bytes that each shared buffer gained."""
+
+
+def versions(
+    kernel: AnalyzedKernel, original: Stmt, options: Options, sizes: SizeOracle
+) -> Iterator[Optimized]:
+    """Yield the optimised kernel, and then smaller versions, for a caller whose pool does not fit.
+
+    In each further version, the buffer that grew most is forbidden to grow. The last version is the
+    ``original`` kernel, of which ``kernel`` is the normalized form.
     """
-
-    budget: Budget
-    pool: Callable[[Sequence[int]], int]
-    fits: Callable[[Stmt], bool]
-
-
-def optimized(kernel: AnalyzedKernel, options: Options, room: Room) -> tuple[Stmt, list[Note]]:
-    """Take back growth while the kernel does not fit, and at last every change."""
     # With a symbolic size, there is no telling what more bytes would cost.
-    fixed = set(kernel.positions.values() if any(map(is_symbolic, kernel.positions)) else ())
+    has_symbolic_size = any(map(is_symbolic, kernel.positions))
+    fixed = set(kernel.positions.values()) if has_symbolic_size else set()
     while True:
-        stmt, notes, growth = _all_applied(kernel, Request(options, fixed), room)
-        if room.fits(stmt):
-            return stmt, notes
-        if not growth:
-            reason = "the kernel would not fit"
-            undone = (replace(n, made=False, reason=reason) if n.made else n for n in notes)
-            return kernel.stmt, [*undone]
-        fixed.add(max(growth, key=growth.__getitem__))
+        version = _apply_all(kernel, Request(options, fixed), sizes)
+        if version.stmt.same_as(kernel.stmt):
+            yield replace(version, stmt=original)
+            return
+        yield version
+        if not version.growth:
+            break
+        fixed.add(max(version.growth, key=version.growth.__getitem__))
+    reason = "the kernel would exceed the shared memory limit"
+    notes = (replace(n, made=False, reason=reason) if n.made else n for n in version.notes)
+    yield Optimized(original, list(notes))
 
 
-def _all_applied(
-    kernel: AnalyzedKernel, request: Request, room: Room
-) -> tuple[Stmt, list[Note], dict[int, int]]:
-    """Also return the bytes that each buffer gained."""
-    notes, judge = dict[Note, str | None](), _Judge(room)
+def _apply_all(kernel: AnalyzedKernel, request: Request, sizes: SizeOracle) -> Optimized:
+    selector, pipelined = Selector(sizes), set[int]()
+    locations: dict[Note, str | None] = {}
     for optimization in OPTIMIZATIONS:
-        rivals: dict[Hashable, list[Proposal[Any]]] = {}
+        subjects: dict[Hashable, list[Proposal[Any]]] = {}
         for proposal in optimization.propose(kernel, request):
-            rivals.setdefault(proposal.subject, []).append(proposal)
-        chosen = list(judge.verdicts(kernel, [*rivals.values()]))
-        for each in chosen:
-            is_made = each.change is not None
-            for i in each.buffers:
-                note = Note(optimization.option, i, is_made, each.reason)
-                if note not in notes:
-                    notes[note] = _location(kernel, i, each.path)
-            request = replace(request, needs_layout=request.needs_layout | each.needs_layout)
-        kernel = optimization.applied(kernel, [each.change for each in chosen if each.change])
-    located = [replace(note, location=location) for note, location in notes.items()]
-    return kernel.stmt, located, {**judge.added.bytes}
+            subjects.setdefault(proposal.subject, []).append(proposal)
+        chosen = [selector.select(kernel, alternatives) for alternatives in subjects.values()]
+        for proposal in chosen:
+            for note in _notes(proposal):
+                if note not in locations:
+                    locations[note] = _location(kernel, note.buffer, proposal.path)
+            request = replace(request, needs_layout=request.needs_layout | proposal.needs_layout)
+        if changes := [proposal.change for proposal in chosen if proposal.change is not None]:
+            pipelined.update(*(each.buffers for each in changes if isinstance(each, Pipeline)))
+            kernel = _logged(optimization.name, kernel, optimization.apply(kernel, changes))
+    kernel = _logged("waits", kernel, with_waits(kernel))
+    notes = [replace(note, location=location) for note, location in locations.items()]
+    return Optimized(kernel.stmt, notes, frozenset(pipelined), dict(selector.added.bytes))
+
+
+def _logged(name: str, kernel: AnalyzedKernel, stmt: Stmt) -> AnalyzedKernel:
+    """Return the version that a step made, and log it if it is new."""
+    if _log.isEnabledFor(logging.DEBUG) and not stmt.same_as(kernel.stmt):
+        _log.debug("after %s:\n%s", name, stmt.script())
+    return kernel.changed_to(stmt)
+
+
+def _notes(proposal: Proposal[Any]) -> Iterator[Note]:
+    for option, made, reason in proposal.verdicts:
+        yield from (Note(option, buffer, made, reason) for buffer in proposal.buffers)
 
 
 def _location(kernel: AnalyzedKernel, position: int, path: Path | None) -> str | None:
-    accesses = kernel.table.of(kernel.outline.allocations[position].buffer)
+    accesses = kernel.table.of(kernel.buffer_at(position))
     path = path or (accesses[0].path if accesses else None)
     return tree.location(tree.at(kernel.stmt, path)) if path else None
-
-
-class _Judge:
-    """Keeps count of the changes that are made. Its model starts at the first real choice."""
-
-    def __init__(self, room: Room) -> None:
-        self.room, self.added = room, Cost()
-        self.model: Model | None = None
-
-    def verdicts(
-        self, kernel: AnalyzedKernel, subjects: Sequence[Sequence[Proposal[Any]]]
-    ) -> Iterator[Proposal[Any]]:
-        """Yield the best proposal on each subject, or a refusal."""
-        is_open = any(map(_is_a_choice, subjects))
-        if is_open and not self.model:
-            self.model = Model(kernel, self.room.budget, self.room.pool)
-        for rivals in subjects:
-            best = (
-                self._best(self.model, rivals) if self.model and _is_a_choice(rivals) else rivals[0]
-            )
-            if self.model and best.change:
-                self.added += best.cost
-            yield best
-
-    def _best(self, model: Model, rivals: Sequence[Proposal[Any]]) -> Proposal[Any]:
-        cycles = {each: model.cycles(self.added + each.cost) for each in rivals}
-        # Rivals come with the preferred one first.
-        best = next(each for each in rivals if PAYS * cycles[each] <= min(cycles.values()))
-        if cycles[best] == math.inf:
-            size = min(model.pool(self.added + each.cost) for each in rivals)
-            return Proposal(best.buffers, f"the kernel would take {size:,} bytes, and not fit")
-        if any(each.is_needed for each in rivals) or cycles[best] < PAYS * model.cycles(self.added):
-            return best
-        return Proposal(best.buffers, "the cost model does not expect it to pay")
-
-
-def _is_a_choice(rivals: Sequence[Proposal[Any]]) -> bool:
-    first = rivals[0]
-    return len(rivals) > 1 or not first.is_needed or any(first.cost.bytes.values())

@@ -5,17 +5,25 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from ..analysis.affine import Affine, AffineAnalysis
 from ..analysis.outline import Access
-from ..analysis.proofs import IndexProver
-from ..analysis.sums import Sum, Sums
-from ..analysis.waves import Span
-from ..devices import MemoryModel
 from .traffic import Count, Phases
 
 # wmma needs its tile on a multiple of 32 bytes, and its rows a multiple of 16 apart.
 _FRAGMENT_ALIGNMENT, _FRAGMENT_PITCH = 32, 16
 # A few registers cost nothing, and this many more are as bad as twice the wavefronts.
 FREE_REGISTERS, DOUBLING = 8, 128
+
+
+class WaveSpan(NamedTuple):
+    """The ``size`` bytes that a wave's direct load fills at once, on a multiple of ``alignment``.
+
+    If it ``may_permute``, the whole wave runs the copy, and any lane can do another's part.
+    """
+
+    size: int
+    alignment: int
+    may_permute: bool
 
 
 @dataclass(frozen=True)
@@ -31,21 +39,21 @@ class Swizzle:
         row = index >> (self.period // unit).bit_length() - 1 & self.row // self.piece - 1
         return index ^ row * (self.piece // unit)
 
-    def split(self, index: Sum, unit: int) -> tuple[Sum, Sum]:
+    def split(self, index: Affine, unit: int) -> tuple[Affine, Affine]:
         """Return the part of a moved index that is still a sum, and the part yet to be moved."""
         outer, rest = index.multiples(self.period * self.row // self.piece // unit)
         pieces, inner = rest.multiples(self.piece // unit)
         if not inner.is_below(self.piece // unit):
             return outer, rest
-        return Sum(outer.terms + inner.terms, outer.constant + inner.constant), pieces
+        return Affine(outer.terms + inner.terms, outer.constant + inner.constant), pieces
 
     def size(self, size: int) -> int:
         return size + -size % self.row
 
-    def suits(self, access: Access, prover: IndexProver) -> bool:
+    def suits(self, access: Access, affine: AffineAnalysis) -> bool:
         return access.rows == 1 and self.piece % access.width == 0
 
-    def keeps(self, span: Span) -> bool:
+    def keeps(self, span: WaveSpan) -> bool:
         """Return whether a wave can still fill its span by one direct load."""
         return span.may_permute and span.size % self.row == span.alignment % self.row == 0
 
@@ -63,33 +71,34 @@ class Padding:
     def moved(self, index: Any, unit: int = 1) -> Any:
         return index + index // (self.period // unit) * (self.gap // unit)
 
-    def split(self, index: Sum, unit: int) -> tuple[Sum, Sum]:
+    def split(self, index: Affine, unit: int) -> tuple[Affine, Affine]:
         """Return the part of a moved index that is still a sum, and the part yet to be moved."""
         rows, rest = index.multiples(self.period // unit)
         rows = rows.scaled((self.period + self.gap) // unit, self.period // unit)
         if not rest.is_below(self.period // unit):
             return rows, rest
-        return Sum(rows.terms + rest.terms, rows.constant + rest.constant), Sum()
+        return Affine(rows.terms + rest.terms, rows.constant + rest.constant), Affine()
 
     def size(self, size: int) -> int:
         return self.moved(size - 1) + 1
 
-    def suits(self, access: Access, prover: IndexProver) -> bool:
+    def suits(self, access: Access, affine: AffineAnalysis) -> bool:
         """No gap may fall within a row, and rows must stay evenly spaced and aligned."""
         is_fragment = access.form == "fragment"
         step = _FRAGMENT_PITCH if is_fragment else access.width
         if self.period % access.width or self.gap % step:
             return False
-        pitch = prover.constant(access.pitch) if access.rows > 1 else 0
+        pitch = _constant_pitch(access, affine)
         if pitch is None or pitch * access.unit % self.period:
             return False
-        wanted = min(_FRAGMENT_ALIGNMENT, prover.alignment(access.index) * access.unit)
+        wanted = min(_FRAGMENT_ALIGNMENT, affine.ranges.alignment(access.index) * access.unit)
         if not is_fragment or self.gap % wanted == 0:
             return True
-        moved = prover.simplified(self.moved(access.index, access.unit))
-        return prover.alignment(moved) * access.unit >= wanted
+        linear, rest = self.split(affine.for_emission(access.index), access.unit)
+        steps = linear.constant, *(term.factor for term in linear.terms)
+        return rest == Affine() and all(step * access.unit % wanted == 0 for step in steps)
 
-    def keeps(self, span: Span) -> bool:
+    def keeps(self, span: WaveSpan) -> bool:
         """Return whether a wave can still fill its span by one direct load."""
         return self.period % span.size == span.alignment % span.size == 0
 
@@ -116,51 +125,58 @@ class Choice(NamedTuple):
         return self.wavefronts.actual * (1 + max(0, self.registers - FREE_REGISTERS) / DOUBLING)
 
 
-def choose(
-    accesses: Sequence[Access],
-    phases: Phases,
-    size: int,
-    sums: Sums,
-    may_grow: bool,
-    spans: Collection[Span],
-) -> Choice:
+class Problem(NamedTuple):
+    """A buffer of ``size`` bytes with its accesses. With an ``obstacle``, it cannot be moved."""
+
+    accesses: Sequence[Access]
+    phases: Phases
+    waves: Collection[WaveSpan]
+    size: int
+    obstacle: str
+    affine: AffineAnalysis
+
+
+def choose(problem: Problem, may_grow: bool) -> Choice:
     """Return the layout with the fewest wavefronts and registers, and then the fewest bytes."""
-    prover = sums.prover
+    accesses, phases, waves, size, obstacle, affine = problem
     best = Choice(None, phases.wavefronts(), "no padding or swizzle that suits its accesses helps")
+    if not accesses:
+        return best._replace(reason=obstacle or "it is not used")
     if not best.wavefronts.excess:
         return best._replace(reason="it has no conflicts")
-    if obstacle := prover.table.obstacles.get(accesses[0].buffer) or _misaligned(accesses, prover):
+    if obstacle := obstacle or _misaligned(accesses, affine):
         return best._replace(reason=obstacle)
-    # Fragments may be wider than a gap, as their rows are only ever moved whole.
-    memory = phases.memory
-    widths = (_FRAGMENT_PITCH if a.form == "fragment" else a.width for a in accesses)
-    piece = max(memory.word, *widths)
-    pitches = (prover.constant(a.pitch) or 0 for a in accesses if a.rows > 1)
-    strides = phases.strides()
-    periods = [*strides, *(gap + piece - memory.word for gap in strides)]
-    periods += [pitch * accesses[0].unit for pitch in pitches]
-    pickiest = {(a.width, a.rows): a for a in accesses}.values()
-    for layout in sorted(_layouts(piece, size, periods, memory), key=lambda each: each.size(size)):
-        if not all(map(layout.keeps, spans)) or not all(layout.suits(a, prover) for a in pickiest):
+    shapes = {(access.width, access.rows): access for access in accesses}.values()
+    for layout in sorted(_layouts(problem), key=lambda layout: layout.size(size)):
+        # One access of each shape is tried first, as that rules most layouts out cheaply.
+        if not all(map(layout.keeps, waves)) or not all(layout.suits(a, affine) for a in shapes):
             continue
         if (wavefronts := phases.wavefronts(layout.moved)).actual >= best.weight:
             continue
-        choice = Choice(layout, wavefronts, registers=_registers(layout, accesses, sums))
-        if choice.weight >= best.weight or not all(layout.suits(a, prover) for a in accesses):
+        choice = Choice(layout, wavefronts, registers=_registers(layout, accesses, affine))
+        if choice.weight >= best.weight or not all(layout.suits(a, affine) for a in accesses):
             continue
         if layout.size(size) > size and not may_grow:
-            return best._replace(reason="padding could cost the kernel's fit")
+            return best._replace(reason="padding could exceed the shared memory limit")
         best = choice
         if best.weight <= wavefronts.ideal:
             break
     return best
 
 
-def _registers(layout: Layout, accesses: Sequence[Access], sums: Sums) -> int:
+def _constant_pitch(access: Access, affine: AffineAnalysis) -> int | None:
+    """Return the elements between an access's rows, or None if that is not a constant."""
+    if access.rows == 1:
+        return 0
+    pitch = affine.for_proofs(access.pitch)
+    return None if pitch.terms else pitch.constant
+
+
+def _registers(layout: Layout, accesses: Sequence[Access], affine: AffineAnalysis) -> int:
     """An address that is no sum, and is the same on each iteration of a loop, takes a register."""
     counts = {}
     for access in accesses:
-        _, rest = layout.split(sums.of(access.index), access.unit)
+        _, rest = layout.split(affine.for_emission(access.index), access.unit)
         used = {each for term in rest.terms for each in term.identity.variables}
         loops = {each for each in used if each.depth is not None and each.depth >= 0}
         if rest.terms and access.scope.loops and all(each.depth for each in loops):
@@ -169,19 +185,23 @@ def _registers(layout: Layout, accesses: Sequence[Access], sums: Sums) -> int:
     return sum(counts.values())
 
 
-def _misaligned(accesses: Sequence[Access], prover: IndexProver) -> str:
+def _misaligned(accesses: Sequence[Access], affine: AffineAnalysis) -> str:
     """An access that starts on a multiple of its width lies within one piece."""
     for access in accesses:
         lanes = access.width // access.unit
-        if access.form != "call" and lanes > 1 and prover.alignment(access.index) % lanes:
+        if access.form != "call" and lanes > 1 and affine.ranges.alignment(access.index) % lanes:
             return "a vector or a fragment in it cannot be proved aligned"
     return ""
 
 
-def _layouts(
-    piece: int, size: int, periods: Sequence[int], memory: MemoryModel
-) -> Iterator[Layout]:
-    row = memory.row
+def _layouts(problem: Problem) -> Iterator[Layout]:
+    """Yield the swizzles and the paddings that are worth trying."""
+    accesses, size, memory = problem.accesses, problem.size, problem.phases.memory
+    # Fragments may be wider than a gap, as their rows are only ever moved whole.
+    widths = (_FRAGMENT_PITCH if a.form == "fragment" else a.width for a in accesses)
+    piece, row, strides = max(memory.word, *widths), memory.row, problem.phases.strides()
+    periods = [*strides, *(stride + piece - memory.word for stride in strides)]
+    periods += [(_constant_pitch(a, problem.affine) or 0) * a.unit for a in accesses if a.rows > 1]
     powers = [1 << bits for bits in range(2, size.bit_length()) if 1 << bits < size]
     for period in (each for each in powers if each >= row):
         yield from (Swizzle(each, period, row) for each in powers if piece <= each < row)

@@ -1,12 +1,14 @@
-"""What every optimisation offers: proposals with their modelled cost, and a way to apply them.
+"""Defines what every optimisation offers: proposals with their modelled cost, and a way to apply them.
 
 A change keeps the kernel's meaning by itself, whichever others are chosen with it. It keeps the
-shared buffers in their order, and gets its barriers and waits from ``sites_for``.
+shared buffers in their order, and gets its barriers from ``sites_for``.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Generic, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Generic, NamedTuple, TypeVar
 
 from tvm.tirx import Stmt
 
@@ -21,24 +23,35 @@ from .costs import Cost
 Change = TypeVar("Change")
 
 
+class Verdict(NamedTuple):
+    """What an option does, if its change is ``made``, or else the reason why it does nothing."""
+
+    option: str
+    made: bool
+    reason: str
+
+
 @dataclass(frozen=True, eq=False)
 class Proposal(Generic[Change]):
-    """A candidate ``change`` and what it does, or with none, the reason why not.
-
-    ``buffers`` are the positions of the shared buffers concerned. ``needs_layout`` are those in
-    which the change makes bank conflicts, which a new layout must then cure. Of the proposals with
-    one ``subject``, the cheapest is taken. One that ``is_needed`` is taken even if it does not pay.
-    """
+    """A candidate ``change`` to the shared buffers at some positions, or with none, a refusal."""
 
     buffers: Collection[int]
-    reason: str
+    verdicts: Sequence[Verdict]
     change: Change | None = None
     cost: Cost = field(default_factory=Cost)
     needs_layout: frozenset[int] = frozenset()
+    """The buffers in which the change makes bank conflicts, which a new layout must then cure."""
     subject: Hashable = field(default_factory=object)
-    is_needed: bool = True
+    """Proposals with the same subject are alternatives, of which the cheapest is taken."""
+    is_forced: bool = True
+    """Whether it is taken even if it is not expected to pay."""
     path: Path | None = None
-    """Of the statement that it is about, unless that is the buffer's first access."""
+    """The statement that it is about, unless that is the buffer's first access."""
+
+    def refused(self, reason: str) -> Proposal[Change]:
+        """Return the proposal without its change, and with a reason for that."""
+        verdicts = [Verdict(v.option, False, reason) if v.made else v for v in self.verdicts]
+        return replace(self, verdicts=verdicts, change=None, needs_layout=frozenset())
 
 
 @dataclass(frozen=True)
@@ -52,22 +65,15 @@ class Request:
 
 @dataclass(frozen=True)
 class Optimization(Generic[Change]):
-    """``option`` names it. ``propose`` offers nothing that the request does not ask for."""
+    """A named rewrite. ``propose`` changes nothing, and offers only what the request allows."""
 
-    option: str
+    name: str
     propose: Callable[[AnalyzedKernel, Request], Iterable[Proposal[Change]]]
     apply: Callable[[AnalyzedKernel, Sequence[Change]], Stmt]
 
-    def applied(self, kernel: AnalyzedKernel, changes: Sequence[Change]) -> AnalyzedKernel:
-        """Return the changed kernel. Each version is made, and analysed, at most once."""
-        name = self.option, *map(id, changes)
-        if changes and name not in kernel.versions:
-            kernel.versions[name] = kernel.changed_to(self.apply(kernel, changes)), changes
-        return kernel.versions[name][0] if changes else kernel
-
 
 def sites_for(ordering: Ordering) -> list[Hashable]:
-    """Return where a change needs barriers or waits: by the planner's placer, and verified."""
+    """Return where a change needs barriers. The planner places them, and the verifier checks."""
     sites = barriers.order(ordering)
     if objections := verify.unordered(ordering, sites):
         raise Unverified(objections[0])

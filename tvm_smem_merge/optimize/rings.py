@@ -26,26 +26,26 @@ from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
 
+from ..analysis.locals import stored
 from ..analysis.outline import Block, LoopStatement
-from ..analysis.stability import is_stable, stored
 from ..ir import effects, tree
 from ..ir.tree import Path
 from ..planner import model
 from . import addressing
 from .analyzed import AnalyzedKernel
-from .copies import instructions, lds
+from .copies import marks
 from .protocol import sites_for
 
 _BEFORE, _AFTER = "before the loop", "after the loop"
 
 
 class Pipeline(NamedTuple):
-    """The loop over ``variable`` fetches some buffers ``stages - 1`` iterations ahead.
+    """The loop at ``path`` fetches some buffers ``stages - 1`` iterations ahead.
 
     A ring has ``slots``, which are fewer than the stages if the iterations are.
     """
 
-    variable: Var
+    path: Path
     buffers: frozenset[int]
     stages: int
     slots: int
@@ -68,22 +68,26 @@ class Body(NamedTuple):
             fills |= {a.path[len(path) + 1] if statements[1:] else 0 for a in accesses if a.writes}
         early, used = list[int](), set[Var]()
         for position, stmt in reversed([*enumerate(statements)]):
-            if position in fills or not used.isdisjoint(_defined_by(stmt)):
+            if position in fills or not used.isdisjoint(_defined_by(kernel, stmt)):
                 early.insert(0, position)
                 used.update(tree.find_all(stmt, ir.Var))
         events = {i: each[0] for i, stmt in enumerate(statements) if (each := _events(stmt))}
         return cls(statements, sorted(fills), early, events)
 
 
-def place_of(kernel: AnalyzedKernel, variable: Var) -> tuple[Block, LoopStatement] | None:
-    """Return a loop and the block that it is in, if the whole block of threads comes to it."""
-    loops = ((block, item) for block, item in kernel.run_by_all if isinstance(item, LoopStatement))
-    found = [
-        each
-        for each in loops
-        if each[1].variable is not None and each[1].variable.same_as(variable)
-    ]
-    return found[0] if len(found) == 1 else None
+def place_of(kernel: AnalyzedKernel, path: Path) -> tuple[Block, LoopStatement] | None:
+    """Return the item of a loop and the block that it is in, if all threads come to it."""
+    for at in (path, path[:-1]):  # the item starts at the loop's pragma, if it has one
+        block, item = kernel.run_by_all.get(at, (None, None))
+        if block and isinstance(item, LoopStatement) and item.blocks[0].path[:-1] == path:
+            return block, item
+    return None
+
+
+def assigned_once_in(kernel: AnalyzedKernel, statements: Sequence[Stmt]) -> list[Buffer]:
+    """Return the locals that act as bound variables, and that some statements assign."""
+    stores = tree.find_all(statements, tirx.BufferStore)
+    return [store.buffer for store in stores if tree.key(store.buffer) in kernel.outline.defined_at]
 
 
 def slots(loop: tirx.For, stages: int) -> int:
@@ -96,12 +100,16 @@ def growth(kernel: AnalyzedKernel, pipeline: Pipeline, position: int) -> int:
     return (pipeline.slots - 1) * _pitch(kernel, position)
 
 
-def is_nothing(stmt: Stmt) -> bool:
-    """Return whether a statement only stands where another was removed."""
-    return isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)
+def without_kills(kernel: Stmt) -> Stmt:
+    """Remove the attributes that told the planner where each ring is dead."""
+
+    def removed(attr: tirx.AttrStmt) -> Stmt:
+        return attr.body if attr.attr_key == effects.KILL else attr
+
+    return tree.mapped(kernel, (tirx.AttrStmt, removed))
 
 
-def pipelined(kernel: AnalyzedKernel, pipelines: Sequence[Pipeline]) -> Stmt:
+def apply_pipelines(kernel: AnalyzedKernel, pipelines: Sequence[Pipeline]) -> Stmt:
     """Return the kernel with its loops pipelined, and its buffers grown into rings."""
     edits, resized = [], dict[Buffer, Buffer]()
     for pipeline in pipelines:
@@ -121,7 +129,10 @@ def _pitch(kernel: AnalyzedKernel, position: int) -> int:
     return size + -size % math.lcm(allocation.alignment, kernel.memory.widest)
 
 
-def _defined_by(stmt: Stmt) -> list[Var]:
+def _defined_by(kernel: AnalyzedKernel, stmt: Stmt) -> list[Var]:
+    """Return the variable, the view or the local that a statement defines, if any."""
+    if isinstance(stmt, tirx.BufferStore):
+        return list(assigned_once_in(kernel, [stmt]))
     if isinstance(stmt, tirx.DeclBuffer | tirx.AllocBuffer):
         return [stmt.buffer]
     return [stmt.var] if isinstance(stmt, tirx.Bind) else []
@@ -137,10 +148,10 @@ def _events(stmt: Stmt) -> list[effects.Event]:
 class _Builder:
     def __init__(self, kernel: AnalyzedKernel, pipeline: Pipeline) -> None:
         self.kernel, self.pipeline = kernel, pipeline
-        place = place_of(kernel, pipeline.variable)
+        place = place_of(kernel, pipeline.path)
         assert place
         self.block, self.item = place
-        self.path = self.item.blocks[0].path[:-1]
+        self.path = pipeline.path
         loop = tree.at(kernel.stmt, self.path)
         assert isinstance(loop, tirx.For)
         self.loop, self.body = loop, Body.of(kernel, loop, self.path, pipeline.buffers)
@@ -149,6 +160,7 @@ class _Builder:
         self.stage = Var("stage", ir.PrimType("int32"))
         self.counter = tree.declared("last_stage", 1, "int32", "local")
         self.statements = tree.parts(self._in_stage(loop.body))
+        self.fills = self._prefetch()
         # One of the two named places, or a position in the body.
         self.sites = {site[0] for site in sites_for(self._ordering()) if isinstance(site, tuple)}
 
@@ -156,8 +168,18 @@ class _Builder:
         """An unrolling pragma stays directly around its loop."""
         inner = self.path[len(self.item.path) :]
         body = tree.replacing((*inner, 0), *self._iteration())
-        before, after = self._prologue(), [instructions.wait(0), *self._barrier(_AFTER)]
+        before, after = self._prologue(), [marks.wait(), *self._barrier(_AFTER)]
         return self.item.path, lambda old: [*before, tree.edited(old, [body]), *after]
+
+    def _prefetch(self) -> Stmt:
+        """Return the fills of one iteration, with the bindings and the locals that they need."""
+        early = [self.statements[i] for i in self.body.early]
+        allocated = {allocation.buffer for allocation in tree.find_all(early, tirx.AllocBuffer)}
+        own_locals = [b for b in assigned_once_in(self.kernel, early) if b not in allocated]
+        fills = tree.sequence([*map(tirx.AllocBuffer, own_locals), *early])
+        return marks.map_marks(
+            fills, lambda mark, nest: mark._replace(is_prefetch=True).around(nest)
+        )
 
     def _prologue(self) -> list[Stmt]:
         first, buffers = Var("first", self.loop.loop_var.ty), sorted(self.pipeline.buffers)
@@ -176,12 +198,8 @@ class _Builder:
         ahead, last = self.pipeline.stages - 1, tirx.BufferLoad(self.counter, [0])
         done = self.loop.loop_var - self.loop.min
         is_there = tirx.const(ahead, done.ty.dtype) < self.loop.extent - done
-        wait = instructions.wait(ahead - 1)
-        if self.kernel.memory.lands_by_lane:
-            fills = tree.sequence([self.statements[i] for i in self.body.early])
-            are_fetched = tirx.const(ahead - 1, done.ty.dtype) < self.loop.extent - done
-            wait = lds.counted(wait, ahead - 1, fills, are_fetched)
-        body = [wait, tree.barrier()]
+        are_fetched = tirx.const(ahead - 1, done.ty.dtype) < self.loop.extent - done
+        body = [marks.wait(ahead - 1, self.fills, are_fetched), tree.barrier()]
         body += self._fetch(done + ahead, is_there, last)
         body.append(tirx.Bind(self.stage, tirx.if_then_else(last < ahead, last + 1, 0)))
         body.append(tirx.BufferStore(self.counter, self.stage, [0]))
@@ -194,23 +212,22 @@ class _Builder:
 
     def _fetch(self, iteration: Expr, is_there: Expr, stage: Expr) -> list[Stmt]:
         """A group is committed even if it is empty, so that waits can count groups."""
-        early = tree.sequence([self.statements[i] for i in self.body.early])
-        early = tree.substituted(early, {self.loop.loop_var: self.loop.min + iteration})
+        early = tree.substituted(self.fills, {self.loop.loop_var: self.loop.min + iteration})
         fills = tree.renewed(tree.sequence([tirx.Bind(self.stage, stage), early]))
-        return [tirx.IfThenElse(is_there, fills, None), instructions.commit()]
+        return [tirx.IfThenElse(is_there, fills, None), marks.commit()]
 
     def _barrier(self, site: Hashable) -> list[Stmt]:
         return [tree.barrier()] * (site in self.sites)
 
     def _in_stage(self, stmt: Stmt) -> Stmt:
         def shifted(pitch: int, index: Expr, unit: int) -> Expr:
-            return self.kernel.sums.of(index).expr(self.stage * (pitch // unit))
+            return self.kernel.affine.for_emission(index).expr(self.stage * (pitch // unit))
 
-        maps: dict[Buffer, addressing.Mapped] = {}
+        maps: dict[Buffer, addressing.Relocation] = {}
         for position, allocation in zip(
             sorted(self.pipeline.buffers), self.allocations, strict=True
         ):
-            mapped = addressing.Mapped(partial(shifted, _pitch(self.kernel, position)))
+            mapped = addressing.Relocation(partial(shifted, _pitch(self.kernel, position)))
             maps |= dict.fromkeys(addressing.names_of(allocation), mapped)
         return addressing.relocated(stmt, maps)
 
@@ -275,10 +292,9 @@ class _Builder:
 
     def _is_private(self, stmt: Stmt) -> bool:
         """Return whether no other thread can tell when a statement runs, but by the rings."""
-        own = self.kernel.plain_locals
+        kernel, own = self.kernel, self.kernel.invariance.plain_locals
+        loaded = {kernel.table.root(load.source) for load in tree.find_all(stmt, ir.TensorLoad)}
+        others = loaded - own - self.rings
+        is_read_only = all(tree.is_global(b) and b not in kernel.table.changing for b in others)
         jumps = (tree.find_all(stmt, kind) for kind in (tirx.Break, tirx.Continue, tirx.Return))
-        return (
-            stored(stmt) <= own
-            and is_stable(stmt, self.kernel.table, own | self.rings)
-            and not any(jumps)
-        )
+        return stored(stmt) <= own and is_read_only and effects.is_pure(stmt) and not any(jumps)

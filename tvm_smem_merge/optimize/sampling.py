@@ -5,7 +5,7 @@ What is not known at build time gets a stand-in, so these values are for countin
 
 import math
 import random
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -13,11 +13,10 @@ import numpy as np
 from tvm import ir, tirx
 from tvm.ir import Expr
 
-from ..analysis.indices import Definition, Grid, IndexExpr, IndexExprs, in_types
+from ..analysis.indices import Grid, IndexExpr, IndexExprs, in_types
 from ..analysis.outline import Access, Outline
-from ..analysis.proofs import Axis
+from ..analysis.points import Axis
 from ..devices import MemoryModel
-from ..ir.tree import key
 
 TYPICAL_PARAMETER, TYPICAL_ITERATIONS = 1024, 8
 # Fewer runs of an access are sampled in a block of many threads.
@@ -44,15 +43,6 @@ def _stand_in(variable: IndexExpr) -> int:
     return TYPICAL_PARAMETER if variable.op[0] == "parameter" else 0
 
 
-def guessed_on_grid(expr: Expr, axes: Sequence[Axis], definitions: Mapping[int, Definition]) -> Any:
-    """Return the value at every point of ``axes``, with other loops on their first iteration."""
-    free = {key(axis.variable) for axis in axes}
-    guesses = _Guesses({name: value for name, value in definitions.items() if name not in free})
-    value, ranges = guesses.of(expr), {guesses.of(var): range(extent) for var, extent in axes}
-    grid = Grid(ranges, ((variable, _stand_in(variable)) for variable in value.variables))
-    return np.broadcast_to(grid.at(value), grid.shape)
-
-
 class Sample(NamedTuple):
     """Runs of accesses like ``access``, with a row for each run and a column for each thread.
 
@@ -71,13 +61,17 @@ class Sampler:
 
     def __init__(self, outline: Outline, memory: MemoryModel) -> None:
         self.memory = memory
-        extents = [int(outline.extents.get(f"threadIdx.{axis}", 1)) for axis in "zyx"]
-        self.threads = math.prod(extents)
-        ids = np.unravel_index(np.arange(self.threads), extents)
-        self._ids = {f"threadIdx.{axis}": each for axis, each in zip("zyx", ids, strict=True)}
+        self.threads, self._ids = outline.threads or 1, outline.thread_ids
         self._runs = 1 << max(POINTS // self.threads, FEWEST_RUNS).bit_length() - 1
         self._guesses = _Guesses(outline.definitions)
         self._grid = Grid({})
+
+    def guess(self, expr: Expr, axes: Sequence[Axis]) -> Any:
+        """Return the value at every point of ``axes``, with other loops on their first iteration."""
+        value = self._guesses.of(expr)
+        ranges = {self._guesses.of(variable): range(extent) for variable, extent in axes}
+        grid = Grid(ranges, ((variable, _stand_in(variable)) for variable in value.variables))
+        return np.broadcast_to(grid.at(value), grid.shape).astype(np.int64).ravel()
 
     def samples(self, accesses: Sequence[Access]) -> Iterator[Sample]:
         """Unrolled accesses differ by a constant, and are sampled like the iterations of a loop."""

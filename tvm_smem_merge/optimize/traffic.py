@@ -1,8 +1,7 @@
 """A model of what accesses cost: wavefronts in shared memory, and sectors in global memory."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +33,10 @@ class Phases:
     weights: Any
     memory: MemoryModel
 
+    def __add__(self, other: "Phases") -> "Phases":
+        words = np.concatenate([self.words, other.words])
+        return Phases(words, np.concatenate([self.weights, other.weights]), self.memory)
+
     def wavefronts(self, moved: Callable[[Any], Any] = lambda address: address) -> Count:
         """A phase takes as many wavefronts as it has words in its busiest bank."""
         count = self.memory.banks
@@ -51,12 +54,29 @@ class Phases:
         return values[np.argsort(-counts, kind="stable")][:3].tolist()
 
 
-def requests(accesses: Sequence[Access], sampler: Sampler) -> Count:
+class Request(NamedTuple):
+    """Runs of one instruction. ``starts`` has a row for each run, and each thread's first byte.
+
+    Each run stands for ``weight`` real ones.
+    """
+
+    starts: Any
+    width: int
+    weight: float
+    writes: bool
+
+
+def sectors_of(accesses: Sequence[Access], sampler: Sampler) -> Count:
     """Return the sectors that one block's accesses to global memory take."""
     total = np.zeros(2)
-    for starts, width, weight, _ in _instructions(accesses, sampler):
+    for starts, width, weight, _ in requests_of(accesses, sampler):
         total += np.multiply(sectors(starts, width, sampler.memory), weight)
     return Count(*map(float, total))
+
+
+def active_warps(starts: Any, memory: MemoryModel) -> int:
+    """Return how many warps take part, over all the runs of an instruction."""
+    return int((_in_groups(starts, memory.warp) != IDLE).any(axis=1).sum())
 
 
 def sectors(starts: Any, width: int, memory: MemoryModel) -> Count:
@@ -67,13 +87,13 @@ def sectors(starts: Any, width: int, memory: MemoryModel) -> Count:
     return Count(int(touched.sum()), int((-(-wanted // memory.sector)).sum()))
 
 
-def phases(accesses: Sequence[Access], sampler: Sampler) -> Phases:
-    """Return the phases of one block's accesses to a shared buffer."""
-    banks, word = sampler.memory.banks, sampler.memory.word
+def phases(requests: Iterable[Request], memory: MemoryModel) -> Phases:
+    """Return the phases in which shared memory serves some requests."""
+    banks, word = memory.banks, memory.word
     rows, weights = [np.full(banks, IDLE)], [np.zeros(1)]
-    for starts, width, weight, writes in _instructions(accesses, sampler):
-        if width == sampler.memory.widest and not writes:
-            order = (4 * np.array(sampler.memory.wide_reads)[:, None] + np.arange(4)).ravel()
+    for starts, width, weight, writes in requests:
+        if width == memory.widest and not writes:
+            order = (4 * np.array(memory.wide_reads)[:, None] + np.arange(4)).ravel()
             runs, starts = len(starts), _in_groups(starts, len(order))[:, order]
             starts = starts.reshape(runs, -1) if runs else starts
         words = np.arange(0, width, word)
@@ -85,37 +105,43 @@ def phases(accesses: Sequence[Access], sampler: Sampler) -> Phases:
     _, first, which = np.unique(words @ _MIXERS[:banks], return_index=True, return_inverse=True)
     words, totals = words[first], np.bincount(which, np.concatenate(weights))
     is_used = (words != IDLE).any(axis=1)
-    return Phases(words[is_used], totals[is_used], sampler.memory)
+    return Phases(words[is_used], totals[is_used], memory)
 
 
 _MIXERS = np.random.default_rng(0).integers(1 << 40, size=64)
 
 
-def _instructions(
-    accesses: Sequence[Access], sampler: Sampler
-) -> Iterator[tuple[Any, int, float, bool]]:
-    """Yield each lane's first byte on sampled runs, the width, a run's weight, and if it writes."""
-    warp, widest = sampler.memory.warp, sampler.memory.widest
+def requests_of(accesses: Sequence[Access], sampler: Sampler) -> Iterator[Request]:
+    """Yield the instructions that some accesses become, on a sample of their runs."""
+    memory = sampler.memory
     for access, indices, pitches, active, weight in sampler.samples(accesses):
         starts, pitch = indices * access.unit, pitches * access.unit
         if access.form == "fragment":
             # As in the mma layouts, a phase takes 8 rows of operands or 4 rows of accumulators.
             width = min(access.width, 32 if access.unit == 4 else 16)
-            leaders = active & (np.arange(sampler.threads) % warp == 0)
+            leaders = active & (np.arange(sampler.threads) % memory.warp == 0)
             rows = starts[leaders][:, None] + pitch[leaders][:, None] * np.arange(access.rows)
             for column in range(0, access.width, width):
-                yield rows + column, width, weight, access.writes
+                yield Request(rows + column, width, weight, access.writes)
             continue
-        width = min(access.width & -access.width, widest)
-        if access.form == "plain" and (starts[active] % width).any():
-            width = min(access.unit, widest)  # TVM loads a misaligned vector by lanes
-        for row, column in product(range(access.rows), range(0, access.width, width)):
-            yield (
-                np.where(active, np.abs(starts + row * pitch + column), IDLE),
-                width,
-                weight,
-                access.writes,
-            )
+        widest = memory.widest
+        if access.form == "plain" and (starts[active] % _piece(access.width, widest)).any():
+            widest = min(access.unit, widest)  # TVM loads a misaligned vector by lanes
+        for row in range(access.rows):
+            firsts = np.where(active, np.abs(starts + row * pitch), IDLE)
+            yield from split(Request(firsts, access.width, weight, access.writes), widest)
+
+
+def split(request: Request, widest: int) -> Iterator[Request]:
+    """Yield the instructions of at most ``widest`` bytes that a wider access is made of."""
+    width = _piece(request.width, widest)
+    for column in range(0, request.width, width):
+        starts = np.where(request.starts == IDLE, IDLE, request.starts + column)
+        yield request._replace(starts=starts, width=width)
+
+
+def _piece(width: int, widest: int) -> int:
+    return min(width & -width, widest)
 
 
 def _in_groups(starts: Any, size: int) -> Any:

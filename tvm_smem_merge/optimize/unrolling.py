@@ -1,37 +1,80 @@
-"""Leaves the unrolling of plain loops to the device's compiler, through a pragma.
+"""Leaves the unrolling of simple loops to the device's compiler, through a pragma.
 
 A copy that TVM has unrolled cannot be remapped, and an unrolled kernel is slow to analyse.
+
+ThreadSync compares the indices of an unrolled loop one by one, but takes a rolled loop to touch a
+range. So it may add a barrier beside a rolled loop that it would not add beside the unrolled one.
+A loop is therefore left rolled only where any number of barriers can go.
 """
+
+from collections.abc import Iterator
 
 from tvm import ir, tirx
 from tvm.tirx import Stmt
 
+from ..analysis.indices import IndexExprs
+from ..analysis.outline import Block, IfStatement, LoopStatement
+from ..analysis.ranges import Ranges
+from ..analysis.uniformity import Uniformity
+from ..analysis.walk import outline_of
 from ..ir import effects, tree
+from ..ir.tree import Path
 
 
 def with_unrolling_deferred(kernel: Stmt, only_copies: bool) -> Stmt:
-    """For a kernel that UnrollLoop has yet to see. Some back ends drop the pragma."""
-    attributes = (each.attr_key for each in tree.find_all(kernel, tirx.AttrStmt))
+    """Return a kernel whose simple loops UnrollLoop will mark for unrolling, but not unroll.
+
+    Some back ends drop the pragma, so for those it is put on ``only_copies``.
+    """
+    attributes = (attr.attr_key for attr in tree.find_all(kernel, tirx.AttrStmt))
     kinds = (loop.kind for loop in tree.find_all(kernel, tirx.For))
-    is_asked = any("unroll" in each for each in attributes) or tirx.ForKind.UNROLLED in kinds
-    return _deferred(kernel, only_copies) if is_asked else kernel
+    if not any("unroll" in name for name in attributes) and tirx.ForKind.UNROLLED not in kinds:
+        return kernel
+    outline = outline_of(kernel)
+    uniformity, ranges = Uniformity(IndexExprs(outline.definitions)), Ranges(outline.definitions)
+
+    def loops_to_defer(block: Block) -> Iterator[Path]:
+        if uniformity.divergent_exits(block) or any(item.partial_sync for item in block.items):
+            return
+        for item in block.items:
+            if not isinstance(item, IfStatement | LoopStatement):
+                continue
+            if isinstance(item, LoopStatement) and item.variable is not None:
+                path = item.blocks[0].path[:-1]
+                if _is_simple(tree.at(kernel, path), only_copies, ranges):
+                    yield path
+                    continue
+            if uniformity.is_uniform(item) and _thread_sync_may_enter(item):
+                for inner in item.blocks:
+                    yield from loops_to_defer(inner)
+
+    def deferred(loop: Stmt) -> list[Stmt]:
+        return [tirx.AttrStmt(0, "pragma_unroll_explicit", 0, loop)]
+
+    return tree.edited(kernel, [(path, deferred) for path in loops_to_defer(outline.body)])
 
 
-def _deferred(stmt: Stmt, only_copies: bool) -> Stmt:
-    if isinstance(stmt, tirx.For) and _is_plain(stmt, only_copies):
-        return tirx.AttrStmt(0, "pragma_unroll_explicit", 0, stmt)
-    old = tree.children(stmt)
-    new = [_deferred(child, only_copies) for child in old]
-    return stmt if all(map(Stmt.same_as, old, new)) else tree.with_children(stmt, new)
+def _thread_sync_may_enter(item: IfStatement | LoopStatement) -> bool:
+    """Return whether ThreadSync is willing to put a barrier inside a branch or a loop."""
+    if item.condition is None:
+        return True
+    condition = item.condition
+    return isinstance(condition, ir.Call) and effects.name_of(condition) == effects.THREAD_INVARIANT
 
 
-def _is_plain(loop: tirx.For, only_copies: bool) -> bool:
-    """A call or a shuffle may need constants, and a loop that both reads and writes shared memory
-    may get other barriers if it is not unrolled."""
-    loaded = [each.source for each in tree.find_all(loop, ir.TensorLoad)]
-    stored = [each.buffer for each in tree.find_all(loop, tirx.BufferStore)]
+def _is_simple(loop: Stmt, only_copies: bool, ranges: Ranges) -> bool:
+    """Return whether a loop means the same to TVM's passes, whether or not it is unrolled."""
+    loaded = [load.source for load in tree.find_all(loop, ir.TensorLoad)]
+    stored = [store.buffer for store in tree.find_all(loop, tirx.BufferStore)]
+    # A loop that both reads and writes shared memory may need barriers inside.
     if any(map(tree.is_shared, loaded)) == any(map(tree.is_shared, stored)):
         return False
     is_copy = any(map(tree.is_global, loaded + stored)) and not any(map(tree.is_local, stored))
-    is_special = any(tree.find_all(loop, kind) for kind in (tirx.AttrStmt, tirx.Shuffle))
-    return (is_copy or not only_copies) and not is_special and effects.is_pure(loop)
+    if only_copies and not is_copy:
+        return False
+    # An attribute, a shuffle or a call may need the constants that unrolling gives.
+    if any(tree.find_all(loop, kind) for kind in (tirx.AttrStmt, tirx.Shuffle)):
+        return False
+    # TVM folds constants exactly, but may simplify the same arithmetic on a variable wrongly.
+    counters = [inner.loop_var for inner in tree.find_all(loop, tirx.For)]
+    return effects.is_pure(loop) and ranges.is_exact(loop, counters)

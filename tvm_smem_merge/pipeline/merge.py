@@ -1,26 +1,30 @@
-"""Merges one kernel: optimise, analyse, plan, verify, rewrite."""
+"""Merges one kernel in five steps: optimise, analyse, plan, verify and rewrite."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 from tvm.tirx import Stmt
 
+from ..analysis.aliases import Aliases
 from ..analysis.outline import Outline
 from ..analysis.planner_input import PlannerInput, planner_input
-from ..analysis.table import Aliases
 from ..analysis.walk import outline_of
 from ..devices import Device
 from ..errors import Unverified, warn
+from ..ir.opaque import lower_wrappers
+from ..optimize import driver
 from ..optimize.analyzed import AnalyzedKernel
-from ..optimize.copies import instructions, lds
-from ..optimize.driver import Note, Room, optimized
+from ..optimize.copies.instructions import instruction_for
+from ..optimize.costs import SizeOracle
+from ..optimize.driver import Note, Optimized
+from ..optimize.normalize import normalized
+from ..optimize.rings import without_kills
 from ..options import OPTIMIZATIONS, Options
 from ..planner import policy, verify
 from ..planner.budget import Budget
 from ..planner.model import Kernel, Plan, Wait
 from ..rewrite.indexing import with_indices
-from ..rewrite.normalize import normalized
 from ..rewrite.pointers import with_fences, with_pointers
 from ..rewrite.pool import Pool, array_kind, lay_out, lay_out_by_kind, lay_out_by_overlap
 from ..rewrite.retype import all_static, bools_as_words, nibbles_as_bytes
@@ -32,173 +36,141 @@ _BUG = "This is a bug in tvm_smem_merge; please report it."
 
 
 @dataclass(frozen=True)
-class Outcome:
-    """A planned kernel, with all that a report needs.
+class Job:
+    """One kernel as it came, with its device and its options.
 
-    ``original`` is the kernel as it came, and ``optimized`` as it was planned. ``aliases`` finds
-    the views of global memory in its function, which few builds need.
+    ``aliases`` finds the views of global memory in the kernel's function, which few builds need.
     """
 
-    original: Stmt
-    optimized: Stmt
+    name: str
+    stmt: Stmt
     aliases: Callable[[], Aliases]
+    device: Device
+    options: Options
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A version of a kernel with its plan and its pool, and all that a report needs."""
+
+    job: Job
+    version: Optimized
     given: PlannerInput
     plan: Plan
     pool: Pool
     budget: Budget
-    notes: Sequence[Note] = ()
 
     @property
     def fits(self) -> bool:
-        """Symbolic sizes are known only at launch, so they count as nothing here."""
-        if self.budget.is_overdrawn:
-            return False
-        if isinstance(self.pool.size, int):
-            return self.pool.size <= self.budget.limit
-        placed = zip(self.given.kernel.buffers, self.plan.offsets, strict=True)
-        return all(at + b.size <= self.budget.limit for b, at in placed if not b.symbolic)
+        """Whether the pool is within the limit. Symbolic sizes count as nothing here."""
+        return not self.budget.is_overdrawn and self._is_within(self.budget.limit)
+
+    @property
+    def launches(self) -> bool:
+        """Whether the pool fits, and TVM's runtime will also launch the kernel."""
+        return self.fits and self._is_within(self.budget.launch_limit)
 
     @property
     def builds(self) -> bool:
-        """A limit that is only assumed refuses nothing."""
+        """Whether the build accepts the pool, as it does over a limit that is only assumed."""
         return self.fits or self.budget.is_assumed
 
-    def rewritten(self) -> Stmt:
-        """Return the kernel with its pool."""
-        if not self.given.kernel.buffers:
-            return self.optimized
-        backend = self.budget.device.backend
-        parts = self.optimized, self.given, self.plan, self.pool
-        if backend.access == "pointers":
-            kernel = self._finished(with_pointers(*parts))
-        else:
-            kernel = with_indices(*parts, self._finished)
-        if fence := self.budget.device.fence:
-            kernel = with_fences(kernel, fence)
-        return nibbles_as_bytes(kernel) if backend.lacks_nibbles else kernel
-
-    def _finished(self, kernel: Stmt) -> Stmt:
-        """Direct copies get their last form only after all analysis."""
-        if not any(note.made and note.option == "direct_copies" for note in self.notes):
-            return kernel
-        by_lane = self.budget.device.memory.lands_by_lane
-        return (lds.finished if by_lane else instructions.finished)(kernel)
+    def _is_within(self, limit: int) -> bool:
+        if isinstance(self.pool.size, int):
+            return self.pool.size <= limit
+        placed = zip(self.given.kernel.buffers, self.plan.offsets, strict=True)
+        return all(at + buffer.size <= limit for buffer, at in placed if not buffer.symbolic)
 
 
-def merge_kernel(
-    name: str, stmt: Stmt, aliases: Callable[[], Aliases], device: Device, options: Options
-) -> Outcome:
-    """Plan a kernel, after the optimisations that the options ask for."""
-    if device.backend.dynamic == "never":
+def merge_kernel(job: Job) -> tuple[Stmt, Outcome]:
+    """Return a kernel with its shared buffers in one pool, and what was decided on the way."""
+    job = _with_supported_types(job)
+    outline = outline_of(job.stmt, job.aliases)
+    for version in _optimize(job, outline):  # each is smaller than the one before
+        is_changed = not version.stmt.same_as(job.stmt)
+        its_outline = outline_of(version.stmt, job.aliases) if is_changed else outline
+        outcome = _plan_and_verify(job, version, its_outline)
+        if outcome.launches:
+            break
+    return _rewrite(outcome), outcome
+
+
+def _with_supported_types(job: Job) -> Job:
+    """Retype the shared buffers that the back end could not declare."""
+    stmt, backend = job.stmt, job.device.backend
+    if backend.dynamic == "never":
         stmt = all_static(stmt)
-    if device.backend.access == "elements":
+    if backend.access == "elements":
         stmt = bools_as_words(stmt)
-    outline = outline_of(stmt, aliases)
-    allowed, buffers = [*filter(options.allows, OPTIMIZATIONS)], range(len(outline.allocations))
-    is_normalized = buffers and (allowed or outline.binds_pointers)
-    if is_normalized and not (plain := normalized(stmt)).same_as(stmt):
-        stmt, outline = plain, outline_of(plain, aliases)
+    return replace(job, stmt=stmt)
 
-    @cache
-    def planned(version: Stmt) -> Outcome:
-        its_outline = outline if version.same_as(stmt) else outline_of(version, aliases)
-        pooled = partial(_pooled, name, version, its_outline, device, options)
-        return Outcome(stmt, version, aliases, *_within_limits(name, its_outline, pooled))
 
-    if not allowed or not buffers:
-        return planned(stmt)
-    sizer = cache(lambda: policy.sizer(_planner_input(name, stmt, outline, device, options).kernel))
-    pool = cache(lambda growth: sizer()(growth))
-    room = Room(_budget(outline, device, options), pool, lambda version: planned(version).fits)
-    warned = [*filter(options.demands, allowed)]
-    try:
-        if not isinstance(kernel := analyzed(stmt, outline, aliases(), device), str):
-            version, notes = optimized(kernel, options, room)
-            return replace(planned(version), notes=notes)
-    except Unverified as objection:
-        kernel, warned = f"a change failed its check ({objection}). {_BUG}", allowed
+def _optimize(job: Job, outline: Outline) -> Iterator[Optimized]:
+    """Yield the versions of the kernel that the options ask for, from the fastest to the smallest."""
+    allowed = [option for option in OPTIMIZATIONS if job.options.allows(option)]
+    if not allowed or not outline.allocations:
+        yield Optimized(job.stmt)
+        return
+    obstacle, warned = why_not_modelled(outline), [*filter(job.options.demands, allowed)]
+    if not obstacle:
+        kernel = AnalyzedKernel(normalized(job.stmt, outline), job.aliases(), job.device)
+        sizes = SizeOracle(_budget(job, outline), lambda: _analyze(job, job.stmt, outline).kernel)
+        try:
+            yield from driver.versions(kernel, job.stmt, job.options, sizes)
+            return
+        except Unverified as objection:
+            obstacle, warned = f"a change failed its check ({objection}). {_BUG}", allowed
     if warned:
-        warn(f"{', '.join(warned)} changed nothing, as {kernel}")
-    notes = [Note(option, i, False, kernel) for option in allowed for i in buffers]
-    return replace(planned(stmt), notes=notes)
+        warn(f"{', '.join(warned)} changed nothing, as {obstacle}")
+    buffers = range(len(outline.allocations))
+    yield Optimized(job.stmt, [Note(o, i, False, obstacle) for o in allowed for i in buffers])
 
 
-def analyzed(
-    stmt: Stmt, outline: Outline, aliases: Aliases, device: Device
-) -> AnalyzedKernel | str:
-    """Return a kernel ready for the cost model, or why its traffic cannot be counted."""
+def why_not_modelled(outline: Outline) -> str:
+    """Return why the cost model cannot count a kernel's traffic, or "" if it can."""
     if outline.threads is None:
         return "the block's size is not constant"
-    if outline.statements > MAX_STATEMENTS:
-        return "the kernel is too large"
-    return AnalyzedKernel(stmt, aliases, device)
+    return "the kernel is too large" if outline.statements > MAX_STATEMENTS else ""
 
 
-_Parts = tuple[PlannerInput, Plan, Pool, Budget]
+def _analyze(job: Job, stmt: Stmt, outline: Outline, reuse: bool = True) -> PlannerInput:
+    """Return the planner's model of the kernel. Buffers of different groups share no bytes."""
+    named = (job.options.pools.get(allocation.buffer.name) for allocation in outline.allocations)
+    groups: list[Hashable] = [*zip(named, _array_kinds(outline, job.device), strict=True)]
+    return planner_input(job.name, stmt, outline, groups, reuse, job.device.backend)
 
 
-def _within_limits(name: str, outline: Outline, pooled: Callable[[bool], _Parts]) -> _Parts:
-    """A huge kernel is slow to plan, so it gets reuse only if it would not fit without."""
+def _plan_and_verify(job: Job, version: Optimized, outline: Outline) -> Outcome:
+    """Plan a version. A huge kernel is slow to plan, so it reuses bytes only if it has to."""
     is_huge = len(outline.allocations) > MAX_BUFFERS or outline.statements > MAX_STATEMENTS
     if is_huge and outline.allocations:
-        _, plan, _, budget = unmerged = pooled(False)
-        if plan.size <= budget.limit:
+        unmerged = _planned(job, version, outline, reuse=False)
+        if unmerged.plan.size <= unmerged.budget.limit:
             limits = f"{MAX_BUFFERS} shared buffers or {MAX_STATEMENTS:,} statements"
-            warn(f"kernel {name!r} has more than {limits}, so its buffers share no bytes")
+            warn(f"kernel {job.name!r} has more than {limits}, so its buffers share no bytes")
             return unmerged
-    return pooled(True)
+    return _planned(job, version, outline, reuse=True)
 
 
-def _budget(outline: Outline, device: Device, options: Options) -> Budget:
-    buffers = [each.buffer for each in outline.allocations]
-    has_dynamic = any(each.ty.storage_scope == "shared.dyn" for each in buffers)
-    return Budget(device, options, outline.threads, has_dynamic, outline.own_bytes)
-
-
-def _kinds(outline: Outline, device: Device) -> list[str]:
-    """Buffers of different kinds are in different arrays."""
-    if device.backend.access == "elements":
-        return [*map(array_kind, outline.allocations)]
-    return [
-        VOLATILE * (device.backend.access == "words" and a.volatile) for a in outline.allocations
-    ]
-
-
-def _planner_input(
-    name: str, stmt: Stmt, outline: Outline, device: Device, options: Options, reuse: bool = True
-) -> PlannerInput:
-    named = (options.pools.get(each.buffer.name) for each in outline.allocations)
-    groups: list[Hashable] = [*zip(named, _kinds(outline, device), strict=True)]
-    return planner_input(name, stmt, outline, groups, reuse, device.backend)
-
-
-def _pooled(
-    name: str, stmt: Stmt, outline: Outline, device: Device, options: Options, reuse: bool
-) -> _Parts:
-    given, backend = _planner_input(name, stmt, outline, device, options, reuse), device.backend
-    kernel = given.kernel
-    budget = replace(_budget(outline, device, options), symbolic=kernel.symbolic)
-    if not kernel.buffers:
-        return given, Plan((), 0), Pool((), (), (), 1, dynamic=False), budget
-    plan = _verified_plan(kernel, budget) if reuse else policy.plan_without_reuse(kernel)
-    if reuse and plan.size > budget.limit and VOLATILE in _kinds(outline, device):
-        # Better a volatile array than a kernel that does not fit.
-        groups = (replace(b, group=(options.pools.get(b.name), "")) for b in kernel.buffers)
-        given = replace(given, kernel=(kernel := replace(kernel, buffers=(*groups,))))
-        plan = _verified_plan(kernel, budget)
-    dynamic = budget.is_dynamic(kernel, plan)
-    if backend.access == "elements":
-        return given, plan, lay_out_by_kind(given, plan, _kinds(outline, device)), budget
-    # Among several arrays, LLVM waits for every direct load into one before it reads any of it.
-    is_static = backend.access == "words" and not dynamic and outline.own_bytes is None
-    if is_static and not any(isinstance(node, Wait) for node in kernel.nodes):
-        pool = lay_out_by_overlap(given, plan, backend)
-        if int(pool.size) <= max(budget.limit, plan.size):
-            return given, plan, pool, budget
-    return given, plan, lay_out(given, plan, dynamic, backend), budget
+def _planned(job: Job, version: Optimized, outline: Outline, reuse: bool) -> Outcome:
+    given = _analyze(job, version.stmt, outline, reuse)
+    budget = replace(_budget(job, outline), symbolic=given.kernel.symbolic)
+    if not given.kernel.buffers:
+        return Outcome(job, version, given, Plan((), 0), Pool((), (), (), 1, False), budget)
+    plan = (
+        _verified_plan(given.kernel, budget) if reuse else policy.plan_without_reuse(given.kernel)
+    )
+    if reuse and plan.size > budget.limit and VOLATILE in _array_kinds(outline, job.device):
+        # Making plain buffers volatile is better than a kernel that does not fit.
+        pools = job.options.pools
+        buffers = (replace(b, group=(pools.get(b.name), "")) for b in given.kernel.buffers)
+        given = replace(given, kernel=replace(given.kernel, buffers=tuple(buffers)))
+        plan = _verified_plan(given.kernel, budget)
+    return Outcome(job, version, given, plan, _pool(given, plan, budget), budget)
 
 
 def _verified_plan(kernel: Kernel, budget: Budget) -> Plan:
+    """Return the best plan, or one without reuse if the verifier objects to it."""
     plan = policy.plan(kernel, budget.tolerated)
     if objections := verify.objections(kernel, plan):
         warn(
@@ -207,3 +179,56 @@ def _verified_plan(kernel: Kernel, budget: Budget) -> Plan:
         )
         return policy.plan_without_reuse(kernel)
     return plan
+
+
+def _budget(job: Job, outline: Outline) -> Budget:
+    scopes = {allocation.buffer.ty.storage_scope for allocation in outline.allocations}
+    has_dynamic = "shared.dyn" in scopes
+    return Budget(job.device, job.options, outline.threads, has_dynamic, outline.own_bytes)
+
+
+def _array_kinds(outline: Outline, device: Device) -> list[str]:
+    """Return the kind of array that each buffer needs. Different kinds cannot share one."""
+    if device.backend.access == "elements":
+        return [*map(array_kind, outline.allocations)]
+    has_volatile_arrays = device.backend.access == "words"
+    return [VOLATILE if has_volatile_arrays and a.volatile else "" for a in outline.allocations]
+
+
+def _pool(given: PlannerInput, plan: Plan, budget: Budget) -> Pool:
+    """Divide a plan's bytes into the arrays that the back end is to declare."""
+    backend, dynamic = budget.device.backend, budget.is_dynamic(given.kernel, plan)
+    if backend.access == "elements":
+        return lay_out_by_kind(given, plan, _array_kinds(given.outline, budget.device))
+    # Among several arrays, LLVM waits for every direct load into one before it reads any of it.
+    is_static = backend.access == "words" and not dynamic and budget.own_bytes is None
+    if is_static and not any(isinstance(node, Wait) for node in given.kernel.nodes):
+        pool = lay_out_by_overlap(given, plan, backend)
+        if int(pool.size) <= max(budget.limit, plan.size):
+            return pool
+    return lay_out(given, plan, dynamic, backend)
+
+
+def _rewrite(outcome: Outcome) -> Stmt:
+    """Return the kernel with its pool, its barriers and the target's own instructions."""
+    stmt, device = outcome.version.stmt, outcome.job.device
+    if not outcome.given.kernel.buffers:
+        return stmt
+    parts, lower = (stmt, outcome.given, outcome.plan, outcome.pool), partial(_lowered, outcome)
+    if device.backend.access == "pointers":
+        stmt = lower(with_pointers(*parts))
+    else:
+        stmt = with_indices(*parts, lower)
+    if device.fence:
+        stmt = with_fences(stmt, device.fence)
+    return nibbles_as_bytes(stmt) if device.backend.lacks_nibbles else stmt
+
+
+def _lowered(outcome: Outcome, stmt: Stmt) -> Stmt:
+    """Replace the marks and the wrappers that the optimisations left for after all analysis."""
+    if outcome.version.stmt.same_as(outcome.job.stmt):
+        return stmt
+    instruction = instruction_for(outcome.job.device.memory)
+    if instruction and outcome.given.outline.direct_copies:
+        stmt = without_kills(instruction.lower(stmt))
+    return lower_wrappers(stmt)

@@ -15,7 +15,7 @@ from tvm import tirx
 from tvm.tirx import PrimFunc, Stmt
 
 from .. import devices
-from ..analysis.table import aliases_in
+from ..analysis.aliases import aliases_in
 from ..config import FLAG, OPTIONS
 from ..devices import Device
 from ..errors import CannotPool, MergeWarning, SharedMemoryLimitError, nearest, warn
@@ -26,7 +26,7 @@ from ..options import OPTIMIZATIONS, SWITCHES, Options, matches
 from ..recursion import deep_recursion
 from ..rewrite import shield
 from .lowering import lower
-from .merge import Outcome, merge_kernel
+from .merge import Job, Outcome, merge_kernel
 
 Pass = Any
 
@@ -123,10 +123,7 @@ def without_replaced_pipelines(mod: Any, options: Mapping[str, Any]) -> Any:
             warnings.simplefilter("ignore", MergeWarning)  # the real run will warn
             lower(tvm.IRModule({var: plain}), _target_of(func))
         for outcome in outcomes:
-            made = (
-                each for each in outcome.notes if each.made and each.option == "pipeline_stages"
-            )
-            names -= {outcome.given.kernel.buffers[each.buffer].name for each in made}
+            names -= {outcome.given.kernel.buffers[i].name for i in outcome.version.pipelined}
         return func if names else plain
 
     return _mapped(mod, replaced)
@@ -210,8 +207,9 @@ def _merge_function(
 
     def merge(kernel: Stmt) -> Stmt:
         name, own = next(kernels)
-        outcomes.append(merge_kernel(name, kernel, aliases, device, own))
-        return outcomes[-1].rewritten()
+        merged, outcome = merge_kernel(Job(name, kernel, aliases, device, own))
+        outcomes.append(outcome)
+        return merged
 
     return tree.map_kernels(func, merge), outcomes
 

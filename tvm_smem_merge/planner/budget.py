@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..devices import GUESSED_ARCH, Device
+from ..devices import GUESSED_ARCH, OPT_IN_BYTES, Device
 from ..options import Options
 from .model import Kernel, Plan
 
@@ -28,6 +28,16 @@ class Budget:
         limit = max(0, self._total - self._taken)
         is_static = self.options.scope == "static" or self.own_bytes is not None
         return min(limit, self.device.static_limit) if is_static else limit
+
+    @property
+    def launch_limit(self) -> int:
+        """The most that the pool may take if TVM's runtime is also to launch the kernel.
+
+        On CUDA it opts in to more than 48 KiB only if the dynamic bytes alone reach that.
+        """
+        if self.device.generation is not None and 0 < self._taken < OPT_IN_BYTES:
+            return min(self.limit, OPT_IN_BYTES - self._taken)
+        return self.limit
 
     @property
     def is_overdrawn(self) -> bool:
@@ -74,7 +84,7 @@ class Budget:
                 most = multiprocessor.room(blocks) - self._taken
         elif smallest <= self.device.static_limit:
             most = min(most, self.device.static_limit)
-        return max(smallest, min(most, self.limit))
+        return max(smallest, min(most, self.launch_limit))
 
     def is_dynamic(self, kernel: Kernel, plan: Plan) -> bool:
         scope, habit = self.options.scope, self.device.backend.dynamic

@@ -5,8 +5,11 @@ from typing import Any
 
 from tvm.tirx import Buffer
 
+from ..analysis.walk import outline_of
 from ..ir import tree
-from ..pipeline.merge import VOLATILE, Outcome, analyzed
+from ..optimize.analyzed import AnalyzedKernel
+from ..optimize.normalize import normalized
+from ..pipeline.merge import VOLATILE, Outcome, why_not_modelled
 from ..planner.explain import explain
 from .ptxas import Usage
 from .records import BarrierReport, BufferReport, Change, KernelReport, Separation, Traffic
@@ -70,7 +73,7 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
             BarrierReport(step, b.earlier, b.later, _location(outcome, b.site)) for step, b in added
         ),
         traffic=_traffic(outcome) if counting and kernel.buffers else (),
-        changes=tuple(Change(**asdict(note)) for note in outcome.notes),
+        changes=tuple(Change(**asdict(note)) for note in outcome.version.notes),
         registers=registers,
         spilled_bytes=spilled_bytes,
         fences_added=len(plan.fences),
@@ -79,7 +82,7 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
 
 def _location(outcome: Outcome, site: Any) -> str | None:
     """A barrier goes before the statement at its site, or after the last one there."""
-    stmt = tree.at(outcome.optimized, site.path)
+    stmt = tree.at(outcome.version.stmt, site.path)
     parts = reversed(tree.parts(stmt)) if site.after else [stmt]
     return next(filter(None, map(tree.location, parts)), None)
 
@@ -93,11 +96,14 @@ def _reason(why: str, *buffers: Any) -> str:
 
 
 def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:
-    device = outcome.budget.device
-    after = analyzed(outcome.optimized, outcome.given.outline, outcome.aliases(), device)
-    if isinstance(after, str):
+    """Count the wavefronts and the sectors of each buffer, as the kernel came and as it is built."""
+    job = outcome.job
+    if why_not_modelled(outcome.given.outline):
         return ()
-    before = after.of(outcome.original)
+    original = normalized(job.stmt, outline_of(job.stmt, job.aliases))
+    before = after = AnalyzedKernel(original, job.aliases(), job.device)
+    if not outcome.version.stmt.same_as(job.stmt):
+        after = before.changed_to(outcome.version.stmt)
     # A new layout makes a new buffer, so shared ones go by their position.
     pairs = [*zip(before.positions, after.positions, strict=True)]
     used = dict.fromkeys(access.buffer for access in before.table.accesses)

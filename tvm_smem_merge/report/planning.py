@@ -99,7 +99,7 @@ def _further_changes(kernel: KernelReport, optimized: Outcome) -> tuple[Change, 
     done = {(each.option, each.buffer) for each in kernel.changes if each.made}
     changes = (
         Change(note.option, names.index(name), True, note.reason, note.location)
-        for note in optimized.notes
+        for note in optimized.version.notes
         if note.made and (name := theirs[note.buffer].name) in names
     )
     return tuple(each for each in changes if (each.option, each.buffer) not in done)

@@ -96,12 +96,10 @@ def _targets(stmt: Stmt) -> set[Var] | None:
     if isinstance(stmt, tirx.Evaluate) and isinstance(call := stmt.value, ir.Call):
         name, args = effects.name_of(call), list(call.args)
         written = {each.source for each in effects.assigned_operands(name, args)}
-        is_move = name.startswith(("tirx.ptx.mov", "tirx.ptx.shfl")) and all(
-            map(tree.is_local, written)
-        )
+        is_move = effects.moves_registers(name) and all(map(tree.is_local, written))
         return {*written} if is_move else None
     calls = (effects.name_of(c) for c in tree.find_all(stmt, ir.Call) if not effects.is_function(c))
-    if any("shuffle" not in name for name in calls):
+    if not all(map(effects.is_shuffle, calls)):
         return None
     if isinstance(stmt, tirx.BufferStore):
         return {stmt.buffer} if tree.is_local(stmt.buffer) else None

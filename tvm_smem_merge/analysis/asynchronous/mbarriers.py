@@ -18,12 +18,13 @@ import numpy as np
 from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
 
+from ...errors import Unprovable
 from ...ir.effects import script_name
 from ...ir.tensor_maps import TensorMap
 from ...ir.tree import Path
 from ..indices import IndexExprs
 from ..outline import AsyncCall, Outline
-from .trace import Mask, Trace, Undecided, Unprovable
+from .trace import Mask, Trace, Undecided
 
 MAX_CONDITIONS = 4
 _VALID = "it holds an mbarrier that is not known to be invalidated"

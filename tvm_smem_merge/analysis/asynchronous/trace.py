@@ -16,21 +16,18 @@ from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.tirx import Stmt
 
+from ...errors import Unprovable
 from ...ir import tree
 from ...ir.tree import Path, key
 from ...planner import model
 from ..indices import Grid, IndexExpr, IndexExprs, LaunchVariable
+from ..locals import plain_locals, stored
 from ..outline import Outline
-from ..stability import plain_locals, stored
 
 MAX_STEPS = 100_000
 Mask = Any
 """A boolean for each thread."""
 Steps = Iterator[tuple[Path | None, Mask]]
-
-
-class Unprovable(Exception):
-    """It cannot be told how often a statement runs, or with what."""
 
 
 class Undecided(Exception):
@@ -97,14 +94,8 @@ class Trace:
     def _of_threads(self, name: Any) -> Any:
         """Whichever lane is elected, it is one for each warp, and always the same."""
         ranks = np.arange(len(self.everyone))
-        extents = [int(self.outline.extents.get(f"threadIdx.{axis}", 1)) for axis in "zyx"]
-        ids = {
-            f"threadIdx.{a}": i
-            for a, i in zip("zyx", np.unravel_index(ranks, extents), strict=True)
-        }
-        return (
-            ids | {"tirx.cuda.thread_rank": ranks, "tirx.cuda.elect_sync": ranks % 32 == 0}
-        ).get(name)
+        by_warp = {"tirx.cuda.thread_rank": ranks, "tirx.cuda.elect_sync": ranks % 32 == 0}
+        return (self.outline.thread_ids | by_warp).get(name)
 
     def _assign(self, var: Expr, values: Any, active: Mask) -> None:
         old, is_known = self.known.get(variable := self.of(var), (0, ~self.everyone))

@@ -1,158 +1,126 @@
-"""A cooperative copy as loops, guards and one store, and its remapping to other threads."""
+"""Describes a copy as a nest of loops and guards around one store."""
 
-import math
-from collections.abc import Sequence
+from __future__ import annotations
+
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from tvm import ir, tirx
-from tvm.ir import Expr, Var
+from tvm.ir import Expr
 from tvm.tirx import Stmt
 
-from ...analysis.outline import Access
-from ...analysis.proofs import Axis, IndexProver
-from ...analysis.table import Transfer
-from ...ir import tree
-from ...ir.effects import is_pure
-from ...ir.tree import Path
+from ...analysis.points import Axis
+from ...errors import Unprovable
+from ...ir import effects, tree
+from ...ir.dtypes import whole_bytes
 from ...ir.vectors import lane
 
 
-@dataclass(frozen=True)
+class MaskedLoad(NamedTuple):
+    """A value that is ``source`` where ``mask`` holds, and ``fill`` elsewhere."""
+
+    source: ir.TensorLoad
+    mask: Expr | None = None
+    fill: Expr | None = None
+
+
+def masked_load(value: Expr) -> MaskedLoad | None:
+    """Find a load from global memory that, under some conditions, is the whole value."""
+    if isinstance(value, ir.TensorLoad):
+        return MaskedLoad(value) if tree.is_global(value.source) else None
+    if isinstance(value, tirx.Select):
+        condition, if_true, if_false = value.condition, value.true_value, value.false_value
+    elif isinstance(value, ir.Call) and effects.name_of(value) == "prim.if_then_else":
+        condition, if_true, if_false = value.args
+    else:
+        return None
+    if condition.ty.dtype != "bool" or not effects.is_pure(value):
+        return None
+    arms = (condition, if_true, if_false), (tirx.Not(condition), if_false, if_true)
+    for test, arm, other in arms:
+        match masked_load(arm):
+            case MaskedLoad(source, None, _):
+                return MaskedLoad(source, test, other)
+            case MaskedLoad(source, mask, fill):
+                both = tirx.if_then_else(test, mask, tirx.const(False, "bool"))
+                return MaskedLoad(source, both, tirx.if_then_else(test, fill, other))
+    return None
+
+
+@dataclass(frozen=True, eq=False)
 class Nest:
-    """The block runs ``store`` once at each point of ``loops`` and ``threads`` where guards hold.
+    """Stores ``value`` to ``destination`` at each point of ``loops`` where the ``guards`` hold.
 
-    It uses nothing that is a thread's own, so any thread can do the work of any point.
-    ``address`` is the byte in global memory that the point reads or writes first.
+    Each of the block's ``threads`` runs the loops. Both lists of axes have the fastest last.
+    ``views`` declare buffers that the nest needs, and ``span`` is its place in the source.
     """
 
-    loops: list[Axis]
-    threads: list[Axis]
-    guards: list[Expr]
-    store: tirx.BufferStore
-    address: Expr
-    width: int
+    destination: ir.TensorLoad
+    value: Expr
+    threads: tuple[Axis, ...]
+    loops: tuple[Axis, ...] = ()
+    guards: tuple[Expr, ...] = ()
+    is_unrolled: bool = False
     views: tuple[Stmt, ...] = ()
+    span: Any = None
 
+    @property
+    def axes(self) -> tuple[Axis, ...]:
+        """The loops and then the threads."""
+        return *self.loops, *self.threads
 
-class Digit(NamedTuple):
-    """A part of a point's number, which is worth ``weight`` and runs to below ``radix``."""
+    @property
+    def index(self) -> Expr:
+        """The destination's index."""
+        return self.destination.indices[0]
 
-    weight: int
-    radix: int
+    @property
+    def expressions(self) -> list[Expr]:
+        """Everything that the nest evaluates."""
+        return [*self.guards, self.index, self.value]
 
+    @cached_property
+    def width(self) -> int:
+        """The bytes that one point stores, or 0 if they are not whole."""
+        return whole_bytes(self.value.ty.dtype)
 
-def holds_only(stmt: Stmt, stores: Sequence[Stmt]) -> bool:
-    """``stores`` are within ``stmt``. Each may be an ``if`` with a store in both arms."""
-    parts = tree.find_all(stmt, tirx.Stmt)
-    plain = tirx.For, tirx.SeqStmt, tirx.Bind, tirx.IfThenElse, tirx.AttrStmt, tirx.BufferStore
-    attributes = (part.attr_key for part in parts if isinstance(part, tirx.AttrStmt))
-    return (
-        all(isinstance(part, plain) for part in parts)
-        and all("unroll" in name for name in attributes)
-        and count_stores(stmt) == sum(map(count_stores, stores))
-        and is_pure(stmt)
-    )
+    @cached_property
+    def load(self) -> MaskedLoad | None:
+        """The source, the mask and the fill, or None if the copy converts its values."""
+        return masked_load(self.value)
 
+    def with_expressions(self, expressions: list[Expr]) -> Nest:
+        """Return the nest with other guards, another index and another value, in that order."""
+        *guards, index, value = expressions
+        destination = tirx.BufferLoad(self.destination.source, [index])
+        return replace(self, guards=tuple(guards), destination=destination, value=value)
 
-def count_stores(stmt: Stmt) -> int:
-    return len(tree.find_all(stmt, tirx.BufferStore))
+    def split(self, lanes: int) -> Nest:
+        """Return the nest with a further loop over its vector, which takes ``lanes`` at a time."""
+        step = Axis(ir.Var("lane", ir.PrimType("int32")), self.value.ty.dtype.lanes // lanes)
+        buffer, index, views = self.destination.source, self.index, self.views
+        dtype = buffer.ty.dtype.dtype
+        if dtype.lanes > 1:
+            if tree.is_global(buffer) or index.ty.dtype.lanes > 1:
+                raise Unprovable("its vectors cannot be taken apart")
+            size, scope = buffer.ty.shape[0] * dtype.lanes, buffer.ty.storage_scope
+            scalars = tree.declared(buffer.name, size, dtype.with_lanes(1), scope)
+            views += (tirx.DeclBuffer(scalars, data=buffer.data),)
+            buffer, index = scalars, tirx.Ramp(index * dtype.lanes, 1, dtype.lanes)
+        part, value = (lane(expr, step.variable * lanes, lanes) for expr in (index, self.value))
+        if part is None or value is None:
+            raise Unprovable("its vectors cannot be taken apart")
+        destination, loops = tirx.BufferLoad(buffer, [part]), (*self.loops, step)
+        return replace(self, destination=destination, value=value, loops=loops, views=views)
 
-
-def nest_of(
-    stmt: Stmt, path: Path, transfer: Transfer, far: Access, prover: IndexProver
-) -> Nest | str:
-    """Return the nest at ``path``, or why it is none. ``far`` is its access to global memory."""
-    own = transfer.accesses[0]
-    if (axes := prover.axes(own, path)) is None:
-        return "its loops or its threads are not of constant number"
-    inner = own.path[len(path) :]
-    ancestors = (tree.at(stmt, inner[:end]) for end in range(len(inner)))
-    depth = sum(isinstance(each, tirx.IfThenElse) for each in ancestors)
-    guards = [*map(prover.inlined, own.guards[len(own.guards) - depth :])]
-    store = prover.inlined(transfer.store)
-    free = {axis.variable for axis in (*axes[0], *axes[1])}
-    inside = {bind.var for bind in tree.find_all(stmt, tirx.Bind)}
-    for part in (*guards, store.value, store.indices[0]):
-        scalars = {v for v in tree.find_all(part, ir.Var) if not isinstance(v.ty, tirx.BufferType)}
-        agreed = all(v not in inside and prover.indices.of(v).uniform for v in scalars - free)
-        if not agreed or not prover.is_invariant(part, but_for_shared=True):
-            return "it uses a thread's own values, or global memory that the kernel writes"
-    nest = Nest(*axes, guards, store, prover.inlined(far.index) * far.unit, far.width)
-    if far.rows > 1:  # a vector that strides through global memory gains nothing
-        return by_lanes(nest, prover.inlined(far.pitch) * far.unit)
-    return nest
-
-
-def by_lanes(nest: Nest, pitch: Expr | int, count: int = 1) -> Nest | str:
-    """Return the nest with a loop over its vector: ``count`` lanes and ``pitch`` bytes a step."""
-    which = Axis(ir.Var("lane", nest.address.ty), nest.store.value.ty.dtype.lanes // count)
-    buffer, index, views = nest.store.buffer, nest.store.indices[0], []
-    if (dtype := buffer.ty.dtype.dtype).lanes > 1:
-        size, scope = buffer.ty.shape[0] * dtype.lanes, buffer.ty.storage_scope
-        scalars = tree.declared(buffer.name, size, dtype.with_lanes(1), scope)
-        views.append(tirx.DeclBuffer(scalars, data=buffer.data))
-        buffer, index = scalars, tirx.Ramp(index * dtype.lanes, 1, dtype.lanes)
-    at, value = (lane(each, which.variable * count, count) for each in (index, nest.store.value))
-    if at is None or value is None:
-        return "its vectors cannot be taken apart"
-    store, address = (
-        tirx.BufferStore(buffer, value, [at], nest.store.span),
-        nest.address + which.variable * pitch,
-    )
-    return replace(nest, loops=[*nest.loops, which], store=store, address=address, views=(*views,))
-
-
-def renumbered(number: Any, digits: Sequence[Digit]) -> Any:
-    """Return the point that takes the ``number``-th turn, if ``digits`` count fastest first.
-
-    Any order of a number's digits gives each point one turn. It also works on arrays.
-    """
-    point, weight = 0, 1
-    for digit in digits:
-        point, weight = point + number // weight % digit.radix * digit.weight, weight * digit.radix
-    return point
-
-
-def remapped(
-    nest: Nest, order: Sequence[Axis], digits: Sequence[Digit], prover: IndexProver, group: int = 1
-) -> Stmt:
-    """Points are numbered along ``order``, last axis fastest. Neighbouring threads take turns.
-
-    The points past those that ``digits`` number must be ones where the guards fail. A thread takes
-    a ``group`` of turns at a time, in a vectorized loop, and ``group`` must divide the first digit.
-    """
-    points, threads = math.prod(d.radix for d in digits), math.prod(a.extent for a in nest.threads)
-    iteration = _axis("iteration", -(-math.prod(a.extent for a in nest.loops) // group), prover)
-    turn = tirx.const(0, "int32")
-    for axis in (iteration, *nest.threads):
-        turn = turn * axis.extent + tirx.Cast("int32", axis.variable)
-    member = _axis("member", group, prover)
-    point = renumbered(turn * group + member.variable if group > 1 else turn, digits)
-    values = dict[Var, Expr]()
-    for axis in reversed(order):
-        values[axis.variable] = tirx.Cast(axis.variable.ty.dtype, point % axis.extent)
-        point //= axis.extent
-
-    def moved(expr: Expr) -> Expr:
-        return prover.simplified(tree.substituted(expr, values))
-
-    store, guards = nest.store, [*map(moved, nest.guards)]
-    body: Stmt = tirx.BufferStore(
-        store.buffer, moved(store.value), [moved(store.indices[0])], store.span
-    )
-    if group > 1:
-        while any(member.variable in set(tree.find_all(guard, Var)) for guard in guards):
-            body = tirx.IfThenElse(guards.pop(), body, None)
-        body = tirx.For(member.variable, 0, group, tirx.ForKind.VECTORIZED, body)
-    for guard in reversed(guards):
-        body = tirx.IfThenElse(guard, body, None)
-    if points // group < iteration.extent * threads:
-        body = tirx.IfThenElse(prover.simplified(turn < points // group), body, None)
-    loop = tirx.For(iteration.variable, 0, iteration.extent, tirx.ForKind.SERIAL, body)
-    return tree.sequence([*nest.views, loop])
-
-
-def _axis(name: str, extent: int, prover: IndexProver) -> Axis:
-    prover.bound(axis := Axis(ir.Var(name, ir.PrimType("int32")), extent))
-    return axis
+    def statement(self) -> Stmt:
+        """Return the loops, the guards and the store."""
+        body: Stmt = tirx.BufferStore(self.destination.source, self.value, [self.index], self.span)
+        for guard in reversed(self.guards):
+            body = tirx.IfThenElse(guard, body, None)
+        kind = tirx.ForKind.UNROLLED if self.is_unrolled else tirx.ForKind.SERIAL
+        for variable, extent in reversed(self.loops):
+            first, count = (tirx.const(bound, variable.ty.dtype) for bound in (0, extent))
+            body = tirx.For(variable, first, count, kind, body)
+        return tree.renewed(body)

@@ -1,0 +1,50 @@
+"""Emits NVIDIA's ``cp.async``, with which each thread copies 4, 8 or 16 aligned bytes."""
+
+from typing import Any
+
+from tvm import ir, tirx
+from tvm.ir import Expr
+from tvm.script import tirx as T
+from tvm.tirx import Stmt
+
+from ....ir import tree
+from ..marks import Chunk, Mark
+from .base import DirectCopyInstruction, is_multiple, masked
+
+
+class CpAsync(DirectCopyInstruction):
+    """The direct copy of sm_80 and later."""
+
+    def source_alignment(self, size: int) -> int:
+        return size
+
+    def copy(self, chunk: Chunk, mark: Mark, span: Any) -> Stmt:
+        """Start the copy. If the fill is zeros, the instruction itself writes them."""
+        destination, source = map(tirx.address_of, (chunk.destination, chunk.source))
+        dtype, args = chunk.destination.ty.dtype, [destination, 0, source, 0, mark.size]
+
+        def instruction(*predicate: Expr) -> Stmt:
+            call = tirx.call_intrin(dtype, "tirx.s_tir.cp_async_raw", *args, *predicate)
+            return tirx.Evaluate(call, span)
+
+        # That form computes the source's address even where the mask fails, so it must load nothing.
+        is_address_safe = not tree.find_all(chunk.source.indices, ir.TensorLoad)
+        if chunk.mask is not None and is_address_safe and all(map(_stores_zero, chunk.fills)):
+            return instruction(chunk.mask)
+        return masked(chunk, instruction())
+
+    def commit(self) -> Stmt:
+        return tirx.Evaluate(T.ptx.cp.async_.commit_group())
+
+    def wait(self, groups: int, copies: int, are_issued: Expr) -> Stmt:
+        return tirx.Evaluate(T.ptx.cp.async_.wait_group(groups))
+
+    def is_aligned(self, pointer: Expr, alignment: int) -> Expr:
+        # Before sm_89, FP8StorageLegalize crashes on a pointer that is reinterpreted as a number.
+        return is_multiple(tirx.call_pure_extern("uint64", "(uint64_t)", pointer), alignment)
+
+
+def _stores_zero(store: tirx.BufferStore) -> bool:
+    """Return whether all the bits that are stored are zero, which those of -0.0 are not."""
+    value = store.value.value if isinstance(store.value, tirx.Broadcast) else store.value
+    return isinstance(value, tirx.IntImm | tirx.FloatImm) and str(value.value) in ("0", "0.0")

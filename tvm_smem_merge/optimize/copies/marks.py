@@ -1,0 +1,151 @@
+"""Represents direct copies and their waits in the IR, in a form that belongs to no target.
+
+    with T.attr(facts, "tvm_smem_merge.direct_copy", rank):
+        for i in range(2):
+            a[ramp(i * 256 + tx * 4, 1, 4)] = T.if_then_else(i < n, A[ramp(..., 1, 4)], 0.0)
+
+A mark holds a nest with one store, each run of which becomes one instruction. The nest writes no
+byte twice. Layouts and pipelining treat the store like any other, and the planner knows that it is
+asynchronous. The modules in ``instructions/`` replace all marks at the end.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeGuard
+
+from tvm import ir, tirx
+from tvm.ir import Expr
+from tvm.tirx import Stmt
+
+from ...ir import tree
+from ...ir.effects import COMMIT, DIRECT_COPY, WAIT
+from ...ir.vectors import first_index, run_of
+from ..layouts import WaveSpan
+from .nests import Nest, masked_load
+
+
+class Mark(NamedTuple):
+    """What is known of a direct copy, besides its nest."""
+
+    size: int
+    """The bytes that one instruction copies."""
+    group: int
+    """The number of the original stores that one instruction replaces."""
+    rank: Expr
+    """The thread's number in its block."""
+    alignment: int = 0
+    """If not 0, the source's pointer must be tested at run time for this alignment."""
+    offsets: tuple[Expr, ...] = ()
+    """Parameters that count the source's elements, and must be tested for the same alignment."""
+    wave: WaveSpan | None = None
+    """What a wave fills at once, if the instruction makes its lanes land side by side."""
+    is_prefetch: bool = False
+    """Whether a pipeline waits for it."""
+
+    def around(self, nest: Stmt) -> Stmt:
+        """Return the marked statement."""
+        numbers = [self.size, self.group, self.alignment, self.is_prefetch]
+        facts = [numbers, list(self.offsets), list(self.wave or ())]
+        return tirx.AttrStmt(facts, DIRECT_COPY, self.rank, nest)
+
+    @classmethod
+    def of(cls, stmt: tirx.AttrStmt) -> Mark:
+        """Read the mark of a marked statement."""
+        (size, group, alignment, is_prefetch), offsets, wave = stmt.node
+        span = WaveSpan(*wave) if wave else None
+        return cls(size, group, stmt.value, alignment, tuple(offsets), span, is_prefetch)
+
+
+class Chunk(NamedTuple):
+    """The store of a mark, taken apart. ``fills`` do its work where ``mask`` fails."""
+
+    destination: ir.TensorLoad
+    source: ir.TensorLoad
+    mask: Expr | None
+    fills: list[tirx.BufferStore]
+
+    @classmethod
+    def of(cls, store: tirx.BufferStore, mark: Mark) -> Chunk:
+        """Take a marked store apart. Its destination and its source become their first elements."""
+        load = masked_load(store.value)
+        assert load
+        first, fills = first_index(store.indices[0]), []
+        if load.fill is not None:
+            parts = [load.fill]
+            if mark.group > 1:
+                assert isinstance(load.fill, tirx.Shuffle)
+                parts = list(load.fill.vectors)
+            count = store.indices[0].ty.dtype.lanes // len(parts)
+            for number, part in enumerate(parts):
+                index = run_of(first + number * count, count)
+                fills.append(tirx.BufferStore(store.buffer, part, [index], store.span))
+        source = tirx.BufferLoad(load.source.source, [first_index(load.source.indices[0])])
+        return cls(tirx.BufferLoad(store.buffer, [first]), source, load.mask, fills)
+
+
+def joined(members: list[Nest]) -> Nest:
+    """Return one nest whose store does the work of a whole group, which must be contiguous."""
+    first, loads = members[0], [member.load for member in members]
+    assert loads[0]
+
+    def widened(element: ir.TensorLoad) -> ir.TensorLoad:
+        index = element.indices[0]
+        run = run_of(first_index(index), index.ty.dtype.lanes * len(members))
+        return tirx.BufferLoad(element.source, [run])
+
+    value: Expr = widened(loads[0].source)
+    if loads[0].mask is not None:
+        fills = [tree.renewed(load.fill) for load in loads if load and load.fill is not None]
+        fill = tirx.Shuffle(fills, [*range(value.ty.dtype.lanes)]) if len(fills) > 1 else fills[0]
+        value = tirx.if_then_else(loads[0].mask, value, fill)
+    return first.with_expressions([*first.guards, widened(first.destination).indices[0], value])
+
+
+def is_mark(stmt: Stmt) -> TypeGuard[tirx.AttrStmt]:
+    """Return whether a statement is a marked direct copy."""
+    return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == DIRECT_COPY
+
+
+def marks_in(stmt: Stmt) -> list[tirx.AttrStmt]:
+    """Return the marked direct copies in a statement."""
+    return [attr for attr in tree.find_all(stmt, tirx.AttrStmt) if is_mark(attr)]
+
+
+def map_marks(stmt: Stmt, change: Callable[[Mark, Stmt], Stmt]) -> Stmt:
+    """Replace each marked statement by what ``change`` makes of its mark and its nest."""
+
+    def changed(attr: tirx.AttrStmt) -> Stmt:
+        return change(Mark.of(attr), attr.body) if is_mark(attr) else attr
+
+    return tree.mapped(stmt, (tirx.AttrStmt, changed))
+
+
+def commit() -> Stmt:
+    """Return what closes a thread's group of direct copies."""
+    return tirx.AttrStmt(0, COMMIT, 0, tirx.Evaluate(0))
+
+
+def wait(groups: int = 0, fills: Stmt | None = None, are_issued: Expr | None = None) -> Stmt:
+    """Return what waits for all of a thread's groups but the latest ``groups``.
+
+    Some targets count instructions instead of groups. For those, ``fills`` is what a group holds,
+    and ``are_issued`` says whether the groups that may stay in flight hold it or are empty.
+    """
+    copies = 0 if fills is None else groups * _least_copies(fills)
+    condition = tirx.const(True, "bool") if are_issued is None else are_issued
+    return tirx.AttrStmt([groups, copies], WAIT, condition, tirx.Evaluate(0))
+
+
+def _least_copies(stmt: Stmt, is_marked: bool = False) -> int:
+    """Return how many instructions a statement's marks are sure to issue in every thread."""
+    match stmt:
+        case tirx.BufferStore():
+            return int(is_marked and isinstance(stmt.value, ir.TensorLoad))
+        case tirx.For(extent=tirx.IntImm() as extent) if stmt.step is None:
+            return max(extent.value, 0) * _least_copies(stmt.body, is_marked)
+        case tirx.AttrStmt() if stmt.attr_key == DIRECT_COPY:
+            return 0 if Mark.of(stmt).alignment else _least_copies(stmt.body, True)
+        case tirx.AttrStmt() | tirx.SeqStmt():
+            return sum(_least_copies(child, is_marked) for child in tree.children(stmt))
+    return 0

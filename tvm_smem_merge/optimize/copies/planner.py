@@ -1,0 +1,273 @@
+"""Chooses each copy's mapping to threads, its width and its instruction, by cost.
+
+The options decide which candidates are considered. An option that is given also forces its change,
+by ruling out the candidates that lack it. The cheapest of the rest is taken.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
+
+from ...analysis.outline import Access
+from ...errors import Unprovable, warn
+from ...ir import tree
+from .. import costs, layouts, traffic
+from ..analyzed import AnalyzedKernel
+from ..costs import Cost
+from ..fusion import as_compiled
+from ..protocol import Optimization, Proposal, Request, Verdict
+from ..traffic import Count, Phases
+from .candidates import Candidate, Candidates
+from .dependences import needing_barriers
+from .emission import CopyPlan, emit_copies
+from .instructions import instruction_for
+from .nests import Nest
+from .recognition import Copy, NotACopy, find_copies
+
+COALESCE, DIRECT, BANKS = "coalesce_copies", "direct_copies", "avoid_bank_conflicts"
+# A gather's addresses are guessed, so a smaller gain in sectors may be chance.
+WORTHWHILE = 0.8
+MAX_COPIES = 512
+# A copy's bank conflicts are judged beside at most this many other accesses by copies.
+MAX_NEIGHBOURS = 4
+
+
+def propose_copies(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[CopyPlan]]:
+    """Yield, for each copy, the cheapest plan or the reasons why it stays as it is."""
+    if not request.options.allows(COALESCE) and not request.options.allows(DIRECT):
+        return
+    found = find_copies(kernel)
+    planner = _Planner(kernel, request, [copy for copy in found if isinstance(copy, Copy)])
+    for copy in found:
+        proposal = planner.plan(copy) if isinstance(copy, Copy) else planner.refuse(copy)
+        if proposal.verdicts:
+            yield proposal
+
+
+COPIES = Optimization("copies", propose_copies, emit_copies)
+
+
+class _Planner:
+    def __init__(self, kernel: AnalyzedKernel, request: Request, copies: Sequence[Copy]) -> None:
+        self.kernel, self.request, self.options = kernel, request, request.options
+        self.copies, self.instruction = copies, instruction_for(kernel.memory)
+        self.may_move = len(copies) <= MAX_COPIES
+        if not self.may_move:
+            warn(f"a kernel has more than {MAX_COPIES} copies, so none is remapped")
+        self.conflicts = _Conflicts(kernel, request, copies)
+
+    def refuse(self, store: NotACopy) -> Proposal[CopyPlan]:
+        """Report a store that cannot be changed, under each option that would have applied."""
+        accesses, verdicts = store.store.accesses, []
+        far = [access for access in accesses if tree.is_global(access.buffer)]
+        if self.options.allows(COALESCE) and traffic.sectors_of(far, self.kernel.sampler).excess:
+            verdicts.append(Verdict(COALESCE, False, store.reason))
+        if self.options.allows(DIRECT) and not tree.is_global(accesses[0].buffer):
+            reason = self._kernel_obstacle() or store.reason
+            verdicts.append(Verdict(DIRECT, False, reason))
+        return Proposal(store.buffers, verdicts, path=store.store.path)
+
+    def plan(self, copy: Copy) -> Proposal[CopyPlan]:
+        """Choose among the ways to make a copy."""
+        candidates = Candidates(self.kernel, copy)
+        unchanged, refusals = candidates.unchanged, dict[str, str]()
+        choices = [unchanged]
+        if self.options.allows(COALESCE) and unchanged.sectors.excess:
+            try:
+                choices.append(self._coalesced(candidates))
+                refusals[COALESCE] = "another way to make it is cheaper"
+            except Unprovable as reason:
+                refusals[COALESCE] = str(reason)
+        if self.options.allows(DIRECT) and not tree.is_global(copy.nest.destination.source):
+            try:
+                choices += self._direct(candidates)
+                refusals[DIRECT] = "an ordinary copy is cheaper"
+            except Unprovable as reason:
+                refusals[DIRECT] = str(reason)
+        best = min(self._as_forced(choices), key=self._cycles) if len(choices) > 1 else unchanged
+        verdicts = list(self._verdicts(best, unchanged, refusals))
+        if best is unchanged:
+            return Proposal(copy.buffers, verdicts, path=copy.stores[0].path)
+        self.conflicts.record(best)
+        return Proposal(
+            copy.buffers,
+            verdicts,
+            best.plan,
+            needs_layout=self.conflicts.made_by(best, unchanged),
+            path=copy.stores[0].path,
+        )
+
+    def _coalesced(self, candidates: Candidates) -> Candidate:
+        """Return an ordinary copy that takes fewer sectors, or raise ``Unprovable``."""
+        if isinstance(candidates.copy.portable, str):
+            raise Unprovable(candidates.copy.portable)
+        if not self.may_move:
+            raise Unprovable(f"the kernel has more than {MAX_COPIES} copies")
+        remapped, unchanged = candidates.remapped(), candidates.unchanged
+        if remapped is None or not _saves_sectors(remapped, unchanged):
+            raise Unprovable("no order of its elements takes a fifth fewer sectors")
+        if self.conflicts.left_by(remapped).excess > self.conflicts.left_by(unchanged).excess:
+            raise Unprovable("it would make bank conflicts that no layout cures")
+        return remapped
+
+    def _direct(self, candidates: Candidates) -> list[Candidate]:
+        """Return direct copies, from the widest down to one that is ideal."""
+        copy, table = candidates.copy, self.kernel.table
+        if obstacle := self._kernel_obstacle() or table.obstacles.get(
+            self.kernel.buffer_at(copy.buffers[0])
+        ):
+            raise Unprovable(obstacle)
+        if copy.nest.load and table.root(copy.nest.load.source.source) in table.changing:
+            raise Unprovable("the kernel may write its source")
+        assert self.instruction
+        found, reason = list[Candidate](), ""
+        for size in sorted(self.kernel.memory.direct_sizes, reverse=True):
+            try:
+                new = candidates.direct(self.instruction, size, self.may_move, self._is_ideal)
+            except Unprovable as why_not:
+                reason = str(why_not)
+                continue
+            if not self.options.allows(COALESCE) and not new[0].plan.mapping.moves_points:
+                new = new[:1]  # moving its points would only coalesce it
+            found += new
+            if any(map(self._is_ideal, new)):
+                break
+        if not found and isinstance(copy.portable, str) and copy.nest.load:
+            reason += f". It cannot be remapped, as {copy.portable}"
+        if not found:
+            raise Unprovable(reason)
+        return found
+
+    def _kernel_obstacle(self) -> str:
+        if self.instruction is None:
+            return "the target has no such instruction"
+        if self.kernel.table.has_async_copies:
+            return "the kernel has asynchronous copies of its own, which a wait would stall"
+        return ""
+
+    def _is_ideal(self, candidate: Candidate) -> bool:
+        return not (
+            candidate.sectors.excess
+            or self._needs_barrier(candidate)
+            or self.conflicts.left_by(candidate).excess
+        )
+
+    def _as_forced(self, choices: list[Candidate]) -> list[Candidate]:
+        """Keep the candidates that do what the options demand, as far as any does."""
+
+        def prefer(is_wanted: Callable[[Candidate], bool]) -> list[Candidate]:
+            return [choice for choice in choices if is_wanted(choice)] or choices
+
+        if self.options.demands(COALESCE):
+            fewest = min(choice.sectors.actual for choice in choices)
+            choices = prefer(lambda choice: WORTHWHILE * choice.sectors.actual <= fewest)
+        if self.options.demands(DIRECT):
+            choices = prefer(lambda choice: choice.plan.mark is not None)
+        if self.options.demands(BANKS) and len(choices) > 1:
+            least = min(self.conflicts.left_by(choice).excess for choice in choices)
+            choices = prefer(lambda choice: self.conflicts.left_by(choice).excess == least)
+        return choices
+
+    def _cycles(self, candidate: Candidate) -> float:
+        """Return the modelled time of the copy, and of all other accesses to its shared buffer."""
+        barriers = candidate.plan.copy.runs if self._needs_barrier(candidate) else 0
+        cost = Cost(
+            wavefronts=self.conflicts.left_by(candidate).actual,
+            sectors=candidate.sectors.actual,
+            instructions=candidate.accesses * costs.INSTRUCTIONS_PER_ACCESS / self.kernel.warps,
+            barriers=barriers,
+        )
+        return cost.busy_cycles(self.kernel.warps)
+
+    def _needs_barrier(self, candidate: Candidate) -> bool:
+        plan = candidate.plan
+        return plan.mapping.moves_points and not self._with_barriers.isdisjoint(plan.copy.buffers)
+
+    @cached_property
+    def _with_barriers(self) -> set[int]:
+        portable = [copy for copy in self.copies if isinstance(copy.portable, Nest)]
+        return needing_barriers(self.kernel, portable)
+
+    def _verdicts(
+        self, best: Candidate, unchanged: Candidate, refusals: dict[str, str]
+    ) -> Iterator[Verdict]:
+        if COALESCE in refusals:
+            if best.plan.mapping.moves_points and _saves_sectors(best, unchanged):
+                done = "remapped, so that neighbouring threads take neighbouring addresses"
+                yield Verdict(COALESCE, True, done)
+            elif not _saves_sectors(best, unchanged):
+                yield Verdict(COALESCE, False, refusals[COALESCE])
+        if mark := best.plan.mark:
+            done = f"filled by {self.kernel.memory.direct_copy}, {mark.size} bytes at a time"
+            yield Verdict(DIRECT, True, done)
+        elif DIRECT in refusals:
+            yield Verdict(DIRECT, False, refusals[DIRECT])
+
+
+def _saves_sectors(candidate: Candidate, unchanged: Candidate) -> bool:
+    return candidate.sectors.actual < WORTHWHILE * unchanged.sectors.actual
+
+
+class _Conflicts:
+    """Estimates the wavefronts of a copy's buffer, once the buffer has the best layout it may get.
+
+    A layout moves whole accesses, so a wider copy can rule out the cure for narrow reads.
+    """
+
+    def __init__(self, kernel: AnalyzedKernel, request: Request, copies: Sequence[Copy]) -> None:
+        self.kernel, self.request = kernel, request
+        self.by_buffer: dict[int, list[Copy]] = {}
+        for copy in copies:
+            self.by_buffer.setdefault(copy.buffers[0], []).append(copy)
+        self.chosen: dict[Copy, Candidate] = {}
+        self.left_by, self._others = cache(self._left_by), cache(self._other_accesses)
+        self._phases = cache(lambda candidate: traffic.phases(candidate.requests, kernel.memory))
+
+    def record(self, candidate: Candidate) -> None:
+        """Note a choice, which later copies of the same buffer are then judged beside."""
+        self.chosen[candidate.plan.copy] = candidate
+
+    def made_by(self, candidate: Candidate, unchanged: Candidate) -> frozenset[int]:
+        """Return the buffers in which a remapping makes conflicts that a layout must cure."""
+        before, after = (self._phases(each).wavefronts().excess for each in (unchanged, candidate))
+        is_worse = candidate.plan.mapping.moves_points and after > before
+        return frozenset(candidate.plan.copy.buffers if is_worse else ())
+
+    def _other_accesses(self, position: int) -> tuple[list[Access], Phases, Phases]:
+        """Return the accesses to a buffer that belong to no copy, and their phases.
+
+        The second phases are those without a layout, when a compiler may fuse neighbouring reads.
+        """
+        kernel = self.kernel
+        copied = {store.path for copy in self.by_buffer[position] for store in copy.stores}
+        accesses = [a for a in kernel.table.of(kernel.buffer_at(position)) if a.path not in copied]
+        phases = kernel.phases_of(accesses)
+        is_forced = self.request.options.demands(BANKS)
+        return accesses, phases, phases if is_forced else as_compiled(kernel, accesses, phases)
+
+    def _left_by(self, candidate: Candidate) -> Count:
+        kernel, options, copy = self.kernel, self.request.options, candidate.plan.copy
+        position = copy.buffers[0]
+        buffer, (others, phases, fused) = kernel.buffer_at(position), self._others(position)
+        neighbours = self._neighbours(copy)
+        planned = [candidate, *(self.chosen[other] for other in neighbours if other in self.chosen)]
+        stores = (s for other in neighbours if other not in self.chosen for s in other.stores)
+        unplanned = [a for store in stores for a in store.accesses if a.buffer.same_as(buffer)]
+        copied = sum(map(self._phases, planned), kernel.phases_of(unplanned))
+        as_it_is = (fused + copied).wavefronts()
+        is_remapped = any(each.plan.mapping.moves_points for each in planned)
+        may_lay_out = options.allows(BANKS) or (is_remapped and options.allows(COALESCE))
+        if not may_lay_out or not as_it_is.excess:
+            return as_it_is
+        example = replace(kernel.table.of(buffer)[0], index=tree.ZERO, rows=1, form="plain")
+        accesses = [*others, *unplanned, *(replace(example, width=each.width) for each in planned)]
+        waves = {each.plan.mark.wave for each in planned if each.plan.mark and each.plan.mark.wave}
+        problem = kernel.layout_problem(buffer, accesses, phases + copied, waves)
+        laid_out = layouts.choose(problem, may_grow=position not in self.request.fixed)
+        return min(as_it_is, laid_out.wavefronts)
+
+    def _neighbours(self, copy: Copy) -> list[Copy]:
+        """Return a few of the other copies of the same buffer: the first and the last ones."""
+        copies = self.by_buffer[copy.buffers[0]]
+        ends = dict.fromkeys([*copies[: MAX_NEIGHBOURS // 2], *copies[-MAX_NEIGHBOURS // 2 :]])
+        return [other for other in ends if other is not copy]

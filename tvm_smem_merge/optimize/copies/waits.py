@@ -1,0 +1,99 @@
+"""Adds a commit and a wait after the direct copies that no pipeline waits for.
+
+A copy is waited for before its thread next uses the buffer or may synchronise. To every thread it
+then looks just as the ordinary copy did, so the kernel's own barriers are enough.
+"""
+
+from collections.abc import Iterator
+
+from tvm import tirx
+from tvm.tirx import Stmt
+
+from ...analysis.outline import Block, IfStatement, Statement
+from ...analysis.planner_input import Site
+from ...analysis.points import Coverage, Extent
+from ...analysis.table import Span
+from ...ir import tree
+from ...ir.tree import Path
+from ..analyzed import AnalyzedKernel
+from . import marks
+
+
+def with_waits(kernel: AnalyzedKernel) -> Stmt:
+    """Return the kernel with those commits and waits."""
+    if all(marks.Mark.of(attr).is_prefetch for attr in marks.marks_in(kernel.stmt)):
+        return kernel.stmt
+    sites = Placer(kernel).sites(kernel.outline.body)
+    return tree.edited(kernel.stmt, [s.inserting(marks.commit(), marks.wait()) for s in sites])
+
+
+class Placer:
+    """Finds how long the direct copies of one kernel can stay in flight."""
+
+    def __init__(self, kernel: AnalyzedKernel) -> None:
+        self.kernel = kernel
+        self.marks = [path for path in kernel.outline.direct_copies if not self._is_prefetch(path)]
+        self.is_mark = set(self.marks).__contains__
+
+    def _is_prefetch(self, path: Path) -> bool:
+        attr = tree.at(self.kernel.stmt, path)
+        assert isinstance(attr, tirx.AttrStmt)
+        return marks.Mark.of(attr).is_prefetch
+
+    def sites(self, block: Block) -> Iterator[Site]:
+        """Yield the places for waits. No copy that a block starts is in flight at its end."""
+        in_flight: dict[int, Coverage] = {}
+        last = block.path
+        for item in block.items:
+            # A call may synchronise, as within a warp, although it has no item of its own.
+            if in_flight and self._has_side_effects_between(last, item.path):
+                yield Site(last, after=True)
+                in_flight = {}
+            if in_flight and not self._may_overtake(item, in_flight):
+                yield Site(item.path)
+                in_flight = {}
+            if Span.of(item.path).holds_any(self.marks):
+                if self.can_wait_after(item):
+                    for buffer in item.copies - in_flight.keys():
+                        in_flight[buffer] = Coverage()
+                        self._cover(in_flight[buffer], buffer, item.path)
+                else:
+                    for inner in item.blocks:
+                        yield from self.sites(inner)
+            last = item.path
+        if in_flight:
+            yield Site(last, after=True)
+
+    def _has_side_effects_between(self, first: Path, following: Path) -> bool:
+        return Span(first, (*following, -1)).holds_any(self.kernel.table.side_effects)
+
+    def _only_accesses_memory(self, item: Statement) -> bool:
+        has_side_effects = Span.of(item.path).holds_any(self.kernel.table.side_effects)
+        return item.only_accesses and not has_side_effects
+
+    def can_wait_after(self, item: Statement) -> bool:
+        """Return whether the copies in an item can stay in flight until its end.
+
+        Copies in flight land in any order, so none may overlap another write.
+        """
+        if self.is_mark(item.path):
+            return True
+        if not self._only_accesses_memory(item) or item.reads & item.copies:
+            return False
+        # A thread takes only one arm of a branch, so the two may write the same bytes.
+        is_branch = isinstance(item, IfStatement)
+        paths = [arm.path for arm in item.blocks] if is_branch else [item.path]
+        return all(self._cover(Coverage(), b, path) for b in item.copies for path in paths)
+
+    def _may_overtake(self, item: Statement, in_flight: dict[int, Coverage]) -> bool:
+        """Return whether an item can run before the copies in flight have landed."""
+        if not self._only_accesses_memory(item) or item.reads & in_flight.keys():
+            return False
+        return all(self._cover(in_flight[b], b, item.path) for b in item.writes & in_flight.keys())
+
+    def _cover(self, coverage: Coverage, position: int, path: Path) -> bool:
+        """Add what a statement writes of a buffer, and return whether nothing overlaps so far."""
+        kernel = self.kernel
+        accesses = kernel.table.within(kernel.buffer_at(position), path)
+        extents: Iterator[Extent | None] = (kernel.overlap.extent(a, path) for a in accesses)
+        return all(map(coverage.add, extents))

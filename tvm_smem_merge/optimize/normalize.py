@@ -1,0 +1,67 @@
+"""Gives loops and pointers the simple form that the optimisations expect. Locals stay as they are.
+
+for i in range(1, n, 2):                        for count in range(n // 2):
+    p = T.bind(T.address_of(a[i]))                  i = T.bind(1 + count * 2)
+    T.ptx.st(p, ...)                                T.ptx.st(T.address_of(a[i]), ...)
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+
+from tvm import ir, tirx
+from tvm.ir import Expr, Var
+from tvm.tirx import Stmt
+
+from ..analysis.outline import Outline
+from ..ir import effects, pointers, tree
+
+
+def normalized(kernel: Stmt, outline: Outline) -> Stmt:
+    """Return a kernel that does the same, with loops that count from 0 and no needless pointers."""
+
+    def is_fixed(expr: Expr) -> bool:
+        """Return whether an expression keeps its value for as long as its variables are in scope."""
+        sources = (load.source for load in tree.find_all(expr, ir.TensorLoad))
+        return effects.is_pure(expr) and all(tree.key(s) in outline.defined_at for s in sources)
+
+    kernel = tree.mapped(kernel, (tirx.For, partial(_counting_from_zero, is_fixed)))
+    return _without_pointers(kernel, is_fixed) if outline.binds_pointers else kernel
+
+
+def _counting_from_zero(is_fixed: Callable[[Expr], bool], loop: tirx.For) -> Stmt:
+    step = tirx.const(1, loop.loop_var.ty.dtype) if loop.step is None else loop.step
+    if tree.counts_from_zero(loop) or not isinstance(step, tirx.IntImm) or step.value < 1:
+        return loop
+    if not is_fixed(loop.min) or not is_fixed(loop.extent) or "uint" in str(step.ty.dtype):
+        return loop
+    count = Var(f"{loop.loop_var.name}_count", loop.loop_var.ty)
+    body = tree.sequence([tirx.Bind(loop.loop_var, loop.min + count * step), loop.body])
+    header = count, tree.zero(count.ty.dtype), (loop.extent + (step - 1)) // step, loop.kind
+    return tirx.For(*header, body, None, loop.annotations, None, loop.span)
+
+
+def _without_pointers(kernel: Stmt, is_fixed: Callable[[Expr], bool]) -> Stmt:
+    """Write out each bound pointer to an element, if only instructions take it.
+
+    Anywhere else, the pointer's own type might matter.
+    """
+    binds = tree.find_all(kernel, tirx.Bind)
+    counts, addresses = Counter(bind.var for bind in binds), dict[Var, Expr]()
+    for bind in binds:
+        if isinstance(bind.var.ty, ir.PointerType) and counts[bind.var] == 1:
+            pointer = pointers.resolve(bind.value, tree.is_buffer)
+            index = pointer.element_index if pointer else None
+            if pointer and tree.is_buffer(pointer.base) and index is not None and is_fixed(index):
+                addresses[bind.var] = tree.address(pointer.base, index)
+    other_uses = Counter(tree.find_all(kernel, Var))
+    other_uses.subtract(counts)
+    for call in tree.find_all(kernel, ir.Call):
+        if effects.ignores_pointer_types(effects.name_of(call)):
+            other_uses.subtract(arg for arg in call.args if type(arg) is Var)
+    addresses = {var: value for var, value in addresses.items() if other_uses[var] <= 0}
+
+    def unbound(bind: tirx.Bind) -> Stmt:
+        return tirx.Evaluate(0) if bind.var in addresses else bind
+
+    return tree.substituted(tree.mapped(kernel, (tirx.Bind, unbound)), addresses)
