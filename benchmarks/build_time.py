@@ -12,6 +12,7 @@ import tvm
 
 from tvm_smem_merge import MergeSharedMemory, demo
 from tvm_smem_merge.config import FLAG, OPTIONS, STOCK_FLAG
+from tvm_smem_merge.pipeline.lowering import without_compiling
 
 from . import gemm, library
 from .tilings import Tiling
@@ -34,7 +35,7 @@ def kernels() -> Iterator[tuple[str, Any, dict[str, Any]]]:
 
 def seconds(func: Any, config: dict[str, Any]) -> float:
     start = time.process_time()
-    with tvm.transform.PassContext(config=config):
+    with without_compiling(), tvm.transform.PassContext(config=config):
         tvm.tirx.build(func, library.TARGET)
     return time.process_time() - start
 

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterator
 from typing import Any
 
-from tvm_smem_merge.pipeline.lowering import build
+from tvm_smem_merge.pipeline.lowering import build_source
 from tvm_smem_merge.report import ptxas
 
 from . import gemm, llm, movers
@@ -45,7 +45,7 @@ def longest_loop(cubin: bytes) -> int:
 
 def figures(func: Any, config: dict[str, Any]) -> str:
     """Return registers, spilled bytes and the longest loop."""
-    cubin, log = ptxas.compiled(build(func, TARGET, config).imports[0].inspect_source(), "sm_80")
+    cubin, log = ptxas.compiled(build_source(func, TARGET, config), "sm_80")
     (usage,) = ptxas.usages_in(log).values()
     return f"{usage.registers} / {usage.spilled_bytes} / {longest_loop(cubin)}"
 

@@ -13,9 +13,11 @@ from multiprocessing import Pool
 from pathlib import Path
 from typing import Any
 
+from tvm_smem_merge.pipeline.lowering import build_source
+
 from . import machine_code
 from .tilings import TILINGS, Tiling
-from .variants import cuda_source, launches, variants
+from .variants import launches, variants
 
 Row = dict[str, Any]
 
@@ -54,7 +56,7 @@ def measure(tiling: Tiling) -> list[Row]:
                 "right": right,
             }
             if right and launch.fits(arch) and shutil.which("nvcc"):
-                row |= machine_code.figures(cuda_source(func, arch, variant.config), arch)
+                row |= machine_code.figures(build_source(func, arch, variant.config), arch)
             rows.append(row)
     return rows
 

@@ -11,7 +11,7 @@ from tvm_smem_merge import check, devices, plan
 from tvm_smem_merge.analysis.walk import outline_of
 from tvm_smem_merge.config import FLAG, OPTIONS, STOCK_FLAG
 from tvm_smem_merge.ir.sizes import declared_bytes
-from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower
+from tvm_smem_merge.pipeline.lowering import build_source, device_functions, lower
 
 from . import gemm
 from .tilings import Tiling
@@ -33,7 +33,7 @@ class Variant:
         size = self.tiling.small_problem()
         func, (arguments, expected) = self.func(size), gemm.problem(self.tiling, size)
         try:
-            cuda_source(func, "sm_80", self.config)
+            build_source(func, "sm_80", self.config)
         except tvm.error.InternalError:  # StorageRewrite lays wmma tiles of two types together
             return False
         result = check(func, "sm_80", arguments, self.config)
@@ -42,7 +42,10 @@ class Variant:
 
 
 def variants(tiling: Tiling) -> dict[str, Variant]:
-    """``unmerged`` gives each buffer an array, or past the static limit its own part of a pool."""
+    """Return the builds of a tiling to compare, by name.
+
+    ``unmerged`` gives each buffer an array, or past the static limit its own part of a pool.
+    """
     (ours,) = plan(gemm.gemm(tiling, tiling.small_problem()), "sm_80", gemm.CONFIG).kernels
     apart: dict[str, Any] = {"tirx.disable_storage_rewrite": True}
     if int(ours.unmerged_bytes) > _device("sm_80").static_limit:
@@ -95,8 +98,3 @@ def launches(mod: Any, arch: str, config: dict[str, Any]) -> dict[str, Launch]:
         size, barriers = int(declared_bytes(func.body)), func.script().count("tvm_storage_sync")
         found[name] = Launch(outline.threads, size, dynamic, barriers)
     return found
-
-
-def cuda_source(mod: Any, arch: str, config: dict[str, Any]) -> str:
-    with tvm.transform.PassContext(config=config):
-        return str(tvm.tirx.build(mod, as_target(arch)).imports[0].inspect_source())

@@ -10,7 +10,7 @@ import pytest
 import tvm
 
 from tvm_smem_merge.ir.sizes import declared_bytes
-from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower
+from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower, without_compiling
 
 FLAG = "tir.merge_static_smem"
 OPTIONS = "tir.MergeSharedMemory"
@@ -23,7 +23,7 @@ def needs(program):
 
 
 def script(body, threads=64, dtype="float32"):
-    """A kernel of one block, with input A and output X of 8 rows, and an integer n.
+    """Return a kernel of one block, with input A and output X of 8 rows, and an integer n.
 
     The line ``a: int8[64]`` allocates a shared buffer; ``dyn`` after it makes that dynamic.
     ``flip`` is the thread index reversed.
@@ -56,7 +56,7 @@ def config(**options):
 
 
 def source(func, config=ON, target="sm_80"):
-    with tvm.transform.PassContext(config=config):
+    with without_compiling(), tvm.transform.PassContext(config=config):
         return tvm.tirx.build(func, as_target(target)).imports[0].inspect_source()
 
 

@@ -6,15 +6,16 @@ from typing import Any
 import tvm
 
 from .config import FLAG
+from .devices import OPT_IN_BYTES
 from .ir.sizes import declared_bytes
-from .pipeline.lowering import as_target, device_functions, lower
+from .pipeline.lowering import build_source, device_functions, lower
 from .plugin import install
 
 install()
 
 ARCH = "sm_80"
 
-# Written out, as importing TVM's tensor intrinsics for a schedule takes half a minute.
+# It is written by hand, since a schedule needs tensor intrinsics that take 25 s to import.
 # Four warps each own a 64x64 quarter of a 128x128 tile, and stage it out 16 rows at a time.
 SCRIPT = """
 @T.prim_func(s_tir=True)
@@ -76,9 +77,8 @@ def text() -> str:
     for title, config in (("Flag off", {}), (f"With {FLAG}", {FLAG: True})):
         (kernel,) = device_functions(lower(function, ARCH, config)).values()
         size = int(declared_bytes(kernel.body))
-        with tvm.transform.PassContext(config=config):
-            source = tvm.compile(function, as_target(ARCH)).mod.imports[0].inspect_source()
-        verdict = "over" if size > 48 * 1024 else "within"
-        lines += ["", f"{title}: {size:,} bytes, {verdict} CUDA's static limit of 49,152"]
+        source = build_source(function, ARCH, config)
+        verdict = "over" if size > OPT_IN_BYTES else "within"
+        lines += ["", f"{title}: {size:,} bytes, {verdict} CUDA's static limit of {OPT_IN_BYTES:,}"]
         lines += re.findall(r".*(?:__shared__|buf_shmem).*", source)
     return "\n".join(lines)

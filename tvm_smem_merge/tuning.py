@@ -1,4 +1,4 @@
-"""MetaSchedule, counting merged sizes and building under the flag. See docs/targets.md."""
+"""Makes MetaSchedule count merged sizes and build under the flag. See docs/targets.md."""
 
 import logging
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.builder.local_builder import default_build
 
 from .config import FLAG, LOGGER, OPTIONS
-from .pipeline.lowering import as_target, lower
+from .pipeline.lowering import as_local_target, lower
 from .pipeline.passes import collecting
 from .plugin import inheriting, install
 
@@ -23,7 +23,7 @@ __all__ = ["builder", "compile_relax", "postprocs"]
 
 def postprocs(target: Any, config: Mapping[str, Any] | None = None, **options: Any) -> list[Any]:
     """Return the target's usual postprocessors, keeping the candidates that fit once merged."""
-    target, config = as_target(target), _with_flag(config, options)
+    target, config = as_local_target(target), _with_flag(config, options)
     usual = ms.TuneContext(tvm.IRModule({}), target=target, space_generator="post-order-apply")
     kept = [
         _AllButSharedMemory() if isinstance(each, ms.postproc.VerifyGPUCode) else each
@@ -57,13 +57,13 @@ def compile_relax(
     config: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """MetaSchedule's function of this name, which by itself drops the flag.
+    """Call MetaSchedule's ``compile_relax`` under the flag, which it would otherwise drop.
 
     ``config`` adds to the current context's.
     """
     given = {**tvm.transform.PassContext.current().config, **(config or {})}
     with inheriting(_with_flag(given, options)):
-        return ms.relax_integration.compile_relax(database, mod, as_target(target), params)
+        return ms.relax_integration.compile_relax(database, mod, as_local_target(target), params)
 
 
 def _with_flag(config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -81,15 +81,15 @@ def _build(config: dict[str, Any], mod: Any, target: Any, params: Any) -> Any:
 
 @derived_object
 class _AllButSharedMemory(ms.postproc.PyPostproc):  # type: ignore[misc]
-    """TVM's checks of threads and vectors."""
+    """Runs TVM's checks of threads and vectors, but not its check of shared memory."""
 
     def __init__(self, stock: Any = None) -> None:
         self.stock = stock or ms.postproc.VerifyGPUCode()
 
     def _initialize_with_tune_context(self, context: Any) -> None:
         limits = {**context.target.export(), "max_shared_memory_per_block": 1 << 30}
-        roomy = tvm.target.Target(limits)
-        self.stock._initialize_with_tune_context(ms.TuneContext(target=roomy))
+        unlimited = tvm.target.Target(limits)
+        self.stock._initialize_with_tune_context(ms.TuneContext(target=unlimited))
 
     def apply(self, sch: Any) -> bool:
         return self.stock.apply(sch)
@@ -100,6 +100,8 @@ class _AllButSharedMemory(ms.postproc.PyPostproc):  # type: ignore[misc]
 
 @derived_object
 class _FitsWhenMerged(ms.postproc.PyPostproc):  # type: ignore[misc]
+    """Accepts a schedule if each kernel's merged pool is within the limit."""
+
     def __init__(self, target: Any, config: dict[str, Any]) -> None:
         self.target, self.config = target, config
 

@@ -15,6 +15,7 @@ from typing import Any
 import tvm
 
 from ..errors import nearest
+from ..pipeline.lowering import with_helpers
 
 MOST_BYTES = 16 << 20
 # TVM prints a script's imports as comments.
@@ -57,8 +58,13 @@ def _of_type(kind: Any, named: dict[str, Any]) -> dict[str, Any]:
 
 def _named(name: str, wholes: dict[str, Any], functions: dict[str, Any], path: Path) -> Any:
     modules = (getattr(whole, "mod", whole) for whole in wholes.values())
-    inner = {var.name_hint: f for mod in modules for var, f in mod.functions.items()}
-    found = _of_type(tvm.tirx.PrimFunc, inner) | functions | wholes
+    inner = {
+        var.name_hint: with_helpers(func, mod)
+        for mod in modules
+        for var, func in mod.functions.items()
+        if isinstance(func, tvm.tirx.PrimFunc)
+    }
+    found = inner | functions | wholes
     if name not in found:
         raise ValueError(f"{path} does not define {name!r}. Did you mean {nearest(name, found)!r}?")
     return found[name]

@@ -1,41 +1,109 @@
 """Lowers a module exactly as a build would, and on request generates code."""
 
+import json
+import logging
+import os
 import re
-from collections.abc import Mapping, Sequence
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
 from tvm import tirx
 
-from ..config import OPTIONS
+from ..config import LOGGER, OPTIONS
+from ..devices import GUESSED_ARCH
 from ..ir.tree import found
+
+# By kind of target: the attribute that names its architecture, and TVM's default with no GPU.
+_DEFAULT_ARCHS = {"cuda": ("arch", GUESSED_ARCH), "rocm": ("mcpu", "gfx900")}
+# The attribute in which a function that is taken out of its module keeps its helpers.
+_HELPERS = "tvm_smem_merge.helpers"
+_SOURCE_ONLY = "TVM_COMPILE_FORCE_FALLBACK"
+_environment_lock = threading.RLock()
 
 
 def as_target(target: Any) -> Any:
-    """Take whatever TVM takes, and also a bare architecture, such as "sm_80" or "gfx90a"."""
-    if isinstance(target, str) and re.fullmatch(r"sm_([5-9]|1[0-2])\d[af]?", target):
-        target = {"kind": "cuda", "arch": target}
-    elif isinstance(target, str) and re.fullmatch(r"gfx[0-9a-f]{3,4}", target):
-        target = {"kind": "rocm", "mcpu": target}
+    """Return a ``Target`` that is the same on every machine.
+
+    It takes whatever TVM takes, and also a bare architecture, such as "sm_80" or "gfx90a".
+    A target with no architecture gets the one that TVM assumes when there is no GPU.
+    """
+    target = _expanded(target)
+    if isinstance(target, Mapping) and target.get("kind") in _DEFAULT_ARCHS:
+        key, default = _DEFAULT_ARCHS[target["kind"]]
+        if key not in target and "from_device" not in target:
+            logging.getLogger(LOGGER).warning("The target has no %s: assuming %s", key, default)
+            target = {**target, key: default}
     return tvm.target.Target(target)
 
 
+def as_local_target(target: Any) -> Any:
+    """Return a ``Target`` as ``as_target`` does, but default to the local GPU's architecture."""
+    return tvm.target.Target(_expanded(target))
+
+
+def _expanded(target: Any) -> Any:
+    """Return a GPU's kind, an architecture or JSON as a dict, and any other target unchanged."""
+    if not isinstance(target, str):
+        return target
+    if re.fullmatch(r"sm_([5-9]|1[0-2])\d[af]?", target):
+        return {"kind": "cuda", "arch": target}
+    if re.fullmatch(r"gfx[0-9a-f]{3,4}", target):
+        return {"kind": "rocm", "mcpu": target}
+    if target in _DEFAULT_ARCHS:
+        return {"kind": target}
+    return json.loads(target) if target.lstrip().startswith("{") else target
+
+
 def as_module(mod: Any) -> Any:
-    """Take a PrimFunc, a Schedule or an IRModule."""
+    """Return a PrimFunc, a Schedule or an IRModule as an IRModule."""
     if isinstance(mod, tvm.s_tir.Schedule):
         return mod.mod
     if isinstance(mod, tirx.PrimFunc):
+        if _HELPERS in mod.attrs:
+            return tvm.IRModule.from_expr(mod.without_attr(_HELPERS), mod.attrs[_HELPERS].functions)
         return tvm.IRModule.from_expr(mod)
     if not isinstance(mod, tvm.IRModule):
         raise TypeError(f"expected a PrimFunc, an IRModule or a Schedule, not {type(mod).__name__}")
     return mod
 
 
+def helpers_of(funcs: Iterable[Any], mod: Any) -> dict[Any, Any]:
+    """Return the module's functions that ``funcs`` call, directly or not, by their GlobalVars."""
+    helpers, callers = {}, list(funcs)
+    defined = {var.name_hint: var for var in mod.functions}
+    while callers:
+        for call in found(callers.pop().body, tvm.ir.Call):
+            var = defined.get(call.op.name_hint) if isinstance(call.op, tvm.ir.GlobalVar) else None
+            if var is not None and var not in helpers:
+                helpers[var] = mod[var]
+                callers.append(mod[var])
+    return helpers
+
+
+def with_helpers(func: Any, mod: Any) -> Any:
+    """Return a function that can be lowered without its module, as it carries those it calls."""
+    helpers = helpers_of([func], mod)
+    return func.with_attr(_HELPERS, tvm.IRModule(helpers)) if helpers else func
+
+
+def _entry_points(mod: Any) -> dict[Any, Any]:
+    """Return a module's PrimFuncs, except the private ones that another calls."""
+    helpers = helpers_of(mod.functions.values(), mod)
+    return {
+        var: func
+        for var, func in mod.functions.items()
+        if var not in helpers or "global_symbol" in func.attrs
+    }
+
+
 def entry_name(mod: Any) -> str:
     """Return the name of the function that a caller of the module means."""
     if is_model(mod):
         raise ValueError("check runs one PrimFunc, not a Relax model: give it a scheduled function")
-    names = [var.name_hint for var, f in mod.functions.items() if isinstance(f, tirx.PrimFunc)]
+    names = [var.name_hint for var in _entry_points(mod)]
     if "main" not in names and len(names) != 1:
         raise ValueError(f"expected one PrimFunc, or one named main, but found {sorted(names)}")
     return "main" if "main" in names else names[0]
@@ -72,6 +140,31 @@ def build(mod: Any, target: Any, config: Mapping[str, Any]) -> Any:
         return tirx.build(mod := as_module(mod), as_target(target), _pipeline_for(mod))
 
 
+@contextmanager
+def without_compiling() -> Iterator[None]:
+    """Make TVM's builds stop at the device's source, as they do on a machine with no GPU.
+
+    Otherwise TVM compiles for the local card whenever it finds CUDA's driver. The switch is an
+    environment variable, so it also applies to what other threads build in the meantime.
+    """
+    with _environment_lock:
+        previous = os.environ.get(_SOURCE_ONLY)
+        os.environ[_SOURCE_ONLY] = "1"
+        try:
+            yield
+        finally:
+            if previous is None:
+                del os.environ[_SOURCE_ONLY]
+            else:
+                os.environ[_SOURCE_ONLY] = previous
+
+
+def build_source(mod: Any, target: Any, config: Mapping[str, Any]) -> str:
+    """Return the device's source from a whole build, without compiling it."""
+    with without_compiling():
+        return str(build(mod, target, config).imports[0].inspect_source())
+
+
 def context(
     config: Mapping[str, Any] | None,
     options: Mapping[str, Any] | None = None,
@@ -102,17 +195,21 @@ def prim_funcs_of_model(mod: Any, target: Any) -> Any:
 
 
 def functions_of(mod: Any, target: Any) -> dict[str, Any]:
-    """Return the PrimFuncs of a function, a schedule, a module or a model, by their symbols."""
+    """Return the entry points of a function, a schedule, a module or a model, by their symbols.
+
+    Each carries the helpers that it calls, so it can be lowered by itself.
+    """
     mod = as_module(mod)
     mod = prim_funcs_of_model(mod, target) if is_model(mod) else mod
-    named = {str(f.attrs.get("global_symbol", v.name_hint)): f for v, f in mod.functions.items()}
-    if len(named) < len(mod.functions):  # as from one factory of kernels
-        named = {str(var.name_hint): func for var, func in mod.functions.items()}
+    functions = {var: with_helpers(func, mod) for var, func in _entry_points(mod).items()}
+    named = {str(f.attrs.get("global_symbol", v.name_hint)): f for v, f in functions.items()}
+    if len(named) < len(functions):  # functions from one factory have the same symbol
+        named = {str(var.name_hint): func for var, func in functions.items()}
     return {name: named[name].with_attr("global_symbol", name) for name in sorted(named)}
 
 
 def _pipeline_for(mod: Any) -> str:
-    """A build is told its pipeline. Only "tirx" can lower TIRx's own statements."""
+    """Return the name of the pipeline to build with. Only "tirx" lowers TIRx's own statements."""
     bodies = [func.body for func in mod.functions.values()]
     keys = (each.attr_key for each in found(bodies, tirx.AttrStmt))
     names = (each.var.name for each in found(bodies, tirx.Bind))  # LowerTIRx leaves this one
@@ -126,8 +223,11 @@ def device_functions(lowered: Any) -> dict[str, Any]:
     return {var.name_hint: f for var, f in functions if f.attrs.get("calling_conv") == launch}
 
 
-def source_of(kernels: Mapping[str, Any], target: Any) -> str:
-    """Return the code that TVM generates for lowered kernels, given by their names."""
+def source_of(lowered: Any, names: Iterable[str], target: Any) -> str:
+    """Return the code that TVM generates for some kernels of a lowered module."""
+    kernels = {lowered.get_global_var(name): lowered[name] for name in names}
+    mod = tvm.IRModule(kernels | helpers_of(kernels.values(), lowered))
     _, _, finalize = tirx.get_tir_pipeline("default")
     generate = tvm.get_global_func(f"target.build.{target.kind.name}")
-    return str(generate(finalize()(tvm.IRModule(kernels)), target).inspect_source())
+    with without_compiling():
+        return str(generate(finalize()(mod), target).inspect_source())

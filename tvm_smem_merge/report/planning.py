@@ -47,10 +47,10 @@ def plan(
         mod = lowering.prim_funcs_of_model(mod, target) if is_model else mod
     _require_sizes(sizes, mod)
     with collecting() as collected:
-        kernels = lowering.device_functions(lowering.lower(mod, target, config))
+        lowered = lowering.lower(mod, target, config)
     outcomes = {each.given.kernel.name: _at_sizes(each, sizes) for each in collected}
     names = sorted(name for name, each in outcomes.items() if ptxas and each.builds)
-    used = usages({name: kernels[name] for name in names}, target)
+    used = usages(lowered, names, target)
     described = [describe(each, usage=used.get(name)) for name, each in outcomes.items()]
     if is_model:
         described.sort(key=lambda kernel: -outcomes[kernel.name].plan.size)

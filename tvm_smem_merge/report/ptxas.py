@@ -1,16 +1,17 @@
-"""What ptxas says of each kernel's registers."""
+"""Compiles kernels with nvcc, and reads their registers from ptxas's log."""
 
 import re
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..devices import GUESSED_ARCH
 from ..pipeline.lowering import source_of
 
-# As TVM compiles.
+# These are TVM's flags, so that the counts are those of a real build.
 _FLAGS = "-cubin", "--use_fast_math", "-Xptxas=-v,--register-usage-level=10"
 _ENTRY = re.compile(
     r"entry function '(\w+)'.*?(\d+) bytes spill stores.*?Used (\d+) reg", re.DOTALL
@@ -25,21 +26,23 @@ class Usage(NamedTuple):
 
 
 def require_nvcc(target: Any) -> None:
-    """Refuse before any work is done."""
+    """Raise an error unless the target is CUDA and nvcc is installed."""
     if target.kind.name != "cuda":
         raise ValueError(f"ptxas compiles CUDA alone, and the target is {target.kind.name}")
     if not shutil.which("nvcc"):
         raise RuntimeError("counting registers needs nvcc, from the CUDA toolkit, on the PATH")
 
 
-def usages(kernels: Mapping[str, Any], target: Any) -> dict[str, Usage]:
-    """Compile lowered kernels, given by their names."""
-    log = compiled(source_of(kernels, target), str(target.attrs["arch"]))[1] if kernels else ""
+def usages(lowered: Any, names: Sequence[str], target: Any) -> dict[str, Usage]:
+    """Compile some kernels of a lowered module for the target, and return what each uses."""
+    if not names:
+        return {}
+    _, log = compiled(source_of(lowered, names, target), str(target.attrs["arch"]))
     return usages_in(log)
 
 
 def usages_in(log: str) -> dict[str, Usage]:
-    """Read ptxas's log."""
+    """Return what each kernel in ptxas's log uses, by its name."""
     return {name: Usage(int(used), int(spilled)) for name, spilled, used in _ENTRY.findall(log)}
 
 
@@ -50,5 +53,6 @@ def compiled(source: str, arch: str) -> tuple[bytes, str]:
         command = ["nvcc", *_FLAGS, f"-arch={arch}", "kernels.cu"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
         if done.returncode:
-            raise RuntimeError(f"nvcc failed: {done.stderr.strip()}")
+            hint = ". Give the target's arch, such as sm_80" if arch == GUESSED_ARCH else ""
+            raise RuntimeError(f"nvcc failed: {done.stderr.strip()}{hint}")
         return Path(folder, "kernels.cubin").read_bytes(), done.stderr
