@@ -53,8 +53,10 @@ def check(
         raise ValueError(f"blocks must be at least 1, not {blocks}")
     mod = as_module(mod)
     name, keeper = entry_name(mod), _HostKeeper()
+    target = as_target(target)
     kernels = device_functions(lower(mod, target, config, instruments=[keeper]))
-    host, target = keeper.modules[-1][name], as_target(target)
+    functions = {var.name_hint: func for var, func in keeper.modules[-1].functions.items()}
+    host = functions[name]
     device = devices.device(target.kind.name, target.attrs)
     run = Run(lockstep, target.kind.name != "cuda", device.memory.direct_sizes if device else ())
     bound = bind(list(host.params), arguments)
@@ -64,12 +66,13 @@ def check(
 
     @cache
     def compiled(kernel: str) -> _Kernel:
-        return _Kernel(kernel, kernels[kernel], options.of_kernel(kernel).limit_bytes, views)
+        limit_bytes = options.of_kernel(kernel).limit_bytes
+        return _Kernel(kernel, kernels[kernel], limit_bytes, views, functions)
 
     def launch(_: Block, kernel: str, values: list[Any]) -> None:
         compiled(kernel).launch(run, values, blocks)
 
-    statements, block = Statements(name, launch), Block(run)
+    statements, block = Statements(name, launch, helpers=functions), Block(run)
     block.variables = {statements.slot(var): value for var, value in bound.items()}
     with np.errstate(all="ignore"):
         statements.compile(host.body)(block)
@@ -94,12 +97,17 @@ class _HostKeeper:
 
 class _Kernel:
     def __init__(
-        self, name: str, func: Any, limit_bytes: int | None, views: Mapping[str, str]
+        self,
+        name: str,
+        func: Any,
+        limit_bytes: int | None,
+        views: Mapping[str, str],
+        helpers: Mapping[str, Any],
     ) -> None:
         # The rest of a build's passes, but for the one that turns intrinsics into foreign calls.
         finish = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
         func = tvm.transform.Sequential(finish)(tvm.IRModule({name: func}))[name]
-        self.statements = Statements(name, views=views)
+        self.statements = Statements(name, views=views, helpers=helpers)
         self.body = self.statements.compile(func.body)
         self.parameters = [self.statements.slot(parameter) for parameter in func.params]
         self.tags = [str(tag) for tag in func.attrs["tirx.kernel_launch_params"]]

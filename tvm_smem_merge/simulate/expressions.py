@@ -76,9 +76,13 @@ def vector_alignment(expr: Any) -> int:
 
 
 class Expressions:
-    """Variables are numbered as they are met; a block holds their values by number."""
+    """Variables are numbered as they are met; a block holds their values by number.
 
-    def __init__(self) -> None:
+    ``helper_call`` compiles a call of another function of the module.
+    """
+
+    def __init__(self, helper_call: Callable[[Any], Code]) -> None:
+        self._helper_call = helper_call
         self._slots: dict[Any, int] = {}
         self.has_waits = False
         """Whether a warp may wait for another, or for an asynchronous proxy."""
@@ -279,8 +283,9 @@ class Expressions:
         return shuffle
 
     def _call(self, call: Any) -> Code:
-        name = call.op.name if isinstance(call.op, ir.Op) else f"function {call.op.name_hint}"
-        args = list(call.args)
+        if not isinstance(call.op, ir.Op):
+            return self._helper_call(call)
+        name, args = call.op.name, list(call.args)
         if name == "prim.if_then_else":
             return self._lazy(*args)
         if name == "tirx.address_of" and isinstance(args[0], ir.TensorLoad):

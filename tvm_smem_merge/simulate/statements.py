@@ -16,7 +16,7 @@ from .findings import Site
 from .intrinsics.common import jump
 from .intrinsics.matrices import Fragments
 from .memory import Memory, Pointer
-from .values import Value, element, element_of
+from .values import Value, chosen, element, element_of
 
 Launcher = Callable[[Block, str, list[Any]], None]
 
@@ -25,19 +25,27 @@ _OWN_POOL, _OWN_POOL_ALIGNMENT = "SMEMPool", 1024
 # With our pool and those of TVM's own merge. A view of one is a buffer in its own right.
 POOLS = ("buf_shmem", "buf_dyn_shmem", _OWN_POOL)
 _JUMPS = {tirx.Break: "break", tirx.Continue: "continue", tirx.Return: "return"}
+# The slot of the value that the running helper returns. Those of variables start at 0.
+_RESULT = -1
 
 
 class Statements:
     """Compiles one function. ``launch`` runs a kernel that it calls.
 
     ``views`` has, by name, the buffer of an author's pool that each is a view of.
+    ``helpers`` has, by name, the functions that it may call.
     """
 
     def __init__(
-        self, name: str, launch: Launcher | None = None, views: Mapping[str, str] | None = None
+        self,
+        name: str,
+        launch: Launcher | None = None,
+        views: Mapping[str, str] | None = None,
+        helpers: Mapping[str, Any] | None = None,
     ) -> None:
         self.name, self.launch, self.views = name, launch, views or {}
-        self.expressions = Expressions()
+        self.helpers, self._call_stack = helpers or {}, list[str]()
+        self.expressions = Expressions(self._helper_call)
         self.thread_slots: dict[int, tuple[str, Any]] = {}
         """For each thread or block index, its tag and numpy type."""
         self.slot, self.value = self.expressions.slot, self.expressions.compile
@@ -90,9 +98,40 @@ class Statements:
                 return self.expressions.watched(code) if is_access else code
             case tirx.AssertStmt():
                 return self._assertion(stmt)
+            case tirx.Return() if self._call_stack:
+                return _helper_return(self.value(stmt.value))
         if kind := _JUMPS.get(type(stmt)):
             return lambda block: jump(block, kind)
         raise CheckError(f"check does not model statements of type {type(stmt).__name__}")
+
+    def _helper_call(self, call: Any) -> Code:
+        """Return code that runs a helper's body for the active threads, and gives its result."""
+        name = str(call.op.name_hint)
+        if name not in self.helpers:
+            raise CheckError(f"check cannot call {name}, which is not in the module")
+        helper, site = self.helpers[name], self.expressions.site
+        if name in self._call_stack:
+            raise CheckError(f"check does not model recursion, as in the function {name}")
+        if any(map(is_buffer, helper.params)):
+            raise CheckError(f"check does not model a helper that takes buffers, as {name} does")
+        args, slots = [*map(self.value, call.args)], [*map(self.slot, helper.params)]
+        self._call_stack.append(name)
+        body = self.compile(helper.body)
+        self._call_stack.pop()
+        self.expressions.site = site
+
+        def run(block: Block) -> Any:
+            block.variables.update(zip(slots, [arg(block) for arg in args], strict=True))
+            entered, jumped, outer_result = block.active, block.jumped, block.variables.get(_RESULT)
+            block.jumped = {kind: np.zeros(block.size, bool) for kind in jumped}
+            block.variables[_RESULT] = None
+            body(block)
+            result, block.variables[_RESULT] = block.variables[_RESULT], outer_result
+            block.jumped, block.site = jumped, site
+            block.activate(entered)
+            return result
+
+        return run
 
     def _size(self, buffer: Any) -> Callable[[Block], int]:
         extents, bits = [*map(self.value, buffer.ty.shape)], bits_of(buffer)
@@ -223,6 +262,21 @@ def _binding(slot: int, value: Code) -> Code:
         block.variables[slot] = value(block)
 
     return bind
+
+
+def _helper_return(value: Code) -> Code:
+    """Return code that adds the active threads' value to those that other threads returned."""
+
+    def leave(block: Block) -> None:
+        result, earlier = value(block), block.variables[_RESULT]
+        if isinstance(earlier, Pointer):
+            raise CheckError("check does not model a choice between pointers")
+        if earlier is not None:
+            result = chosen(Value(block.active[:, None]), result, earlier)
+        block.variables[_RESULT] = result
+        jump(block, "return")
+
+    return leave
 
 
 def _loop(block: Block, test: Callable[[], Any], body: Code) -> None:
