@@ -17,7 +17,8 @@ from tvm_smem_merge.config import FLAG, OPTIONS
 from tvm_smem_merge.errors import SharedMemoryLimitError
 from tvm_smem_merge.pipeline import lowering
 from tvm_smem_merge.tuner import search, timing
-from tvm_smem_merge.tuner.gpu import Gpu, Timer
+from tvm_smem_merge.tuner.gpu import CALLS_PER_ROUND, Gpu, Timer
+from tvm_smem_merge.tuner.machine import require_gpu
 
 from . import gemm, llm
 from .tilings import PLAIN_TILINGS, TILINGS, Tiling
@@ -29,7 +30,6 @@ Size = tuple[int, int, int]
 SIZE = 4096, 4096, 4096
 ALONE: dict[str, Any] = {FLAG: True}
 OPTIMIZE: dict[str, Any] = {FLAG: True, OPTIONS: {"optimize": True}}
-_CUBLAS_CALLS = 20
 
 
 def by_hand(draft: Tiling) -> Tiling:
@@ -38,15 +38,18 @@ def by_hand(draft: Tiling) -> Tiling:
 
 
 def race(gpu: Gpu, target: Any, builds: Builds, arguments: Sequence[Any], **peers: Timer) -> Any:
-    """Return median seconds by name. The first build has the right outputs, and others that
-    differ or do not fit are not timed."""
-    timers, expected, uploaded = dict(peers), None, gpu.upload(arguments)
+    """Return the median seconds of each build and peer, by name.
+
+    The first build gives the expected outputs. Those that differ or do not fit are not timed.
+    """
+    first, _ = next(iter(builds.values()))
+    timers, expected, uploaded = dict(peers), None, gpu.upload(first, arguments)
     for name, (func, config) in builds.items():
         try:
             lib = lowering.build(func.with_attr("global_symbol", "main"), target, config)
         except SharedMemoryLimitError:
             continue
-        outputs = gpu.outputs(lib, "main", arguments)
+        outputs = gpu.outputs(lib, "main", gpu.upload(func, arguments))
         if timing.agree(outputs, expected := expected or outputs):
             timers[name] = gpu.timer(lib, "main", uploaded)
         else:
@@ -56,7 +59,7 @@ def race(gpu: Gpu, target: Any, builds: Builds, arguments: Sequence[Any], **peer
 
 
 def cublas(a: Any, b: Any) -> dict[str, Timer]:
-    """TVM's wheel has no cuBLAS, so it is reached through PyTorch, if that is installed."""
+    """Return a timer for cuBLAS if PyTorch is installed. TVM's wheel has no cuBLAS."""
     if not find_spec("torch"):
         return {}
     import torch
@@ -64,16 +67,20 @@ def cublas(a: Any, b: Any) -> dict[str, Timer]:
     left, right = (torch.from_numpy(each).cuda() for each in (a, b))
     multiply = torch._int_mm if a.dtype == np.int8 else torch.mm
 
-    def timer() -> float:
+    flushed = torch.empty(2 * tvm.cuda().l2_cache_size_bytes, dtype=torch.uint8, device="cuda")
+
+    def one_call() -> float:
+        """Time a call as ``Gpu.timer`` does: on an idle GPU, after a flush of L2."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        flushed.zero_()
+        torch.cuda.synchronize()
         start.record()
-        for _ in range(_CUBLAS_CALLS):
-            multiply(left, right.T)
+        multiply(left, right.T)
         end.record()
         end.synchronize()
-        return float(start.elapsed_time(end)) / 1e3 / _CUBLAS_CALLS
+        return float(start.elapsed_time(end)) / 1e3
 
-    return {"cuBLAS": timer}
+    return {"cuBLAS": lambda: statistics.median(one_call() for _ in range(CALLS_PER_ROUND))}
 
 
 def _speed(seconds: Mapping[str, float], name: str, over: str) -> str:
@@ -89,7 +96,7 @@ def _head(*cells: str) -> str:
 
 
 def drafts(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iterator[str]:
-    """Draft GEMMs under ``optimize``, against the same tile padded and pipelined by hand."""
+    """Compare draft GEMMs under ``optimize`` with the same tile padded and pipelined by hand."""
     yield _head("Draft under optimize", "Over the draft", "Over by hand", "Over cuBLAS")
     for tiling in tilings:
         draft, (arguments, _) = gemm.gemm(tiling, size), gemm.problem(tiling, size)
@@ -103,12 +110,12 @@ def drafts(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iter
 
 
 def library(gpu: Gpu, target: Any, cases: Mapping[str, Any]) -> Iterator[str]:
-    """TVM's own kernels, each against itself with the flag off."""
+    """Compare each of TVM's own kernels with itself, built with the flag off."""
     columns, speeds = ("the flag alone", "optimize", "autotune"), list[list[float]]()
     yield _head("Over the flag off", *columns)
     for name, make in cases.items():
         func, arguments = (case := make()).func.with_attr("global_symbol", "main"), case.arguments()
-        tuned = search.tune({"main": func}, target, gpu, arguments).options
+        tuned = search.tune({"main": func}, target, arguments).options
         configs: list[dict[str, Any]] = [ALONE, OPTIMIZE, {**ALONE, OPTIONS: tuned}, {}]
         builds = {key: (func, c) for key, c in zip((*columns, "off"), configs, strict=True)}
         seconds = race(gpu, target, builds, arguments)
@@ -120,7 +127,7 @@ def library(gpu: Gpu, target: Any, cases: Mapping[str, Any]) -> Iterator[str]:
 
 
 def tiles(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iterator[str]:
-    """Our best tile, against the best that fits with a static array for each buffer."""
+    """Compare our best tile with the best that fits with a static array for each buffer."""
     builds, arch = dict[str, tuple[Any, dict[str, Any]]](), str(target.attrs["arch"])
     for tiling in tilings:
         func, unmerged = gemm.gemm(tiling, size), variants(tiling)["unmerged"].config
@@ -141,8 +148,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument("--only", choices=("drafts", "library", "tiles"))
     only = parser.parse_args().only
-    if not (device := tvm.cuda()).exist:
-        print("No GPU can be used here: TVM finds no CUDA device", file=sys.stderr)
+    try:
+        device = require_gpu(lowering.as_target("sm_80"))  # cp.async needs at least this
+    except RuntimeError as error:
+        print(f"No GPU can be used here: {error}", file=sys.stderr)
         return 2
     target = tvm.target.Target.from_device(device)
     gpu, halves = Gpu(target), [each for each in TILINGS if each.dtype == "float16"]

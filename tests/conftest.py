@@ -1,9 +1,14 @@
+"""Options and fixtures. TVM is imported only later, so that the stand-in can be loaded first."""
+
+import os
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tvm_smem_merge.pipeline import lowering
-
-from .pretend import Built
+from . import stand_in
 
 settings.register_profile(
     "seeded",
@@ -17,6 +22,21 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that lacks its tools")
+    parser.addoption("--stand-in", action="store_true", help="make TVM believe that it has a GPU")
+
+
+def pytest_configure(config):
+    # With a GPU, TVM would compile every build for it. The tests read source for many targets.
+    os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+    if config.getoption("--stand-in"):
+        directory = TemporaryDirectory()
+        config.add_cleanup(directory.cleanup)
+        stand_in.build(Path(directory.name))
+        stand_in.load(Path(directory.name))
+        import tvm
+
+        if not tvm.runtime.enabled("cuda") or tvm.cuda().device_name != "Fake GPU":
+            raise pytest.UsageError("TVM did not load the stand-in for CUDA's driver")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -28,6 +48,14 @@ def pytest_runtest_makereport(item):
 
 
 @pytest.fixture
-def pretend_builds(monkeypatch):
-    """Builds remember what they were made from, so that a pretend GPU can run them."""
-    monkeypatch.setattr(lowering, "build", Built.of)
+def tune_on(monkeypatch):
+    """Return a function that makes the tuner use a ``PretendGpu``."""
+    from tvm_smem_merge.tuner import search
+
+    from .pretend import PretendWorker
+
+    def use(gpu):
+        monkeypatch.setattr(search, "require_gpu", lambda target: gpu)
+        monkeypatch.setattr(search, "Worker", partial(PretendWorker, gpu))
+
+    return use

@@ -1,5 +1,6 @@
 """The tuner, with a stand-in for the GPU, and options for single kernels."""
 
+import itertools
 import json
 import random
 
@@ -8,10 +9,11 @@ import pytest
 import tvm
 
 from tvm_smem_merge import MergeWarning, autotune, plan
-from tvm_smem_merge.cli import commands, main
+from tvm_smem_merge.cli import main
 from tvm_smem_merge.pipeline.lowering import as_target
-from tvm_smem_merge.tuner import search, timing
+from tvm_smem_merge.tuner import machine, search, timing
 from tvm_smem_merge.tuner.gpu import Gpu
+from tvm_smem_merge.tuner.worker import CandidateError, summary_of
 
 from .kit import OPTIONS, TWO_PHASES, config, kernel, script, source
 from .pretend import PretendGpu
@@ -27,9 +29,9 @@ STAGES = {"pipeline_stages": 3}
 
 
 @pytest.fixture
-def tuned(pretend_builds, monkeypatch):
+def tuned(tune_on):
     def run(seconds, mod=None, *arguments):
-        monkeypatch.setattr(search, "Gpu", lambda _: PretendGpu(seconds))
+        tune_on(PretendGpu(seconds))
         return autotune(kernel(RING) if mod is None else mod, "sm_80", *arguments)
 
     return run
@@ -53,18 +55,60 @@ def test_the_flag_off_can_win(tuned):
     assert source(kernel(RING), config(**options)) == source(kernel(RING), {})
 
 
-def test_a_candidate_whose_output_differs_is_never_timed(pretend_builds):
-    class Faulty(PretendGpu):
-        def outputs(self, lib, name, arguments):
-            return [
-                each + ("cp.async" in lib.code) * 9
-                for each in super().outputs(lib, name, arguments)
-            ]
+class SkewedGpu(PretendGpu):
+    """Adds ``error(source)`` to each output."""
 
-    gpu = Faulty(lambda code: 1 if "cp.async" in code else 2)
-    tuning = search.tune({"main": kernel(RING)}, as_target("sm_80"), gpu, [A, A * 0, 0])
+    def __init__(self, seconds, error):
+        super().__init__(seconds)
+        self.error = error
+
+    def outputs(self, lib, name, uploaded):
+        return [output + self.error(lib.code) for output in super().outputs(lib, name, uploaded)]
+
+
+def test_a_candidate_whose_output_differs_is_never_timed(tune_on):
+    tune_on(
+        gpu := SkewedGpu(
+            lambda code: 1 if "cp.async" in code else 2,
+            lambda code: len(code) if "cp.async" in code else 0,
+        )
+    )
+    tuning = search.tune({"main": kernel(RING)}, as_target("sm_80"), [A, A * 0, 0])
     assert tuning.options == {"kernels": {}} and not any("cp.async" in code for code in gpu.timed)
     assert "its output differs" in {trial.fault for trial in tuning.trials}
+
+
+def test_candidates_that_agree_against_the_baseline_suggest_a_race(tune_on):
+    tune_on(SkewedGpu(len, lambda code: 9 if "cp.async" in code else 0))
+    with pytest.warns(MergeWarning, match="'main_kernel'.*may race.*check"):
+        autotune(kernel(RING), "sm_80")
+
+
+def test_a_baseline_that_no_candidate_matches_suggests_a_race(tune_on):
+    tune_on(SkewedGpu(len, len))
+    with pytest.warns(MergeWarning, match="may race"):
+        assert autotune(kernel(RING), "sm_80") == {"kernels": {}}
+
+
+def test_a_candidate_that_fails_while_it_is_timed_is_dropped(tuned):
+    calls = itertools.count()
+
+    def seconds(code):
+        if "wait_group_1(" in code and next(calls) == 9:
+            raise CandidateError("a fault")
+        return 1 if "wait_group_1(" in code else 2 if "wait_group_2(" in code else 3
+
+    assert "wait_group_2(" in source(kernel(RING), config(**tuned(seconds)))
+
+
+def test_a_baseline_that_fails_costs_only_its_function(tuned):
+    def seconds(code):
+        if "first_kernel" in code:
+            raise CandidateError("a fault")
+        return 1 if "wait_group_1(" in code else 2
+
+    with pytest.warns(MergeWarning, match="'first' cannot be tuned.*a fault"):
+        assert tuned(seconds, two_functions())["kernels"].keys() == {"second_kernel"}
 
 
 def test_a_candidate_that_does_not_fit_costs_only_itself(tuned):
@@ -92,9 +136,49 @@ def test_each_function_is_tuned_by_itself(tuned):
         tuned(seconds, two_functions(), [A, A, 0])
 
 
-def test_indices_are_not_made_up(tuned):
+@pytest.mark.parametrize("dtype", ["int32", "int64", "uint32", "uint64", "int32x2"])
+def test_indices_are_not_made_up(tuned, dtype):
+    func = kernel(f"a: {dtype}[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip]", dtype=dtype)
     with pytest.warns(MergeWarning, match="'A' cannot be made up"):
-        assert tuned(len, kernel(RING, dtype="int32")) == {"kernels": {}}
+        assert tuned(len, func) == {"kernels": {}}
+
+
+def test_indices_that_are_read_through_a_pointer_are_not_made_up(tuned):
+    body = """
+        a: int32[64]
+        view = T.decl_buffer((512,), "int32", data=A.data)
+        a[tx] = view[tx]
+        X[0, tx] = a[flip]
+    """
+    with pytest.warns(MergeWarning, match="'A' cannot be made up"):
+        assert tuned(len, kernel(body, dtype="int32")) == {"kernels": {}}
+
+
+@pytest.mark.parametrize(
+    ("card", "runs", "refuses"),
+    [
+        ("sm_75", "sm_70 sm_75", "sm_80"),
+        ("sm_90", "sm_80 sm_90 sm_90a", "sm_100"),
+        ("sm_103", "sm_90 sm_100f", "sm_90a sm_100a"),
+        ("sm_120", "sm_100 sm_120f", "sm_100f sm_121f"),
+    ],
+)
+def test_which_targets_a_card_can_run(card, runs, refuses):
+    assert [
+        arch for arch in f"{runs} {refuses}".split() if machine.can_run(card, arch)
+    ] == runs.split()
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "k.cu(3): error: bad\nmore",
+        "NVRTC compilation failed:\nk.cu(1): warning: odd\nk.cu(3): error: bad\n  int x",
+        "// error: in the source\nCompilation error:\nk.cu(3): error: bad\n1 error detected",
+    ],
+)
+def test_a_compilers_error_is_summed_up_by_its_cause(text):
+    assert summary_of(RuntimeError(text)) == "k.cu(3): error: bad"
 
 
 def test_rounds_are_interleaved():
@@ -109,9 +193,9 @@ def test_the_device_calls_work_on_a_cpu():
         '@T.prim_func(s_tir=True)\ndef main(X: T.Buffer((1,), "int32"), n: T.int32):\n  X[0] += n'
     )
     cpu, ones = Gpu(as_target("llvm")), np.ones(1, "int32")
-    lib = tvm.tirx.build(tvm.script.from_source(text), "llvm")
-    assert cpu.outputs(lib, "main", [ones, 2]) == [3] and ones == 1
-    uploaded = cpu.upload([ones, 2])
+    lib = tvm.tirx.build(func := tvm.script.from_source(text), "llvm")
+    assert cpu.outputs(lib, "main", cpu.upload(func, [ones, 2])) == [3] and ones == 1
+    uploaded = cpu.upload(func, [ones, 2])
     cpu.timer(lib, "main", uploaded)()
     assert uploaded[0].numpy() != 1
 
@@ -122,10 +206,20 @@ def test_with_no_gpu_it_says_so(monkeypatch):
         autotune(kernel(RING), "sm_80")
 
 
-def test_the_command_prints_a_table_and_writes_the_options(
-    pretend_builds, monkeypatch, tmp_path, capsys
-):
-    monkeypatch.setattr(commands, "Gpu", lambda _: PretendGpu(lambda c: 2 - ("wait_group_1(" in c)))
+def test_a_target_with_no_runtime_is_not_blamed_on_the_gpu():
+    with pytest.raises(RuntimeError, match="this build of TVM has no runtime for webgpu"):
+        autotune(kernel(RING), "webgpu")
+
+
+def test_a_missing_cuda_runtime_is_not_blamed_on_the_gpu(monkeypatch):
+    monkeypatch.setattr(tvm, "get_global_func", lambda name, allow_missing: None)
+    monkeypatch.setattr(machine, "_loads", lambda library: "cudart" not in library)
+    with pytest.raises(RuntimeError, match=r"^TVM cannot use a GPU without .*libcudart\.so\.13"):
+        autotune(kernel(RING), "sm_80")
+
+
+def test_the_command_prints_a_table_and_writes_the_options(tune_on, tmp_path, capsys):
+    tune_on(PretendGpu(lambda code: 1 if "wait_group_1(" in code else 2))
     (path := tmp_path / "ring.py").write_text("from tvm.script import tirx as T\n" + script(RING))
     assert main(["tune", str(path), "--target", "sm_80"]) == 0
     assert "2.00  kept" in capsys.readouterr().out

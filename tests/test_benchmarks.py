@@ -1,8 +1,10 @@
 """The benchmarks' own logic, with a stand-in for the GPU."""
 
 import csv
+import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,14 +15,19 @@ from tvm_smem_merge import check
 from tvm_smem_merge.pipeline.lowering import as_target
 
 from .kit import kernel
-from .pretend import PretendGpu
+from .pretend import Built, PretendGpu
 
-pytestmark = pytest.mark.usefixtures("pretend_builds")
 TARGET = as_target(library.TARGET)
 
 # Over the static limit until it is merged, and TVM's own merge leaves out a barrier.
 STAGED = Tiling("int8", "mma", m=64, k=128, stages=2, layout="swizzled", epilogue="tile")
 DIRECT = Tiling("int8", "mma", k=64, epilogue="direct")
+
+
+@pytest.fixture(autouse=True)
+def pretend_builds(monkeypatch):
+    """Make the races' builds remember what they were made from, so a pretend GPU can run them."""
+    monkeypatch.setattr(speed, "lowering", SimpleNamespace(build=Built.of))
 
 
 def test_the_sweep_has_enough_distinct_tilings():
@@ -50,10 +57,11 @@ def test_drafts_are_compared_with_the_same_tile_by_hand():
     assert row.endswith("| 3.00 | 1.00 |  |")
 
 
-def test_tvms_kernels_are_compared_with_the_flag_off():
+def test_tvms_kernels_are_compared_with_the_flag_off(tune_on):
     example = library.transpose()
     cases = {"transpose": lambda: llm.Case(example.func, lambda: example.arguments)}
     gpu = PretendGpu(lambda code: 2 if "buf_shmem" in code else 1)
+    tune_on(gpu)
     assert list(speed.library(gpu, TARGET, cases))[1] == "| transpose | 0.50 | 0.50 | 1.00 |"
 
 
@@ -83,6 +91,6 @@ def test_the_llm_kernels_take_their_arguments(name, monkeypatch):
 
 def test_with_no_gpu_the_benchmark_says_so_in_one_line():
     command, hidden = [sys.executable, "-m", "benchmarks.speed"], {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, capture_output=True, text=True, env=hidden)
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | hidden)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.startswith("No GPU") and done.stderr.count("\n") == 1

@@ -1,4 +1,4 @@
-"""Arguments for a function: those that are given, and seeded ones for the rest."""
+"""Makes a function's arguments from those that are given, and seeded values for the rest."""
 
 import math
 from collections.abc import Mapping
@@ -12,12 +12,15 @@ from .ir.tree import is_buffer
 from .simulate.arguments import evaluated, sizes_of
 from .simulate.values import element
 
-# Small, as integers are often indices, and exact in any float type.
-VALUES = 8
+# Values are small, because integers are often indices and floats must be exact in any type.
+DISTINCT_VALUES = 8
 
 
 def seeded_arguments(func: Any, seed: int, given: Mapping[str, Any], scale: Scale) -> list[Any]:
-    """``given`` has scalars and arrays by name. Symbolic sizes follow from the arrays' shapes."""
+    """Return an argument for each parameter, making up those that are not in ``given``.
+
+    ``given`` has scalars and arrays by name. Symbolic sizes follow from the arrays' shapes.
+    """
     arrays = {
         p: _converted(p, given[p.name]) for p in func.params if is_buffer(p) and p.name in given
     }
@@ -30,7 +33,10 @@ def seeded_arguments(func: Any, seed: int, given: Mapping[str, Any], scale: Scal
 
 
 def _converted(parameter: Any, array: Any) -> Any:
-    """numpy makes 64-bit arrays unless it is told otherwise, and stores narrow floats as bytes."""
+    """Convert an array to its parameter's type.
+
+    numpy makes 64-bit arrays unless it is told otherwise, and saves narrow floats as raw bytes.
+    """
     kind, array = element(str(parameter.ty.dtype.dtype)), np.asarray(array)
     if (
         array.dtype.kind == "V"
@@ -48,6 +54,7 @@ def _converted(parameter: Any, array: Any) -> Any:
 
 
 def _scalar(var: Any, given: Mapping[str, Any], scale: Scale) -> Any:
+    """Return the value that is given for a scalar, or a default, as a number of its type."""
     dtype = str(getattr(var.ty, "dtype", ""))
     if not dtype:
         raise ValueError(f"cannot make an input for {var.name!r}, a pointer with no shape")
@@ -55,6 +62,10 @@ def _scalar(var: Any, given: Mapping[str, Any], scale: Scale) -> Any:
     if isinstance(value, np.ndarray) and (value.size != 1 or value.dtype.kind not in "biuf"):
         raise ValueError(f"the input {var.name!r} must be one number")
     value = value.item() if isinstance(value, np.ndarray) else value
+    if dtype == "bool":
+        if value not in (0, 1):
+            raise ValueError(f"{var.name!r} is a bool, so it must be 0 or 1, not {value}")
+        return bool(value)
     if "int" in dtype and not isinstance(value, int):
         raise ValueError(f"{var.name!r} must be an integer, not {value}")
     if "int" in dtype and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
@@ -63,9 +74,11 @@ def _scalar(var: Any, given: Mapping[str, Any], scale: Scale) -> Any:
 
 
 def _array(parameter: Any, sizes: dict[Any, int], rng: np.random.Generator, scale: Scale) -> Any:
+    """Return a random array for a buffer. The lanes of a vector type are its last axis."""
     dtype = parameter.ty.dtype.dtype
     kind, shape = element(str(dtype)), [int(evaluated(e, sizes)) for e in parameter.ty.shape]
-    shape += [dtype.lanes] * (dtype.lanes > 1)
+    if dtype.lanes > 1:
+        shape.append(dtype.lanes)
     if not 0 <= min(shape, default=0) <= math.prod(shape) <= scale.most_elements and 0 not in shape:
         raise ValueError(
             f"{parameter.name!r} would have shape {tuple(shape)}, "
@@ -73,6 +86,8 @@ def _array(parameter: Any, sizes: dict[Any, int], rng: np.random.Generator, scal
         )
     if kind.bits < 8:
         return rng.integers(0, 256, -(-math.prod(shape) * kind.bits // 8), np.uint8)
-    values = rng.integers(0, 2 if kind.dtype.kind == "b" else VALUES, shape, np.int8)
-    table = np.arange(VALUES) if kind.dtype.kind in "iub" else np.arange(VALUES) / 4 - 1
+    values = rng.integers(0, 2 if kind.dtype.kind == "b" else DISTINCT_VALUES, shape, np.int8)
+    table = np.arange(DISTINCT_VALUES, dtype=float)
+    if kind.dtype.kind not in "iub":
+        table = table / 4 - 1
     return np.asarray(table.astype(kind.dtype)[values])

@@ -3,6 +3,7 @@
 import json
 import warnings
 from argparse import Namespace
+from collections.abc import Callable
 from dataclasses import fields
 from functools import partial
 from pathlib import Path
@@ -16,14 +17,13 @@ from ..errors import MergeWarning, SharedMemoryLimitError, nearest
 from ..inputs import seeded_arguments
 from ..ir.parameters import require_known
 from ..options import Options, matches
-from ..pipeline.lowering import as_module, as_target, functions_of, is_model, lower
+from ..pipeline.lowering import as_local_target, as_module, as_target, functions_of, is_model, lower
 from ..pipeline.passes import collecting, unoptimized
 from ..report.diff import diff_text, differences
 from ..report.planning import plan as make_report
 from ..report.report import NO_KERNELS, Report
 from ..simulate.check import check as run_check
 from ..tuner import search
-from ..tuner.gpu import Gpu
 from ..tuner.table import table
 from .arrays import inputs_by_function
 from .load import load, read_bytes
@@ -33,6 +33,7 @@ MOST_REPORT_BYTES = 256 << 20
 
 
 def demo(_: Namespace) -> bool:
+    """Print the demo's GEMM with the flag off and on."""
     print(demo_text())
     return True
 
@@ -102,7 +103,8 @@ def check(args: Namespace) -> bool:
 
 
 def tune(args: Namespace) -> bool:
-    target, config, sizes = _target(args), _config(args), dict(args.set)
+    """Time each kernel's candidates, print a table, and write the best options to a file."""
+    target, config, sizes = _target(args, as_local_target), _config(args), dict(args.set)
     out = args.out or args.file.with_suffix(".options.json")
     for file in filter(None, (args.file, args.inputs)):
         _refuse_to_overwrite(file, out, "--out")
@@ -113,7 +115,7 @@ def tune(args: Namespace) -> bool:
         for name, given in inputs_by_function(args.inputs, functions).items()
         if given
     }
-    tuning = search.tune(functions, target, Gpu(target), arguments, config, sizes)
+    tuning = search.tune(functions, target, arguments, config, sizes)
     stored = json.dumps(tuning.options, indent=1)
     print(table(tuning.trials), stored, sep="\n\n")  # so that nothing is lost if writing fails
     _write(out, f"{stored}\n")
@@ -180,9 +182,9 @@ def _write(path: Path, text: str) -> None:
         raise ValueError(f"cannot write {path}: {error.strerror}") from error
 
 
-def _target(args: Namespace) -> Any:
+def _target(args: Namespace, parse: Callable[[str], Any] = as_target) -> Any:
     try:
-        return as_target(args.target)
+        return parse(args.target)
     except Exception as error:
         raise ValueError(
             f"unknown target {args.target!r}: give an architecture such as sm_80 or gfx90a, "

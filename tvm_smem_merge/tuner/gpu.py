@@ -1,4 +1,4 @@
-"""All of the tuner that needs a GPU."""
+"""Runs and times a built function on the GPU, in the current process."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 import tvm
 
+from ..ir.tree import is_buffer
+
 Timer = Callable[[], float]
-"""Runs a function for a while, and gives its seconds for one call."""
-_LEAST_MILLISECONDS = 5
+"""Calls a function a few times, and returns the seconds that one call takes."""
+CALLS_PER_ROUND = 3
 
 
 class Gpu:
@@ -16,26 +18,34 @@ class Gpu:
 
     def __init__(self, target: Any) -> None:
         self.device = tvm.device(target.get_target_device_type())
-        if not self.device.exist:
-            raise RuntimeError(f"timing needs a GPU, and TVM finds none for {target.kind.name}")
 
-    def upload(self, arguments: Sequence[Any]) -> list[Any]:
-        """Return copies of the arrays on the device."""
-        return [
-            each if np.isscalar(each) else tvm.runtime.tensor(_array(each), self.device)
-            for each in arguments
-        ]
+    def upload(self, func: Any, arguments: Sequence[Any]) -> list[Any]:
+        """Return a function's arguments with each array copied to the device."""
+        return [self._uploaded(*pair) for pair in zip(func.params, arguments, strict=True)]
 
-    def outputs(self, lib: Any, name: str, arguments: Sequence[Any]) -> list[Any]:
-        """Return the arrays as one call leaves them."""
-        lib[name](*(uploaded := self.upload(arguments)))
-        return [each.numpy() for each in uploaded if not np.isscalar(each)]
+    def _uploaded(self, parameter: Any, argument: Any) -> Any:
+        if np.isscalar(argument):
+            return np.asarray(argument).item()
+        if is_buffer(parameter) and (lanes := parameter.ty.dtype.dtype.lanes) > 1:
+            # numpy has no vector types, so the lanes come as the last axis.
+            dtype = f"{argument.dtype}x{lanes}"
+            return tvm.runtime.empty(argument.shape[:-1], dtype, self.device).copyfrom(argument)
+        return tvm.runtime.tensor(argument, self.device)
+
+    def outputs(self, lib: Any, name: str, uploaded: Sequence[Any]) -> list[Any]:
+        """Call a function once, and return its arrays as the call leaves them."""
+        lib[name](*uploaded)
+        self.device.sync()
+        return [argument.numpy() for argument in uploaded if not np.isscalar(argument)]
 
     def timer(self, lib: Any, name: str, uploaded: Sequence[Any]) -> Timer:
-        """Calls go back to back, so that the cost of a launch is hidden."""
-        run = lib.time_evaluator(name, self.device, number=3, min_repeat_ms=_LEAST_MILLISECONDS)
-        return lambda: float(run(*uploaded).mean)
-
-
-def _array(tensor: Any) -> Any:
-    return tensor.numpy() if isinstance(tensor, tvm.runtime.Tensor) else tensor
+        """Return a timer that flushes L2 before each call, as a model's other weights would."""
+        # TVM flushes once for each repeat, so a repeat must be a single call.
+        run = lib.time_evaluator(
+            name,
+            self.device,
+            number=1,
+            repeat=CALLS_PER_ROUND,
+            cache_flush_bytes=self.device.l2_cache_size_bytes or 0,
+        )
+        return lambda: float(run(*uploaded).median)

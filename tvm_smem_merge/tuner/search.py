@@ -1,8 +1,11 @@
 """Builds each kernel's candidates, drops the wrong ones, and keeps the fastest."""
 
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -19,7 +22,8 @@ from ..pipeline import lowering
 from ..pipeline.passes import collecting
 from ..recursion import deep_recursion
 from . import timing
-from .gpu import Gpu
+from .machine import require_gpu
+from .worker import CandidateError, Worker, summary_of
 
 Arguments = Sequence[Any]
 CANDIDATES: dict[str, dict[str, Any]] = {
@@ -31,11 +35,13 @@ CANDIDATES: dict[str, dict[str, Any]] = {
     **{f"{n} stages": {"optimize": True, "pipeline_stages": n} for n in (2, 3, 4)},
 }
 FLAG_OFF = {"flag off": {"merge": False}}
+_RACE_ADVICE = "The kernel may race: run `tvm-smem-merge check` on it"
+_INDEX_TYPES = "int32", "int64", "uint32", "uint64"
 
 
 @dataclass
 class Trial:
-    """One candidate for a kernel. Unless it has a ``fault``, it is timed."""
+    """The result of one candidate for a kernel: a ``fault``, or else its time."""
 
     kernel: str
     candidate: str
@@ -46,7 +52,7 @@ class Trial:
 
 @dataclass
 class Tuning:
-    """The options that won, and all that was tried."""
+    """The best options, and the trials that led to them."""
 
     options: dict[str, Any]
     trials: list[Trial] = field(default_factory=list)
@@ -63,30 +69,33 @@ def autotune(
     ``arguments`` are numpy arrays and numbers; for several functions, by the function's name.
     Those that are left out are made up. See docs/speed.md.
     """
-    target = lowering.as_target(target)
-    gpu = Gpu(target)
-    return tune(lowering.functions_of(mod, target), target, gpu, arguments, config).options
+    target = lowering.as_local_target(target)
+    return tune(lowering.functions_of(mod, target), target, arguments, config).options
 
 
 @deep_recursion()
 def tune(
     functions: Mapping[str, Any],
     target: Any,
-    gpu: Gpu,
     arguments: Arguments | Mapping[str, Arguments] | None = None,
     config: Mapping[str, Any] | None = None,
     sizes: Mapping[str, float] | None = None,
 ) -> Tuning:
-    """A function's kernels are tuned in turn, each by the time of the whole function."""
+    """Tune each function's kernels in turn, by the time of the whole function.
+
+    A function whose baseline fails is skipped with a warning, unless no function can be tuned.
+    """
+    require_gpu(target)
     given = _by_function(arguments, functions)
     config = {**tvm.transform.PassContext.current().config, **(config or {}), FLAG: True}
     tuned = {"optimize", "merge", "kernels", *OPTIMIZATIONS}
     common = {k: plain(v) for k, v in config.get(OPTIONS, {}).items() if k not in tuned}
-    tuning = Tuning({**common, "kernels": {}})
-    for done, (name, func) in enumerate(functions.items(), 1):
-        with collecting() as outcomes:
-            lowering.lower(func, target, {**config, OPTIONS: common})
-        if not (kernels := [each.given.kernel.name for each in outcomes if each.given.sizes]):
+    config[OPTIONS] = common
+    # All are lowered first, so that one which does not fit is reported before any time is spent.
+    kernels = {name: _kernels_of(func, target, config) for name, func in functions.items()}
+    tuning, failures = Tuning({**common, "kernels": {}}), []
+    for number, (name, func) in enumerate(functions.items(), 1):
+        if not kernels[name]:
             continue
         if name not in given and (parameter := _needs_real_data(func)):
             warn(f"{name!r} is not tuned: give its arguments, as {parameter!r} cannot be made up")
@@ -94,67 +103,107 @@ def tune(
         inputs = (
             given[name] if name in given else seeded_arguments(func, 0, sizes or {}, FOR_TIMING)
         )
-        contest, chosen = _Contest(name, func, target, gpu, inputs, config), dict[str, Any]()
-        for kernel in kernels:
-            candidates = CANDIDATES | (FLAG_OFF if kernel == kernels[-1] else {})
-            options = {
-                k: {**common, "kernels": {**chosen, kernel: v}} for k, v in candidates.items()
-            }
-            trials = contest.run(kernel, options, _progress(f"[{done}/{len(functions)}] {kernel}"))
-            tuning.trials += trials
-            if own := next(candidates[each.candidate] for each in trials if each.is_kept):
-                chosen[kernel] = {**own}
-        tuning.options["kernels"] |= chosen
+        with closing(Worker(func, target, inputs)) as worker:
+            search = _Search(func, target, config, worker)
+            try:
+                for kernel in kernels[name]:
+                    candidates = CANDIDATES | (FLAG_OFF if kernel == kernels[name][-1] else {})
+                    say = _progress(f"[{number}/{len(functions)}] {kernel}")
+                    tuning.trials += search.tune_kernel(kernel, candidates, say)
+            except CandidateError as error:
+                failures.append(f"{name!r} cannot be tuned, as its baseline fails: {error}")
+        tuning.options["kernels"] |= search.chosen
+    if failures and not tuning.trials:
+        raise RuntimeError("; ".join(failures))
+    for failure in failures:
+        warn(failure)
     return tuning
 
 
-class _Contest:
-    """The builds of one function. The first that is tried gives the right outputs."""
+def _kernels_of(func: Any, target: Any, config: Mapping[str, Any]) -> list[str]:
+    """Return the names of a function's kernels that have shared buffers."""
+    with collecting() as outcomes:
+        lowering.lower(func, target, config)
+    return [outcome.given.kernel.name for outcome in outcomes if outcome.given.sizes]
 
-    def __init__(
-        self, name: str, func: Any, target: Any, gpu: Gpu, inputs: Arguments, config: dict[str, Any]
-    ) -> None:
-        self.name, self.mod, self.target = name, tvm.IRModule({name: func}), target
-        self.gpu, self.inputs, self.config = gpu, inputs, config
+
+class _Search:
+    """Chooses options for the kernels of one function.
+
+    A kernel's first candidate is its baseline. The very first gives the expected outputs.
+    """
+
+    def __init__(self, func: Any, target: Any, config: dict[str, Any], worker: Worker) -> None:
+        self.func, self.target, self.config, self.worker = func, target, config, worker
+        self.chosen: dict[str, Any] = {}
         self.expected: list[Any] | None = None
 
-    def run(
+    def tune_kernel(
         self, kernel: str, candidates: Mapping[str, Any], say: Callable[[str], None]
     ) -> list[Trial]:
-        trials, libs, seen = list[Trial](), list[Any](), set[int]()
-        for candidate, options in candidates.items():
+        """Try the candidates and choose the best. Raise CandidateError if the baseline fails."""
+        trials, seen = list[Trial](), set[int]()
+        correct, differing = list[tuple[Trial, int]](), list[list[Any]]()
+        for candidate, own_options in candidates.items():
             say(f"building {candidate}")
+            options = {**self.config[OPTIONS], "kernels": {**self.chosen, kernel: own_options}}
+            config, trial = {**self.config, OPTIONS: options}, Trial(kernel, candidate)
             try:
-                for lib in self._unless_seen({**self.config, OPTIONS: options}, seen):
-                    trials.append(Trial(kernel, candidate, self._fault(lib)))
-                    libs += [] if trials[-1].fault else [lib]
+                if (digest := self._digest(config)) in seen:
+                    continue
+                seen.add(digest)
+                build = self.worker.add(config)
+                outputs = self.worker.outputs(build)
             except (RuntimeError, ValueError) as error:
                 if not trials:
                     raise
-                trials.append(
-                    Trial(kernel, candidate, f"fails: {str(error).strip().splitlines()[0]}")
-                )
-        say(f"timing {len(libs)} builds")
-        uploaded, timed = self.gpu.upload(self.inputs), [each for each in trials if not each.fault]
-        times = timing.interleaved([self.gpu.timer(lib, self.name, uploaded) for lib in libs])
-        for trial, row in zip(timed, times, strict=True):
-            trial.seconds = float(np.median(row))
-        timed[timing.winner(times)].is_kept = True
+                trial.fault = f"fails: {summary_of(error)}"
+            else:
+                if self.expected is None:
+                    self.expected = outputs
+                if timing.agree(outputs, self.expected):
+                    correct.append((trial, build))
+                elif not trials:
+                    raise CandidateError(f"its output varies between runs. {_RACE_ADVICE}")
+                else:
+                    trial.fault = "its output differs"
+                    differing.append(outputs)
+            trials.append(trial)
+        is_baseline_alone = len(correct) == 1 and len(differing) > 0
+        if is_baseline_alone or any(timing.agree(*pair) for pair in combinations(differing, 2)):
+            warn(f"for {kernel!r}, other candidates disagree with the baseline. {_RACE_ADVICE}")
+        say(f"timing {len(correct)} builds")
+        best = self._fastest(correct)
+        best.is_kept = True
+        if candidates[best.candidate]:
+            self.chosen[kernel] = {**candidates[best.candidate]}
         return trials
 
-    def _unless_seen(self, config: dict[str, Any], seen: set[int]) -> Iterator[Any]:
-        """Yield a build, unless an earlier candidate came out the same."""
-        kernels = lowering.device_functions(lowering.lower(self.mod, self.target, config))
-        if (
-            digest := tvm_ffi.structural_hash([each.body for each in kernels.values()], True)
-        ) not in seen:
-            seen.add(digest)
-            yield lowering.build(self.mod, self.target, config)
+    def _digest(self, config: dict[str, Any]) -> int:
+        """Return a hash of the lowered kernels, so that identical builds are tried only once."""
+        kernels = lowering.device_functions(lowering.lower(self.func, self.target, config))
+        return tvm_ffi.structural_hash([kernel.body for kernel in kernels.values()], True)
 
-    def _fault(self, lib: Any) -> str:
-        outputs = self.gpu.outputs(lib, self.name, self.inputs)
-        self.expected = outputs if self.expected is None else self.expected
-        return "" if timing.agree(outputs, self.expected) else "its output differs"
+    def _fastest(self, builds: Sequence[tuple[Trial, int]]) -> Trial:
+        """Time the builds and return the winner. One that fails meanwhile is dropped."""
+        trials = [trial for trial, _ in builds]
+
+        def seconds(trial: Trial, build: int) -> float:
+            if not trial.fault:
+                try:
+                    return self.worker.seconds(build)
+                except CandidateError as error:
+                    if trial is trials[0]:
+                        raise
+                    trial.fault = f"fails: {error}"
+            return np.nan
+
+        times = timing.interleaved([partial(seconds, *pair) for pair in builds])
+        times = times[[not trial.fault for trial in trials]]
+        timed = [trial for trial in trials if not trial.fault]
+        for trial, row in zip(timed, times, strict=True):
+            trial.seconds = float(np.median(row))
+        return timed[timing.winner(times)]
 
 
 def _progress(prefix: str) -> Callable[[str], None]:
@@ -164,6 +213,7 @@ def _progress(prefix: str) -> Callable[[str], None]:
 def _by_function(
     arguments: Arguments | Mapping[str, Arguments] | None, functions: Mapping[str, Any]
 ) -> Mapping[str, Arguments]:
+    """Return the given arguments by function, and refuse a name that no function has."""
     if arguments is not None and not isinstance(arguments, Mapping):
         if len(functions) != 1:
             raise ValueError(f"give the arguments by function, as there are {len(functions)}")
@@ -175,13 +225,20 @@ def _by_function(
 
 
 def _needs_real_data(func: Any) -> str:
-    """Integers that are read may be indices, and random ones could take a GPU out of bounds."""
-    loaded = {load.source for load in tree.found(func.body, ir.TensorLoad)}
+    """Return the name of a parameter whose value cannot be made up, or "" if there is none.
+
+    Wide integers that are read may be indices, and random ones could take a GPU out of bounds.
+    A buffer that is passed to a call, or matched by another buffer, may be read there.
+    """
+    read: set[Any] = {load.source for load in tree.found(func.body, ir.TensorLoad)}
+    read.update(arg for call in tree.found(func.body, ir.Call) for arg in call.args)
+    for match in tree.found(func.body, tvm.s_tir.MatchBufferRegion):
+        read.update(tree.found(match.source, ir.Var))
     for parameter in func.params:
         if isinstance(parameter.ty, ir.PointerType):
             return str(parameter.name)
         if tree.is_buffer(parameter):
             dtype = parameter.ty.dtype.dtype
-            if dtype.bits == 4 or (str(dtype) in ("int32", "int64") and parameter in loaded):
+            if dtype.bits == 4 or (str(dtype.with_lanes(1)) in _INDEX_TYPES and parameter in read):
                 return str(parameter.name)
     return ""

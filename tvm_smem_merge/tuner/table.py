@@ -1,4 +1,4 @@
-"""The tuner's trials as text."""
+"""Formats the tuner's trials as text."""
 
 from collections.abc import Sequence
 
@@ -8,15 +8,14 @@ from .search import Trial
 
 
 def table(trials: Sequence[Trial]) -> str:
-    """Speed is over that of each kernel's first candidate. Builds that came out alike show once."""
-    rows, firsts = [("kernel", "candidate", "microseconds", "speed", "")], dict[str, float]()
-    for each in trials:
-        first = firsts.setdefault(each.kernel, each.seconds)
-        times = (
-            ("", "")
-            if each.fault
-            else (f"{each.seconds * 1e6:,.1f}", f"{first / each.seconds:.2f}")
-        )
-        verdict = printable(each.fault) or "kept" * each.is_kept
-        rows.append((printable(each.kernel), each.candidate, *times, verdict))
+    """Return a row for each trial, with its speed relative to its kernel's first candidate."""
+    rows, baselines = [("kernel", "candidate", "microseconds", "speed", "")], dict[str, float]()
+    for trial in trials:
+        baseline = baselines.setdefault(trial.kernel, trial.seconds)
+        if trial.fault:
+            cells = "", "", printable(trial.fault)
+        else:
+            verdict = "kept" if trial.is_kept else ""
+            cells = f"{trial.seconds * 1e6:,.1f}", f"{baseline / trial.seconds:.2f}", verdict
+        rows.append((printable(trial.kernel), trial.candidate, *cells))
     return "\n".join(line.rstrip() for line in aligned(rows, "<<>><"))

@@ -10,13 +10,13 @@ import numpy as np
 from .gpu import Timer
 
 WARM_UP_ROUNDS, ROUNDS = 2, 15
-LEAST_GAIN = 0.01
+MIN_GAIN = 0.01
 # A compiler may round two builds differently, and atomics add up in any order.
 TOLERATED_ULPS = 8
 
 
 def interleaved(timers: Sequence[Timer]) -> Any:
-    """Return a row of times for each. A new order each round evens out a drifting clock."""
+    """Return a row of times for each timer. Shuffling each round evens out a drifting clock."""
     times, rng = np.zeros((len(timers), WARM_UP_ROUNDS + ROUNDS)), random.Random(0)
     for done in range(times.shape[1]):
         for i in rng.sample(range(len(timers)), len(timers)):
@@ -26,12 +26,12 @@ def interleaved(timers: Sequence[Timer]) -> Any:
 
 def winner(times: Any) -> int:
     """Return the fastest row that beats the first in three rounds of four, or else the first."""
-    is_clear = np.percentile(times / times[0], 75, axis=1) < 1 - LEAST_GAIN
+    is_clear = np.percentile(times / times[0], 75, axis=1) < 1 - MIN_GAIN
     return int(np.argmin(np.where(is_clear, np.median(times, axis=1), np.inf)))
 
 
 def agree(outputs: Sequence[Any], expected: Sequence[Any]) -> bool:
-    """Floats may differ by a few roundings of an array's largest value."""
+    """Return whether arrays match. Floats may differ by a few roundings of the largest value."""
     return all(map(_is_close, outputs, expected))
 
 
