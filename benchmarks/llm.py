@@ -61,7 +61,7 @@ def _transpose() -> Case:
 
 
 def _pages(batch: int) -> list[Any]:
-    """Each sequence has ``TOKENS`` keys, in pages that lie anywhere."""
+    """Return a page table that gives each sequence ``TOKENS`` keys, in scattered pages."""
     count = batch * TOKENS // PAGE
     order = np.random.default_rng(0).permutation(count).astype("int32")
     starts = ints(*range(0, count + 1, TOKENS // PAGE))

@@ -18,7 +18,7 @@ def _run(folder: str, command: str) -> str:
 
 @cache
 def _ptx(source: str) -> str:
-    """Parsing CUDA's headers takes most of the time, so one PTX serves every architecture."""
+    """Compile source to PTX once for all architectures, as parsing CUDA's headers is slow."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cu").write_text(source)
         _run(folder, "nvcc -w -ptx -arch=compute_80 kernel.cu")

@@ -8,7 +8,7 @@ TILE, GATHERED_ROWS = 32, 8
 
 
 def transpose(rows: int, columns: int) -> Any:
-    """Each column of the tile lies in one bank."""
+    """Return a transpose through a tile whose columns each lie in one bank."""
 
     @T.prim_func(s_tir=True)
     def main(A: T.Buffer((rows, columns), "float32"), X: T.Buffer((columns, rows), "float32")):
@@ -27,7 +27,7 @@ def transpose(rows: int, columns: int) -> Any:
 
 
 def gather(entries: int, lookups: int, width: int) -> Any:
-    """``X = A[Ids]``, through shared memory. Each thread fetches a stretch of one row."""
+    """Return ``X = A[Ids]`` through shared memory. Each thread fetches a stretch of one row."""
     stretch = GATHERED_ROWS * width // 128
 
     @T.prim_func(s_tir=True)

@@ -28,7 +28,7 @@ def matmul(dtype: str, accumulator: str) -> Any:
 
 
 def static_tensor_core_rules(dtype: str, accumulator: str) -> list[Any]:
-    """TVM's own rules stage operands and results in dynamic memory. These use static memory."""
+    """Return tensor-core rules that stage through static memory, where TVM's use dynamic."""
     cuda, rules = import_module("tvm.s_tir.tensor_intrin.cuda"), ms.schedule_rule
     tiling = rules.MultiLevelTilingTensorCore(
         [cuda.get_wmma_intrin_group("shared", "shared", dtype, accumulator, trans_b=True)],

@@ -55,7 +55,9 @@ class Tiling:
     def name(self) -> str:
         shape = f"{self.m}x{self.n}x{self.k}-w{self.warps_m}x{self.warps_n}-s{self.stages}"
         parts = [self.dtype, self.instruction, shape, self.layout, self.epilogue]
-        return "-".join(parts + ["persistent"] * (self.tiles > 1))
+        if self.tiles > 1:
+            parts.append("persistent")
+        return "-".join(parts)
 
     def small_problem(self) -> tuple[int, int, int]:
         """Return the least M, N and K that take every loop round more than once."""
