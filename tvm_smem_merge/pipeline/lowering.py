@@ -14,7 +14,7 @@ from tvm import tirx
 
 from ..config import LOGGER, OPTIONS
 from ..devices import GUESSED_ARCH
-from ..ir.tree import found
+from ..ir.tree import find_all
 
 # By kind of target: the attribute that names its architecture, and TVM's default with no GPU.
 _DEFAULT_ARCHS = {"cuda": ("arch", GUESSED_ARCH), "rocm": ("mcpu", "gfx900")}
@@ -75,7 +75,7 @@ def helpers_of(funcs: Iterable[Any], mod: Any) -> dict[Any, Any]:
     helpers, callers = {}, list(funcs)
     defined = {var.name_hint: var for var in mod.functions}
     while callers:
-        for call in found(callers.pop().body, tvm.ir.Call):
+        for call in find_all(callers.pop().body, tvm.ir.Call):
             var = defined.get(call.op.name_hint) if isinstance(call.op, tvm.ir.GlobalVar) else None
             if var is not None and var not in helpers:
                 helpers[var] = mod[var]
@@ -185,7 +185,7 @@ def prim_funcs_of_model(mod: Any, target: Any) -> Any:
     from tvm import relax
 
     # Memory is planned last, so a model that has these has been through a pipeline.
-    calls = (call for func in mod.functions.values() for call in found(func, tvm.ir.Call))
+    calls = (call for func in mod.functions.values() for call in find_all(func, tvm.ir.Call))
     ops = (call.op.name for call in calls if isinstance(call.op, tvm.ir.Op))
     if not any(name.startswith(("relax.vm.", "relax.memory.")) for name in ops):
         with target:
@@ -211,8 +211,8 @@ def functions_of(mod: Any, target: Any) -> dict[str, Any]:
 def _pipeline_for(mod: Any) -> str:
     """Return the name of the pipeline to build with. Only "tirx" lowers TIRx's own statements."""
     bodies = [func.body for func in mod.functions.values()]
-    keys = (each.attr_key for each in found(bodies, tirx.AttrStmt))
-    names = (each.var.name for each in found(bodies, tirx.Bind))  # LowerTIRx leaves this one
+    keys = (each.attr_key for each in find_all(bodies, tirx.AttrStmt))
+    names = (each.var.name for each in find_all(bodies, tirx.Bind))  # LowerTIRx leaves this one
     return "tirx" if "tirx.device_entry" in keys or "warp_id_in_cta" in names else "default"
 
 

@@ -230,10 +230,10 @@ def _needs_real_data(func: Any) -> str:
     Wide integers that are read may be indices, and random ones could take a GPU out of bounds.
     A buffer that is passed to a call, or matched by another buffer, may be read there.
     """
-    read: set[Any] = {load.source for load in tree.found(func.body, ir.TensorLoad)}
-    read.update(arg for call in tree.found(func.body, ir.Call) for arg in call.args)
-    for match in tree.found(func.body, tvm.s_tir.MatchBufferRegion):
-        read.update(tree.found(match.source, ir.Var))
+    read: set[Any] = {load.source for load in tree.find_all(func.body, ir.TensorLoad)}
+    read.update(arg for call in tree.find_all(func.body, ir.Call) for arg in call.args)
+    for match in tree.find_all(func.body, tvm.s_tir.MatchBufferRegion):
+        read.update(tree.find_all(match.source, ir.Var))
     for parameter in func.params:
         if isinstance(parameter.ty, ir.PointerType):
             return str(parameter.name)
