@@ -341,14 +341,17 @@ def test_generated_kernels_keep_their_meaning(make, first):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "broken"),
+    ("owner", "name", "broken", "kind"),
     [
-        (coalescing._Dependences, "_token_for", lambda *_: None),
-        (direct, "_passes", lambda *_: True),
-        (layouts.Padding, "suits", lambda *_: True),
-        (IndexProver, "alignment", lambda *_: 64),
+        (coalescing._Dependences, "_token_for", lambda *_: None, "read-after-write|write-after-"),
+        (direct, "_passes", lambda *_: True, "pending-copy"),
+        (layouts.Padding, "suits", lambda *_: True, "undefined|wrong output"),
+        (IndexProver, "alignment", lambda *_: 64, "misaligned"),
     ],
 )
-def test_generated_kernels_catch_a_broken_proof(owner, name, broken, monkeypatch):
-    monkeypatch.setattr(owner, name, broken)
-    assert any(TileTrial(seed).fault(**ALL) not in ("", REFUSED) for seed in range(200))
+def test_generated_kernels_catch_a_broken_proof(owner, name, broken, kind, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, broken)
+        trials = map(TileTrial, range(200))
+        caught = next((each for each in trials if re.match(kind, each.fault(**ALL))), None)
+    assert caught and caught.fault(**ALL) == ""

@@ -329,15 +329,17 @@ def test_generated_loops_keep_their_meaning(options):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "broken"),
+    ("owner", "name", "broken", "kind"),
     [
-        (KillAnalysis, "is_dead_before", lambda *_: True),
-        (pipelining, "is_stable", lambda *_: True),
-        (rings._Builder, "_is_private", lambda *_: True),
-        (rings._Builder, "_surrounded", lambda _, nodes: nodes),
+        (KillAnalysis, "is_dead_before", lambda *_: True, "undefined|wrong output"),
+        (pipelining, "is_stable", lambda *_: True, "wrong output"),
+        (rings._Builder, "_is_private", lambda *_: True, "read-after-write"),
+        (rings._Builder, "_surrounded", lambda _, nodes: nodes, "write-after-read"),
     ],
 )
-def test_generated_loops_catch_a_broken_proof(owner, name, broken, monkeypatch):
-    monkeypatch.setattr(owner, name, broken)
-    faults = (LoopTrial(seed).fault(pipeline_stages=3) for seed in range(200))
-    assert any(fault not in ("", REFUSED) for fault in faults)
+def test_generated_loops_catch_a_broken_proof(owner, name, broken, kind, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, broken)
+        trials = map(LoopTrial, range(200))
+        caught = next((t for t in trials if re.match(kind, t.fault(pipeline_stages=3))), None)
+    assert caught and caught.fault(pipeline_stages=3) == ""
