@@ -170,6 +170,17 @@ PHASES = {
         WAIT(BAR, 0)
         """,
     ),
+    # The same, as the instruction that would expect them does not run.
+    "an expectation with a predicate": (
+        1,
+        """
+        if tx == 0:
+            EXPECT(BAR, ROW, pred=n > 5)
+            ARRIVE(BAR, ONE)
+            LOAD()
+        WAIT(BAR, 0)
+        """,
+    ),
     # The bytes are expected by the second phase, at which no thread arrives.
     "a load that is expected with no arrival": (
         1,
@@ -426,6 +437,25 @@ def test_a_read_at_an_unknown_index_may_be_of_the_old_elements():
     assert (output(TWO_PHASES, rest)[2] == expected).all(), "wrong output"
 
 
+def test_the_first_iteration_of_a_loop_does_not_write_what_the_whole_loop_does():
+    body = """
+        a: float32[128]
+        b: float32[128]
+        for i in range(2):
+            a[i * 64 + tx] = A[i, tx]
+        X[3, tx] = a[tx]
+        for i in range(2):
+            b[i * 64 + tx] = A[2 + i, tx]
+        sync()
+        X[2, tx] = b[flip] + b[64 + flip]
+        sync()
+        for i in range(2):
+            a[i * 64 + tx] = 0.0
+            X[i, tx] = a[64 + tx]
+    """
+    assert (output(body)[0] == A[1]).all(), "wrong output"
+
+
 # BOTH uses a and then b, which could share their bytes only with a barrier that some threads would
 # miss. Each kernel comes with the threads that run it.
 BOTH = "a[tx] = A[0, tx]; X[0, tx] = a[tx]; b[flip] = A[1, tx]; X[1, tx] = b[flip]"
@@ -443,6 +473,18 @@ DIVERGENT = {
             BOTH
         """,
         TX >= 0,
+    ),
+    # The condition is uniform, but only the threads that are still in the loop return.
+    "a return after some threads have jumped": (
+        """
+        for i in range(2):
+            if i == 1:
+                T.thread_return()
+            if tx >= 40:
+                break
+        BOTH
+        """,
+        TX >= 40,
     ),
     # These two barriers are never reached, and so say nothing of the branch.
     "a barrier in a loop that does not run": (
@@ -473,3 +515,19 @@ def test_no_barrier_goes_where_some_threads_do_not_come(name):
     body, run = DIVERGENT[name]
     x = output("a: float32[64]\nb: float32[64]", body.replace("BOTH", BOTH))
     assert (x[:2] == np.where(run, A[:2], 0)).all(), "wrong output"
+
+
+def test_a_barrier_in_each_warps_arm_is_no_sign_that_all_threads_are_there():
+    body = f"""
+        a: float32[128]
+        b: float32[128]
+        T.cuda.warpgroup_sync(1)
+        if tx < 32:
+            {BOTH}
+            sync()
+        else:
+            sync()
+        sync()
+    """
+    x = output(body, threads=128)
+    assert (x[:2, :32] == A[:2, :32]).all(), "wrong output"

@@ -555,8 +555,8 @@ STRIDED = {
     """,
     # The lanes of a shuffle cannot be handed out one by one.
     "a vector that is shuffled": """
-        column = T.meta_var(A[tx // 16, T.ramp(tx % 16, 16, 4)])
-        a[T.ramp(tx * 4, 1, 4)] = T.Shuffle([column], [3, 2, 1, 0])
+        spread = T.meta_var(A[tx % 8, T.ramp(tx // 8 * 8, 2, 4)])
+        a[T.ramp(tx * 4, 1, 4)] = T.Shuffle([spread], [3, 2, 1, 0])
     """,
     # Each thread would use its own local for another's elements.
     "an index from a local": """
@@ -921,9 +921,10 @@ AS_WRITTEN = {
     # The threads that skip the branch would miss the pipeline's barrier.
     "a loop with stages in a branch": """
         b: float32[64]
-        if tx < 40:
+        if tx < 32:
             for k in range(n):
                 b[tx] = A[k, tx]
+                T.cuda.warp_sync()
                 X[k, tx] = b[tx]
     """,
     # The first store changes the condition, so the second would take the other arm.
@@ -1026,6 +1027,20 @@ USES = {
 @pytest.mark.parametrize("name", USES)
 def test_a_buffer_with_conflicts_stays_right(name):
     assert_is_as_stock(tirx_kernel(within(TRANSPOSED, USES[name])), avoid_bank_conflicts=True)
+
+
+def test_padding_leaves_a_fragment_in_an_odd_row_aligned():
+    body = """
+        a: float16[2048]
+        fragment = T.alloc_buffer((16, 16), "float16", scope="wmma.matrix_a")
+        for i in range(32):
+            a[i * 64 + tx] = A[i % 8, tx]
+        sync()
+        tile = T.meta_var(a.access_ptr("r", offset=64))
+        T.tvm_load_matrix_sync(fragment.data, 16, 16, 16, 0, tile, 64, "row_major")
+        X[0, tx] = a[flip]
+    """
+    assert_is_as_stock(kernel(body, dtype="float16"), avoid_bank_conflicts=True)
 
 
 # On AMD a wave names one place, and its lanes land side by side. Under a swizzle, each lane loads
