@@ -10,7 +10,7 @@ import pytest
 import tvm
 
 from tvm_smem_merge.ir.sizes import declared_bytes
-from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower, without_compiling
+from tvm_smem_merge.pipeline.lowering import build, device_functions, lower, without_compiling
 
 FLAG = "tir.merge_static_smem"
 OPTIONS = "tir.MergeSharedMemory"
@@ -20,6 +20,11 @@ STOCK = {"tirx.merge_static_smem": True}
 
 def needs(program):
     return pytest.mark.skipif(not shutil.which(program), reason=f"{program} is not installed")
+
+
+def under(header, body):
+    """Return a compound statement."""
+    return f"{header}\n{textwrap.indent(body, '    ')}"
 
 
 def script(body, threads=64, dtype="float32"):
@@ -56,8 +61,8 @@ def config(**options):
 
 
 def source(func, config=ON, target="sm_80"):
-    with without_compiling(), tvm.transform.PassContext(config=config):
-        return tvm.tirx.build(func, as_target(target)).imports[0].inspect_source()
+    with without_compiling():
+        return build(func, target, config).imports[0].inspect_source()
 
 
 def pool_bytes(func, config=ON, target="sm_80"):

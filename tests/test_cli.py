@@ -9,6 +9,8 @@ import tvm
 from tvm import relax, te
 
 from tvm_smem_merge.cli import main
+from tvm_smem_merge.ir import tree
+from tvm_smem_merge.pipeline import merge
 
 from .kit import TWO_PHASES, kernel, python, script
 
@@ -118,9 +120,22 @@ def test_options_may_come_through_config_and_flags_win(run, command):
 
 
 def test_check_passes_our_merge_and_fails_tvms(run):
-    assert run("check") == (0, "ok: 0 findings; the outputs are as in the unmerged build\n", "")
+    verdict = "ok: 0 findings; the outputs are as in the unmerged build and in stock TVM\n"
+    assert run("check") == (0, verdict, "")
     status, out, _ = run("check", TYPED, "--stock")
     assert status == 1 and "write-after-read" in out and "'a', 'b'" in out
+
+
+def test_check_sees_a_fault_that_the_unmerged_build_shares(run, monkeypatch):
+    def doubled(store):
+        value = store.value * 2 if store.buffer.name == "X" else store.value
+        return tvm.tirx.BufferStore(store.buffer, value, store.indices)
+
+    rewrite = merge._rewrite
+    monkeypatch.setattr(
+        merge, "_rewrite", lambda plan: tree.mapped(rewrite(plan), (tvm.tirx.BufferStore, doubled))
+    )
+    assert run("check")[:2] == (1, "FAILED: 0 findings; X not as in stock TVM\n")
 
 
 def test_check_takes_scalars(run):

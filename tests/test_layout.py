@@ -8,9 +8,9 @@ import pytest
 from benchmarks import gemm, library, movers
 from benchmarks.tilings import PLAIN_TILINGS, Tiling
 from tvm_smem_merge import check, plan
-from tvm_smem_merge.analysis.proofs import IndexProver
+from tvm_smem_merge.analysis.ranges import Ranges
 from tvm_smem_merge.optimize import layouts
-from tvm_smem_merge.optimize.copies import coalescing, direct
+from tvm_smem_merge.optimize.copies import dependences, waits
 
 from .fuzz.tiles import TileTrial
 from .fuzz.trial import REFUSED, Trial
@@ -175,8 +175,8 @@ def test_a_strided_copy_out_is_coalesced():
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (("a[tx * 8 + i] =", "a[tx * 8 + i // 2 * 2] ="), "only once"),
-        (("* 8 + i]\n", "* 8 + i] + X[0, tx]\n"), "global memory that the kernel writes"),
+        (("a[tx * 8 + i] =", "a[tx * 8 + i // 2 * 2] ="), "more than once"),
+        (("* 8 + i]\n", "* 8 + i] + X[0, tx]\n"), "it reads X, which the kernel may write"),
     ],
 )
 def test_a_copy_keeps_its_threads(change, reason):
@@ -254,13 +254,13 @@ def test_a_condition_may_be_an_integer():
 
 def test_the_source_is_judged_apart_from_the_target():
     body = """
-        a: float32[256]
+        a: float16[256]
         if tx < 16:
             for v in T.vectorized(4):
                 a[tx * 4 + v] = A[v, tx * 4]
         X[0, tx] = a[flip]
     """
-    assert "not contiguous" in is_left_alone(body, DIRECT)
+    assert "not contiguous" in is_left_alone(body, DIRECT, "float16")
 
 
 def copies(code):
@@ -283,6 +283,10 @@ def test_a_copy_bypasses_registers(value, expected):
     assert re.search(r"commit_group\(\);\s+\w+wait_group_0\(\);\s+__syncthreads\(\);", code)
 
 
+def test_a_strided_vector_of_words_is_copied_word_by_word():
+    assert copies(tuned(PLAIN.replace("% 16 * 4 + v]", "% 16 + v * 16]"), DIRECT)[1]) == ["ca_4"]
+
+
 def test_a_loop_of_halves_becomes_one_chunk():
     body = PLAIN.replace("float32", "float16").replace("T.vectorized", "range")
     assert copies(tuned(body, DIRECT, COALESCE, dtype="float16")[1]) == ["cg_16"]
@@ -294,8 +298,12 @@ def test_a_loop_of_halves_becomes_one_chunk():
     ("body", "dtype", "reason"),
     [
         (PLAIN.replace("+ v]\n    X", "+ v] * 2.0\n    X"), "float32", "converts or computes"),
-        (PLAIN.replace("% 16 * 4 + v]", "% 16 + v * 16]"), "float32", "not contiguous"),
-        ("a: float16[64]\na[tx] = A[0, flip]\nX[0, tx] = a[flip]", "float16", "cannot be proved"),
+        (
+            PLAIN.replace("% 16 * 4 + v]", "% 16 + v * 16]").replace("32[", "16["),
+            "float16",
+            "not contiguous",
+        ),
+        ("a: float16[64]\na[tx] = A[0, flip]\nX[0, tx] = a[flip]", "float16", "not contiguous"),
         (PLAIN.replace("= A[tx // 16", "= X[tx // 16 + 4"), "float32", "may write its source"),
     ],
 )
@@ -343,10 +351,10 @@ def test_generated_kernels_keep_their_meaning(make, first):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "kind"),
     [
-        (coalescing._Dependences, "_token_for", lambda *_: None, "read-after-write|write-after-"),
-        (direct, "_passes", lambda *_: True, "pending-copy"),
+        (dependences._Kind, "conflicts_with", lambda *_: False, "read-after-write|write-after-"),
+        (waits.Placer, "_may_overtake", lambda *_: True, "pending-copy"),
         (layouts.Padding, "suits", lambda *_: True, "undefined|wrong output"),
-        (IndexProver, "alignment", lambda *_: 64, "misaligned"),
+        (Ranges, "alignment", lambda *_: 64, "misaligned"),
     ],
 )
 def test_generated_kernels_catch_a_broken_proof(owner, name, broken, kind, monkeypatch):

@@ -10,8 +10,9 @@ from tvm import te
 from benchmarks import gemm, library
 from benchmarks.tilings import PLAIN_TILINGS, Tiling
 from tvm_smem_merge import check, plan
+from tvm_smem_merge.analysis.invariance import Invariance
 from tvm_smem_merge.analysis.kills import KillAnalysis
-from tvm_smem_merge.optimize import pipelining, rings
+from tvm_smem_merge.optimize import rings
 
 from .fuzz.loops import LoopTrial
 from .fuzz.trial import REFUSED
@@ -119,7 +120,7 @@ def test_each_form_of_copy_is_pipelined(body):
                 "    for",
                 '    row = T.alloc_buffer((1,), "int32", scope="local")\n    row[0] = 0\n    for',
             ),
-            "the loop may change",
+            "it reads row, which is written meanwhile",
         ),
         (
             with_fill(FILL, 'T.tvm_storage_sync("warp")')
@@ -174,7 +175,7 @@ def test_a_schedules_pipeline_within_another_stays():
 
 def test_stages_that_do_not_fit_are_refused():
     reported, _ = built(RING, pipeline_stages=3, limit_bytes=600)
-    assert verdicts(reported) == "the kernel would take 768 bytes, and not fit"
+    assert verdicts(reported) == "the kernel would take 768 bytes, which is over the limit"
 
 
 @pytest.mark.parametrize(("limit", "size"), [(300, 256), (600, 512), (800, 768), (5000, 1024)])
@@ -332,7 +333,7 @@ def test_generated_loops_keep_their_meaning(options):
     ("owner", "name", "broken", "kind"),
     [
         (KillAnalysis, "is_dead_before", lambda *_: True, "undefined|wrong output"),
-        (pipelining, "is_stable", lambda *_: True, "wrong output"),
+        (Invariance, "why_it_may_change", lambda *_: "", "wrong output"),
         (rings._Builder, "_is_private", lambda *_: True, "read-after-write"),
         (rings._Builder, "_surrounded", lambda _, nodes: nodes, "write-after-read"),
     ],

@@ -15,6 +15,7 @@ from .bulk import BulkTrial
 from .loops import LoopTrial
 from .tiles import TileTrial
 from .trial import REFUSED, Trial
+from .values import ValueTrial
 
 
 def judge(seed, policies, options, target, kind):
@@ -40,6 +41,7 @@ def main():
         ("--tiles", TileTrial, "copy tiles"),
         ("--loops", LoopTrial, "can be pipelined"),
         ("--bulk", BulkTrial, "use bulk copies, mbarriers and wgmma"),
+        ("--values", ValueTrial, "keep wrapping and rounded values in locals"),
     ]
     for flag, kind, words in kinds:
         words = f"kernels that {words} instead"

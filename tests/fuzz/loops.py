@@ -5,7 +5,8 @@ Most can be pipelined. The others differ by one thing that would make a pipeline
 
 import random
 
-from .tiles import MAX_TILES, Tile, TileTrial, function, under
+from ..kit import under
+from .tiles import MAX_TILES, Tile, TileTrial, function
 
 SYNC = 'T.tvm_storage_sync("shared")'
 FLAWS = "carried", "moving", "written", "updated", "read after", "left early", "read first"

@@ -1,11 +1,11 @@
 """Kernels that copy tiles in and out of shared memory, for the options that change layouts.
 
-TVM places their barriers. With the options on, each must do what it does unmerged, and
-for AMD it must compile.
+TVM places their barriers. With the options on, each must do what it does in stock TVM,
+or unmerged if that build has a fault. For AMD it must compile.
 """
 
+import contextlib
 import random
-import textwrap
 import warnings
 
 import numpy as np
@@ -16,17 +16,13 @@ from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.pipeline.passes import collecting
 
-from ..kit import config
+from ..kit import config, under
 from .trial import REFUSED
 
 SIDE, MAX_TILES = 128, 3
 # A barrier that reuse needs could hide a race that the kernel itself has.
 _NAMES = *(f"tile{i}" for i in range(MAX_TILES)), "scratch", "result"
 UNMERGED = config(pools={name: name for name in _NAMES})
-
-
-def under(header, body):
-    return f"{header}\n{textwrap.indent(body, '    ')}"
 
 
 class Tile:
@@ -151,15 +147,19 @@ class TileTrial:
             3,
         ]
 
-    def fault(self, **options):
-        """A kernel to which TVM gives too few barriers, or that it cannot lower, is REFUSED."""
-        try:
-            with warnings.catch_warnings():
+    def baseline(self):
+        """Return a run with no finding: stock TVM's if it has none, or else the unmerged build's."""
+        for given in ({}, UNMERGED):
+            with contextlib.suppress(tvm.error.InternalError), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "pools names", MergeWarning)
-                expected = check(self.func, self.target, self.arguments, UNMERGED)
-        except tvm.error.InternalError:
-            return REFUSED
-        if expected.findings:
+                result = check(self.func, self.target, self.arguments, given)
+                if not result.findings:
+                    return result
+        return None
+
+    def fault(self, **options):
+        """Return what is wrong. A kernel that TVM leaves a race in, or cannot lower, is REFUSED."""
+        if (expected := self.baseline()) is None:
             return REFUSED
         with warnings.catch_warnings(), collecting() as outcomes:
             warnings.simplefilter("error", MergeWarning)

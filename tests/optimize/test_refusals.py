@@ -1137,10 +1137,10 @@ def test_no_element_is_left_to_a_lane_that_the_last_wave_lacks():
     assert_is_as_stock(func, "gfx942", direct_copies=True, avoid_bank_conflicts=True)
 
 
-def test_the_verifier_stops_a_change_that_lacks_its_waits(monkeypatch):
-    func = kernel("a: float32[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip]")
+def test_the_verifier_stops_a_change_that_lacks_its_barriers(monkeypatch):
+    func = kernel("a: float32[64]\na[tx] = A[tx % 8, tx // 8]\nX[0, tx] = a[tx] * 2.0")
     monkeypatch.setattr(barriers, "order", lambda _: [])
     with warnings.catch_warnings(record=True) as given:
         warnings.simplefilter("always")
-        assert_is_as_stock(func, direct_copies=True)
+        assert_is_as_stock(func, coalesce_copies=True)
     assert MergeWarning in [each.category for each in given]

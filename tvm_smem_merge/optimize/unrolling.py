@@ -44,7 +44,7 @@ def with_unrolling_deferred(kernel: Stmt, only_copies: bool) -> Stmt:
                 if _is_simple(tree.at(kernel, path), only_copies, ranges):
                     yield path
                     continue
-            if uniformity.is_uniform(item) and _thread_sync_may_enter(item):
+            if _barriers_may_go_inside(item, uniformity):
                 for inner in item.blocks:
                     yield from loops_to_defer(inner)
 
@@ -54,8 +54,10 @@ def with_unrolling_deferred(kernel: Stmt, only_copies: bool) -> Stmt:
     return tree.edited(kernel, [(path, deferred) for path in loops_to_defer(outline.body)])
 
 
-def _thread_sync_may_enter(item: IfStatement | LoopStatement) -> bool:
-    """Return whether ThreadSync is willing to put a barrier inside a branch or a loop."""
+def _barriers_may_go_inside(item: IfStatement | LoopStatement, uniformity: Uniformity) -> bool:
+    """Return whether a branch or a loop is uniform, and ThreadSync will put a barrier inside it."""
+    if not uniformity.is_uniform(item):
+        return False
     if item.condition is None:
         return True
     condition = item.condition

@@ -84,6 +84,9 @@ class _Planner:
                 refusals[DIRECT] = "an ordinary copy is cheaper"
             except Unprovable as reason:
                 refusals[DIRECT] = str(reason)
+        if copy.confined_by and len(choices) == 1 and (copy.nest.load or DIRECT not in refusals):
+            cause = f"It cannot be taken out of the statement around it, as {copy.confined_by}"
+            refusals = {option: f"{reason}. {cause}" for option, reason in refusals.items()}
         best = min(self._as_forced(choices), key=self._cycles) if len(choices) > 1 else unchanged
         verdicts = list(self._verdicts(best, unchanged, refusals))
         if best is unchanged:

@@ -57,6 +57,8 @@ class Copy:
     runs: int
     """About how often a block runs the root."""
     staged: tuple[Staged, ...]
+    confined_by: str
+    """Why it cannot be taken out of the statement around its root, unless that has a barrier."""
 
 
 class NotACopy(NamedTuple):
@@ -127,8 +129,9 @@ class _Recognizer:
                 else:
                     copies = (f for f in found if any(map(self._crosses, f.stores)))
                     return [self._copy(root, each, obstacle) for each in copies]
-            obstacle = self.failures[root, buffer]
-        raise Unprovable(obstacle)
+            if not Span.of(root).holds_any(self.table.side_effects):
+                obstacle = self.failures[root, buffer]
+        raise Unprovable(self.failures[store.path, buffer])
 
     def _possible_roots(self, path: Path) -> Iterator[Path]:
         """Yield the loops and the branches around a store, outermost first, and then the store."""
@@ -145,7 +148,7 @@ class _Recognizer:
         """Return all stores to a buffer in ``root`` as nests, if they can run after the rest."""
         kernel, table, span = self.kernel, self.table, Span.of(root)
         if span.holds_any(table.side_effects):
-            raise Unprovable("its loop also has a barrier, a jump or a call with side effects")
+            raise Unprovable("it is beside a barrier, a jump or a call with side effects")
         if span.holds_any(table.unlisted) or buffer in table.partly_listed:
             raise Unprovable("it is beside an access that cannot be analysed")
         if not all(access.writes for access in table.within(buffer, root)):
@@ -262,21 +265,20 @@ class _Recognizer:
         """Complete a copy. ``obstacle`` is why its root is not the statement around it."""
         nest, stores = found
         try:
-            portable: Nest | str = self._portable(nest, root, obstacle)
+            portable: Nest | str = self._portable(nest, root)
         except Unprovable as reason:
             portable = str(reason)
         outer = [(path, loop) for path, loop in stores[0].scope.loops if len(path) < len(root)]
         staged = (self.staged.get(store.path) for store in stores)
         carriers = tuple(each for each in staged if isinstance(each, Staged))
         buffers = self._shared_buffers(stores)
-        return Copy(root, stores, nest, portable, buffers, iterations(outer), carriers)
+        return Copy(root, stores, nest, portable, buffers, iterations(outer), carriers, obstacle)
 
-    def _portable(self, nest: Nest, root: Path, obstacle: str) -> Nest:
+    def _portable(self, nest: Nest, root: Path) -> Nest:
         """Return the nest in terms of its axes and of values that all threads share."""
         kernel, invariance = self.kernel, self.invariance
         if root not in kernel.run_by_all:
-            cause = f", and it cannot be moved out, as {obstacle}" if obstacle else ""
-            raise Unprovable(f"not all threads are sure to run it together{cause}")
+            raise Unprovable("not all threads are sure to run it together")
         private = invariance.expanded(
             nest.expressions, root, lambda var, _: not invariance.is_uniform(var)
         )
