@@ -121,6 +121,8 @@ class Ranges:
         if any("float" in str(operand_type) for operand_type in operand_types):
             return True
         is_signed = all(map(is_signed_word, [dtype, *operand_types]))
+        if is_signed and not _may_overflow(expr):
+            return False
         least, most = (self._typical if is_signed else self._sure).unwrapped(expr)
         return _is_integer(dtype) and (least < _limits(dtype)[0] or most > _limits(dtype)[1])
 
@@ -171,6 +173,16 @@ class _Intervals:
                 least, most = self.bounds(loop.min)
                 return least, most + max(0, self.bounds(loop.extent)[1] - 1)
         return self._unknown or _limits(var.ty.dtype)
+
+
+def _may_overflow(expr: Expr) -> bool:
+    """Return whether a signed operation can make small operands large. It saves working out bounds."""
+    if isinstance(expr, tirx.Add | tirx.Sub):
+        constants = (side for side in (expr.a, expr.b) if isinstance(side, tirx.IntImm))
+        return any(abs(constant.value) >= 1 << 24 for constant in constants)
+    if isinstance(expr, tirx.Cast):
+        return expr.ty.dtype.bits < expr.value.ty.dtype.bits
+    return isinstance(expr, tirx.Mul | tirx.LShift | tirx.Ramp)
 
 
 def _of_binary(kind: type, a: Bounds, b: Bounds) -> Bounds | None:
