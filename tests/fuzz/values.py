@@ -262,7 +262,11 @@ class ValueTrial:
         """Return whether a direct copy demands an alignment that stock TVM's source does not."""
         if not any("cp_async" in statement for statement in finding.statements):
             return False
-        return not re.search(r"\*\(\w+[24]\*\)\(A_ptr", source(self.func, {}, self.target))
+        try:
+            stock = source(self.func, {}, self.target)
+        except tvm.error.InternalError:  # as for a static buffer that TVM trims to a symbolic size
+            return False
+        return not re.search(r"\*\(\w+[24]\*\)\(A_ptr", stock)
 
     def fault(self, **options):
         try:

@@ -1,4 +1,4 @@
-"""Finds which buffers of a function may overlap. The host's code decides that, and no kernel shows it.
+"""Finds which buffers of a function may overlap, which depends on the host's code too.
 
 flat = T.decl_buffer((512,), data=A.data)     a view: it counts as A
 p = T.bind(T.address_of(A[0, 0]))             a pointer is kept, so A may be written through it

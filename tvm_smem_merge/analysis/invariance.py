@@ -147,7 +147,7 @@ class Invariance:
         return value
 
     def _stand_in(self, var: Var, value: Expr, expansion: Expr, span: Span) -> Expr:
-        """Return what can take a variable's place, and shows TVM's simplifier no more than it did."""
+        """Return what can replace a variable without showing TVM's simplifier anything new."""
         if len(tree.find_all(expansion, Expr)) > MAX_INLINED_NODES:
             warn(
                 f"an index expands to more than {MAX_INLINED_NODES} operations, "

@@ -29,6 +29,8 @@ MAX_ALIGNMENT = 1 << 12
 # such arithmetic from a hash, we ask whether it overflows when each unknown value is this small.
 _SMALL: Bounds = 0, 64
 _ANY: Bounds = -(1 << 64), 1 << 64
+_ARITHMETIC = {tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.Cast, tirx.Ramp}
+_ARITHMETIC |= {tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE}
 _MONOTONIC: dict[type, Callable[[int, int], int]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
@@ -39,7 +41,7 @@ _MONOTONIC: dict[type, Callable[[int, int], int]] = {
 
 
 class Ranges:
-    """Answers questions about the expressions of one kernel, looking through bindings and locals."""
+    """Answers questions about one kernel's expressions, looking through bindings and locals."""
 
     def __init__(self, definitions: Mapping[int, Definition]) -> None:
         self._definitions = definitions
@@ -92,33 +94,38 @@ class Ranges:
         Only then may other expressions be substituted for them. The simplifier does not see past a
         load, so arithmetic on a loaded value does not count, wherever the load's index comes from.
         """
+        suspects = [expr for expr in tree.find_all(node, Expr) if self._misleads(expr)]
+        if not suspects:
+            return True
         dependent: set[Expr] = set(variables)
         for bind in tree.find_all(node, tirx.Bind):  # the simplifier inlines those with no load
             uses = tree.find_all(bind.value, Var)
             if not dependent.isdisjoint(uses) and not any(map(tree.is_buffer, uses)):
                 dependent.add(bind.var)
-        constant_so_far: set[Expr] = set()
-        for expr in tree.find_all(node, Expr):  # operands come before their operations
-            operands = [] if isinstance(expr, ir.TensorLoad) else tree.operands(expr)
-            if not isinstance(expr, ir.TensorLoad) and constant_so_far.issuperset(operands):
-                constant_so_far.add(expr)
-            if not dependent.isdisjoint(operands):
-                dependent.add(expr)
-                if self._misleads(expr, may_be_folded=expr in constant_so_far):
-                    return False
-        return True
 
-    def _misleads(self, expr: Expr, may_be_folded: bool) -> bool:
+        def depends(expr: Expr) -> bool:
+            is_load = isinstance(expr, ir.TensorLoad)
+            return expr in dependent or (not is_load and any(map(depends, tree.operands(expr))))
+
+        return not any(depends(operand) for expr in suspects for operand in tree.operands(expr))
+
+    def _misleads(self, expr: Expr) -> bool:
         """Return whether one operation wraps or rounds where the simplifier assumes it does not."""
-        if isinstance(expr, CmpExpr):
-            return may_be_folded and "float" in str(expr.a.ty.dtype)
-        if not isinstance(expr, BinaryOpExpr | tirx.Cast | tirx.Ramp):
+        kind = type(expr)
+        if kind not in _ARITHMETIC:
             return False
-        dtype = expr.ty.dtype
-        if "float" in str(dtype):
-            return may_be_folded and isinstance(expr, tirx.Add | tirx.Sub)
+        is_comparison = isinstance(expr, CmpExpr)
+        dtype = (expr.a if isinstance(expr, CmpExpr) else expr).ty.dtype
+        if _is_float(dtype):
+            # Once such an operation has constant operands, TVM rounds it and does not reassociate.
+            may_round = is_comparison or kind in (tirx.Add, tirx.Sub)
+            return may_round and not tree.find_all(expr, ir.TensorLoad)
+        if is_comparison or (
+            kind is not tirx.Cast and is_signed_word(dtype) and not _may_overflow(expr)
+        ):
+            return False
         operand_types = [operand.ty.dtype for operand in tree.operands(expr)]
-        if any("float" in str(operand_type) for operand_type in operand_types):
+        if any(map(_is_float, operand_types)):
             return True
         is_signed = all(map(is_signed_word, [dtype, *operand_types]))
         if is_signed and not _may_overflow(expr):
@@ -176,7 +183,7 @@ class _Intervals:
 
 
 def _may_overflow(expr: Expr) -> bool:
-    """Return whether a signed operation can make small operands large. It saves working out bounds."""
+    """Return whether a signed operation can overflow on small operands, as a quick first test."""
     if isinstance(expr, tirx.Add | tirx.Sub):
         constants = (side for side in (expr.a, expr.b) if isinstance(side, tirx.IntImm))
         return any(abs(constant.value) >= 1 << 24 for constant in constants)
@@ -222,6 +229,11 @@ def _alternatives(expr: Expr) -> list[Expr]:
 def is_signed_word(dtype: DataType) -> bool:
     """Return whether a type's lanes are int32 or int64, the types of index arithmetic."""
     return str(dtype.with_lanes(1)) in ("int32", "int64")
+
+
+@cache
+def _is_float(dtype: DataType) -> bool:
+    return "float" in str(dtype)
 
 
 @cache

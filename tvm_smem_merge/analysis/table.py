@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
     @classmethod
     def between(cls, definition: Path, use: Path) -> Span:
-        """Return all that may run after a definition and before a use, loops' back edges included."""
+        """Return all that may run between a definition and a use, over back edges too."""
         if tree.is_within(definition, use):
             return cls.of(use)
         return cls(definition, use[: tree.common_depth(definition, use) + 1])

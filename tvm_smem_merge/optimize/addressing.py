@@ -15,14 +15,17 @@ from ..ir.pointers import in_place_of, resolve
 
 
 class Relocation(NamedTuple):
-    """What becomes of an index and of a stride. Each comes with the bytes that it counts."""
+    """Functions that give a new index and a new stride, from the old one and its unit in bytes."""
 
     first: Callable[[Expr, int], Expr]
     stride: Callable[[Expr, int], Expr] = lambda stride, _: stride
 
 
 def relocated(stmt: Stmt, maps: Mapping[Buffer, Relocation]) -> Stmt:
-    """A vector or a row of a fragment moves with its first element."""
+    """Return a statement with every access to some buffers moved.
+
+    A vector, or a row of a fragment, moves with its first element.
+    """
     moves = {buffer: partial(_element, buffer, new) for buffer, new in maps.items()}
     stmt = tree.mapped(stmt, (ir.Call, partial(_by_element, maps)))
     return tree.reindexed(stmt, moves)
@@ -34,7 +37,7 @@ def names_of(allocation: Allocation) -> list[Buffer]:
 
 
 def resized(buffer: Buffer, size: int, alignment: int) -> Buffer:
-    """Return a stand-in of ``size`` bytes."""
+    """Return a buffer like this one, but of ``size`` bytes and at least this alignment."""
     kind = buffer.ty
     asked = 1 if kind.data_alignment == effects.STOCK_ALIGNMENT else kind.data_alignment
     count = -(-size // _unit(buffer))

@@ -163,7 +163,7 @@ def _copied(kernel: AnalyzedKernel) -> list[Access]:
 
 
 def _round_trips(kernel: AnalyzedKernel, far: Sequence[Access]) -> int:
-    """A loop that both fills shared memory and reads it waits on each iteration."""
+    """Count the waits for global memory. A loop that fills and reads a buffer has one a round."""
     near = (a for a in kernel.table.accesses if not a.writes and not tree.is_global(a.buffer))
     computing = {path for access in near for path, _ in access.scope.loops}
     trips: dict[tree.Path, int] = {(): 1}
@@ -174,7 +174,7 @@ def _round_trips(kernel: AnalyzedKernel, far: Sequence[Access]) -> int:
 
 
 def _declared_registers(kernel: Stmt, warp: int) -> float:
-    """The threads of a warp share a fragment. A single vector is taken to be short-lived."""
+    """Count the registers that hold a thread's arrays. A single vector is taken to be brief."""
     words = []
     for buffer in (each.buffer for each in tree.find_all(kernel, tirx.AllocBuffer)):
         if not tree.is_shared(buffer):

@@ -1,4 +1,4 @@
-"""What a buffer's reads cost once a compiler has fused neighbouring ones.
+"""Models what a buffer's reads cost once a compiler has fused neighbouring ones.
 
 x = a[tx * 2] + a[tx * 2 + 1]        two reads with conflicts, which become one with none
 """

@@ -35,7 +35,7 @@ class Swizzle:
     row: int
 
     def moved(self, index: Any, unit: int = 1) -> Any:
-        """``index`` counts ``unit`` bytes, and may be an array or an expression."""
+        """Return the new index. It counts ``unit`` bytes, and may be an array or an expression."""
         row = index >> (self.period // unit).bit_length() - 1 & self.row // self.piece - 1
         return index ^ row * (self.piece // unit)
 
@@ -83,7 +83,7 @@ class Padding:
         return self.moved(size - 1) + 1
 
     def suits(self, access: Access, affine: AffineAnalysis) -> bool:
-        """No gap may fall within a row, and rows must stay evenly spaced and aligned."""
+        """Return whether no gap falls within a row, and rows stay evenly spaced and aligned."""
         is_fragment = access.form == "fragment"
         step = _FRAGMENT_PITCH if is_fragment else access.width
         if self.period % access.width or self.gap % step:
@@ -110,7 +110,7 @@ Layout = Swizzle | Padding
 
 
 class Choice(NamedTuple):
-    """With no ``layout``, ``reason`` says why there is none.
+    """A layout with its wavefronts, or the ``reason`` why there is none.
 
     ``registers`` hold the addresses that a compiler will work out once, outside a loop.
     """
@@ -122,6 +122,7 @@ class Choice(NamedTuple):
 
     @property
     def weight(self) -> float:
+        """The wavefronts, raised by a penalty for registers."""
         return self.wavefronts.actual * (1 + max(0, self.registers - FREE_REGISTERS) / DOUBLING)
 
 
@@ -173,7 +174,10 @@ def _constant_pitch(access: Access, affine: AffineAnalysis) -> int | None:
 
 
 def _registers(layout: Layout, accesses: Sequence[Access], affine: AffineAnalysis) -> int:
-    """An address that is no sum, and is the same on each iteration of a loop, takes a register."""
+    """Return the registers that a compiler would spend on hoisting a layout's addresses.
+
+    Each address that is not linear, and is the same in every iteration of the main loop, takes one.
+    """
     counts = {}
     for access in accesses:
         _, rest = layout.split(affine.for_emission(access.index), access.unit)
@@ -186,7 +190,10 @@ def _registers(layout: Layout, accesses: Sequence[Access], affine: AffineAnalysi
 
 
 def _misaligned(accesses: Sequence[Access], affine: AffineAnalysis) -> str:
-    """An access that starts on a multiple of its width lies within one piece."""
+    """Return an obstacle unless each access starts on a multiple of its width.
+
+    Only then does it lie within one piece, which a layout moves whole.
+    """
     for access in accesses:
         lanes = access.width // access.unit
         if access.form != "call" and lanes > 1 and affine.ranges.alignment(access.index) % lanes:

@@ -21,7 +21,7 @@ def normalized(kernel: Stmt, outline: Outline) -> Stmt:
     """Return a kernel that does the same, with loops that count from 0 and no needless pointers."""
 
     def is_fixed(expr: Expr) -> bool:
-        """Return whether an expression keeps its value for as long as its variables are in scope."""
+        """Return whether an expression keeps its value while its variables are in scope."""
         sources = (load.source for load in tree.find_all(expr, ir.TensorLoad))
         return effects.is_pure(expr) and all(tree.key(s) in outline.defined_at for s in sources)
 

@@ -1,4 +1,4 @@
-"""Defines what every optimisation offers: proposals with their modelled cost, and a way to apply them.
+"""Defines what an optimisation offers: proposals with their cost, and a way to apply them.
 
 A change keeps the kernel's meaning by itself, whichever others are chosen with it. It keeps the
 shared buffers in their order, and gets its barriers from ``sites_for``.

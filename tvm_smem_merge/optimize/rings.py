@@ -17,9 +17,10 @@ The loop's own barriers stay only where they still separate something.
 from __future__ import annotations
 
 import math
+from bisect import bisect_left
 from collections.abc import Collection, Hashable, Sequence
 from functools import partial
-from itertools import takewhile
+from itertools import permutations, takewhile
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -52,27 +53,29 @@ class Pipeline(NamedTuple):
 
 
 class Body(NamedTuple):
-    """A loop's statements. By their positions, ``fills`` write its rings, and ``early`` are those
-    with the bindings that they need. ``events`` are barriers, commits and waits."""
+    """The statements of a loop's body, and what some of them are, by their positions."""
 
     statements: Sequence[Stmt]
     fills: list[int]
+    """Those that write the rings."""
     early: list[int]
-    events: dict[int, effects.Event]
+    """The fills, and the definitions that they need. These run ahead."""
+    barriers: list[int]
 
     @classmethod
     def of(cls, kernel: AnalyzedKernel, loop: tirx.For, path: Path, rings: Collection[int]) -> Body:
+        """Return the body of the loop at ``path``, given the positions of the rings."""
         statements, fills = tree.parts(loop.body), set[int]()
         for position in rings:
-            accesses = kernel.table.of(kernel.outline.allocations[position].buffer)
-            fills |= {a.path[len(path) + 1] if statements[1:] else 0 for a in accesses if a.writes}
+            writes = (a for a in kernel.table.of(kernel.buffer_at(position)) if a.writes)
+            fills.update(a.path[len(path) + 1] if len(statements) > 1 else 0 for a in writes)
         early, used = list[int](), set[Var]()
-        for position, stmt in reversed([*enumerate(statements)]):
+        for position, stmt in reversed(list(enumerate(statements))):
             if position in fills or not used.isdisjoint(_defined_by(kernel, stmt)):
                 early.insert(0, position)
                 used.update(tree.find_all(stmt, ir.Var))
-        events = {i: each[0] for i, stmt in enumerate(statements) if (each := _events(stmt))}
-        return cls(statements, sorted(fills), early, events)
+        barriers = [position for position, stmt in enumerate(statements) if _is_barrier(stmt)]
+        return cls(statements, sorted(fills), early, barriers)
 
 
 def place_of(kernel: AnalyzedKernel, path: Path) -> tuple[Block, LoopStatement] | None:
@@ -138,14 +141,15 @@ def _defined_by(kernel: AnalyzedKernel, stmt: Stmt) -> list[Var]:
     return [stmt.var] if isinstance(stmt, tirx.Bind) else []
 
 
-def _events(stmt: Stmt) -> list[effects.Event]:
+def _is_barrier(stmt: Stmt) -> bool:
     if not isinstance(stmt, tirx.Evaluate) or not isinstance(call := stmt.value, ir.Call):
-        return []
-    control = effects.control_effects(effects.name_of(call), list(call.args))
-    return [each for each in control if not isinstance(each, str)]
+        return False
+    return effects.control_effects(effects.name_of(call), list(call.args)) == [model.Barrier()]
 
 
 class _Builder:
+    """Builds the pipeline of one loop."""
+
     def __init__(self, kernel: AnalyzedKernel, pipeline: Pipeline) -> None:
         self.kernel, self.pipeline = kernel, pipeline
         place = place_of(kernel, pipeline.path)
@@ -161,11 +165,11 @@ class _Builder:
         self.counter = tree.declared("last_stage", 1, "int32", "local")
         self.statements = tree.parts(self._in_stage(loop.body))
         self.fills = self._prefetch()
-        # One of the two named places, or a position in the body.
+        # Each is _BEFORE, _AFTER, or the position of one of the old barriers.
         self.sites = {site[0] for site in sites_for(self._ordering()) if isinstance(site, tuple)}
 
     def edit(self) -> tuple[Path, tree.Edit]:
-        """An unrolling pragma stays directly around its loop."""
+        """Return the edit that makes the pipeline. A pragma stays directly around its loop."""
         inner = self.path[len(self.item.path) :]
         body = tree.replacing((*inner, 0), *self._iteration())
         before, after = self._prologue(), [marks.wait(), *self._barrier(_AFTER)]
@@ -194,7 +198,10 @@ class _Builder:
         ]
 
     def _iteration(self) -> list[Stmt]:
-        """A counter has the last iteration's stage, as a remainder would take more instructions."""
+        """Return the loop's new body.
+
+        A counter holds the last iteration's stage, as ``k % stages`` would take more instructions.
+        """
         ahead, last = self.pipeline.stages - 1, tirx.BufferLoad(self.counter, [0])
         done = self.loop.loop_var - self.loop.min
         is_there = tirx.const(ahead, done.ty.dtype) < self.loop.extent - done
@@ -204,20 +211,20 @@ class _Builder:
         body.append(tirx.Bind(self.stage, tirx.if_then_else(last < ahead, last + 1, 0)))
         body.append(tirx.BufferStore(self.counter, self.stage, [0]))
         for position, stmt in enumerate(self.statements):
-            if position in self.body.events:
+            if position in self.body.barriers:
                 body += self._barrier(position)
             elif position not in self.body.fills:
                 body.append(stmt)
         return body
 
     def _fetch(self, iteration: Expr, is_there: Expr, stage: Expr) -> list[Stmt]:
-        """A group is committed even if it is empty, so that waits can count groups."""
+        """Return an iteration's fills and their commit. An empty group is committed too."""
         early = tree.substituted(self.fills, {self.loop.loop_var: self.loop.min + iteration})
         fills = tree.renewed(tree.sequence([tirx.Bind(self.stage, stage), early]))
         return [tirx.IfThenElse(is_there, fills, None), marks.commit()]
 
     def _barrier(self, site: Hashable) -> list[Stmt]:
-        return [tree.barrier()] * (site in self.sites)
+        return [tree.barrier()] if site in self.sites else []
 
     def _in_stage(self, stmt: Stmt) -> Stmt:
         def shifted(pitch: int, index: Expr, unit: int) -> Expr:
@@ -232,66 +239,67 @@ class _Builder:
         return addressing.relocated(stmt, maps)
 
     def _ordering(self) -> model.Ordering:
-        """The loop is written out once round the ring. Each stage has a token for its fill and one
-        for its reads. So has each stretch between two of the old barriers, and what follows."""
-        stages, body, table = self.pipeline.stages, self.body, self.kernel.table
-        barriers = [i for i, event in body.events.items() if event == model.Barrier()]
-        stretches = range(2 * stages, 2 * stages + len(barriers) + 1)
-        following = stretches.stop
-        readers = {
-            a.path[len(self.path) + 1]
-            for ring in self.rings
-            for a in table.of(ring)
-            if not a.writes
-        }
+        """Return what the pipeline's barriers must separate, with the loop written out once round.
+
+        Each stage has a token for its fill and one for its reads, which must be ordered. The old
+        barriers may also separate other memory, so each stretch between two of them has a token,
+        and so has the code after the loop.
+        """
+        stages, body = self.pipeline.stages, self.body
+        fill_tokens, read_tokens = range(stages), range(stages, 2 * stages)
+        stretch_tokens = range(2 * stages, 2 * stages + len(body.barriers) + 1)
+        following_token = stretch_tokens.stop
+        reads = (a for ring in self.rings for a in self.kernel.table.of(ring) if not a.writes)
+        readers = {access.path[len(self.path) + 1] for access in reads}
+        rest = [i for i in range(len(body.statements)) if i not in body.fills]
+        visible = {i for i in rest if not self._is_private(body.statements[i])}
 
         def fill(stage: int) -> list[model.Node]:
-            return [model.Use(copies=frozenset([stage % stages])), model.Commit()]
+            return [model.Use(copies=frozenset([fill_tokens[stage]])), model.Commit()]
 
-        rest = [i for i in range(len(body.statements)) if i not in body.fills]
-        is_seen = {
-            i: i not in body.events and not self._is_private(body.statements[i]) for i in rest
-        }
-        nodes: list[model.Node] = []
+        loop: list[model.Node] = []
         for stage in range(stages):
-            nodes += [model.Wait(stages - 2), model.Barrier(), *fill(stage - 1)]
+            loop += [model.Wait(stages - 2), model.Barrier(), *fill(stage - 1)]
             for i in rest:
-                tokens = [stages + stage] * (i in readers)
-                tokens += [stretches[sum(each < i for each in barriers)]] * is_seen[i]
-                use = model.Use(frozenset(tokens))
-                if i in barriers or (tokens and use != nodes[-1]):
-                    nodes.append(model.BarrierSite((i, stage)) if i in barriers else use)
-            nodes.append(model.Exit("break", everyone=False))
+                tokens = {read_tokens[stage]} if i in readers else set()
+                if i in visible:
+                    tokens.add(stretch_tokens[bisect_left(body.barriers, i)])
+                if i in body.barriers:
+                    loop.append(model.BarrierSite((i, stage)))
+                elif tokens and loop[-1] != model.Use(frozenset(tokens)):
+                    loop.append(model.Use(frozenset(tokens)))
+            loop.append(model.Exit("break", everyone=False))
         whole: list[model.Node] = [model.BarrierSite((_BEFORE, 0))]
         whole += [node for stage in range(stages - 1) for node in fill(stage)]
-        whole += [model.Loop(tuple(nodes)), model.Wait(0), model.BarrierSite((_AFTER, 0))]
-        whole += [model.Barrier()] * self._is_followed_by_barrier()
-        whole += [model.Use(frozenset([following]))]
-        pairs = {pair for s in range(stages) for pair in ((s, stages + s), (stages + s, s))}
-        pairs |= {(a, b) for a in stretches for b in stretches if a != b}
-        pairs |= {(each, following) for each in stretches[:-1]}
-        return model.Ordering(self._surrounded(tuple(whole)), following + 1, frozenset(pairs))
+        whole += [model.Loop(tuple(loop)), model.Wait(0), model.BarrierSite((_AFTER, 0))]
+        if self._is_followed_by_barrier():
+            whole.append(model.Barrier())
+        whole.append(model.Use(frozenset([following_token])))
+        pairs = {*zip(fill_tokens, read_tokens, strict=True)}
+        pairs |= {(later, earlier) for earlier, later in pairs}
+        pairs |= {*permutations(stretch_tokens, 2)}
+        pairs |= {(stretch, following_token) for stretch in stretch_tokens[:-1]}
+        return model.Ordering(self._surrounded(tuple(whole)), following_token + 1, frozenset(pairs))
 
     def _surrounded(self, nodes: model.Body) -> model.Body:
-        """In an outer loop, the next prologue follows the last iteration."""
-        if len(self.kernel.table.of(self.allocations[0].buffer)[0].scope.loops[0][0]) == len(
-            self.path
-        ):
+        """Put the pipeline in its outer loop, if any, where a prologue follows a last iteration."""
+        outermost, _ = self.kernel.table.of(self.allocations[0].buffer)[0].scope.loops[0]
+        if outermost == self.path:
             return nodes
         items, position = self.block.items, self.block.positions[self.item]
         later = takewhile(lambda item: not item.jumps, items[position + 1 :])
-        passed = [*items[:position], *later]
-        has_barrier = any(item.event == model.Barrier() for item in passed)
-        return (model.Loop((*nodes, *[model.Barrier()] * has_barrier)),)
+        if any(item.event == model.Barrier() for item in (*items[:position], *later)):
+            nodes = (*nodes, model.Barrier())
+        return (model.Loop(nodes),)
 
     def _is_followed_by_barrier(self) -> bool:
         *parent, position = self.item.path
         later = tree.parts(tree.at(self.kernel.stmt, tuple(parent)))[position + 1 :]
-        seen = next((stmt for stmt in later if not self._is_private(stmt)), None)
-        return seen is not None and _events(seen) == [model.Barrier()]
+        first_visible = next((stmt for stmt in later if not self._is_private(stmt)), None)
+        return first_visible is not None and _is_barrier(first_visible)
 
     def _is_private(self, stmt: Stmt) -> bool:
-        """Return whether no other thread can tell when a statement runs, but by the rings."""
+        """Return whether a statement touches nothing that threads share, other than the rings."""
         kernel, own = self.kernel, self.kernel.invariance.plain_locals
         loaded = {kernel.table.root(load.source) for load in tree.find_all(stmt, ir.TensorLoad)}
         others = loaded - own - self.rings

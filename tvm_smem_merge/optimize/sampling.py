@@ -28,7 +28,10 @@ def _scattered(index: Any, _: Any) -> Any:
 
 
 class _Guesses(IndexExprs):
-    """A load from memory is scattered by its index. A thread's own value is the same for all."""
+    """Guesses what is not known at build time.
+
+    A value that is loaded from memory is a hash of its index. An unknown local is the same for all.
+    """
 
     def of(self, expr: Expr) -> IndexExpr:
         if isinstance(expr, ir.TensorLoad) and expr.source.ty.storage_scope != "local":
@@ -67,14 +70,17 @@ class Sampler:
         self._grid = Grid({})
 
     def guess(self, expr: Expr, axes: Sequence[Axis]) -> Any:
-        """Return the value at every point of ``axes``, with other loops on their first iteration."""
+        """Return the value at each point of ``axes``, with other loops on their first iteration."""
         value = self._guesses.of(expr)
         ranges = {self._guesses.of(variable): range(extent) for variable, extent in axes}
         grid = Grid(ranges, ((variable, _stand_in(variable)) for variable in value.variables))
         return np.broadcast_to(grid.at(value), grid.shape).astype(np.int64).ravel()
 
     def samples(self, accesses: Sequence[Access]) -> Iterator[Sample]:
-        """Unrolled accesses differ by a constant, and are sampled like the iterations of a loop."""
+        """Yield a sample for each group of accesses whose indices differ only by a constant.
+
+        Unrolling makes such groups, so their members are sampled like the iterations of a loop.
+        """
         alike: dict[Any, tuple[Access, list[int]]] = {}
         for access in accesses:
             base, shift = access.index, 0
@@ -87,7 +93,9 @@ class Sampler:
             kind = self._guesses.of(base), pitch, self._surroundings(access), shape
             alike.setdefault(kind, (access, []))[1].append(shift)
         for (base, pitch, (guards, iterations), _), (access, shifts) in alike.items():
-            indices = self._values(base) + (self._picks(shifts, -1) if shifts[1:] else shifts[0])
+            indices = self._values(base) + (
+                self._picks(shifts, -1) if len(shifts) > 1 else shifts[0]
+            )
             active = np.arange(self.threads)[None] % self.memory.warp < (access.lanes or math.inf)
             for guard in guards:
                 active = np.logical_and(active, self._values(guard))

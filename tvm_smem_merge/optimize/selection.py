@@ -22,7 +22,7 @@ class Selector:
     def select(
         self, kernel: AnalyzedKernel, alternatives: Sequence[Proposal[Any]]
     ) -> Proposal[Any]:
-        """Return the best of some alternatives, which come with the preferred first, or a refusal."""
+        """Return the best alternative, or a refusal. Of two that are as good, the first wins."""
         best = alternatives[0]
         if len(alternatives) > 1 or not best.is_forced or any(best.cost.bytes.values()):
             # The model describes the kernel as it is at the first real choice.

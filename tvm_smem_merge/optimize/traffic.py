@@ -1,4 +1,4 @@
-"""A model of what accesses cost: wavefronts in shared memory, and sectors in global memory."""
+"""Models what accesses cost: wavefronts in shared memory, and sectors in global memory."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -38,7 +38,7 @@ class Phases:
         return Phases(words, np.concatenate([self.weights, other.weights]), self.memory)
 
     def wavefronts(self, moved: Callable[[Any], Any] = lambda address: address) -> Count:
-        """A phase takes as many wavefronts as it has words in its busiest bank."""
+        """Count the wavefronts under a layout. A phase takes one per word in its busiest bank."""
         count = self.memory.banks
         banks = np.where(self.words == IDLE, count, moved(self.words) // self.memory.word % count)
         cells = (np.arange(len(banks))[:, None] * (count + 1) + banks).ravel()
@@ -80,7 +80,7 @@ def active_warps(starts: Any, memory: MemoryModel) -> int:
 
 
 def sectors(starts: Any, width: int, memory: MemoryModel) -> Count:
-    """``starts`` has a column for each thread."""
+    """Count the sectors of some runs of an instruction. ``starts`` has a column per thread."""
     warps = _in_groups(starts, memory.warp)
     touched = _distinct(np.where(warps == IDLE, IDLE, warps // memory.sector)) != IDLE
     wanted = (_distinct(warps) != IDLE).sum(axis=1) * width

@@ -1,4 +1,4 @@
-"""Optimises the copies between global and shared memory, for ``coalesce_copies`` and ``direct_copies``.
+"""Optimises copies between global and shared memory: ``coalesce_copies`` and ``direct_copies``.
 
 1. ``recognition.py`` finds each copy once, and describes it as a ``Copy``.
 2. ``planner.py`` chooses its mapping to threads, its width and its instruction, by cost.

@@ -27,6 +27,7 @@ from .instructions.base import DirectCopyInstruction
 from .mappings import Mapping, by_address
 from .marks import Mark
 from .nests import Nest
+from .portability import portable
 from .recognition import Copy
 
 # The model looks at this many of a copy's iterations, and takes the rest to be like them.
@@ -64,10 +65,7 @@ class Candidates:
 
     def __init__(self, kernel: AnalyzedKernel, copy: Copy) -> None:
         self.kernel, self.copy = kernel, copy
-        portable = copy.portable if isinstance(copy.portable, Nest) else None
-        # Both nests have the same points and addresses, so the portable one stands for the two.
-        self.whole = _Form(kernel, copy, portable or copy.nest, copy.nest)
-        self.is_portable = portable is not None
+        self.whole = _Form(kernel, copy, copy.nest)
         self._split_forms: dict[int, _Form] = {}
 
     @cached_property
@@ -75,14 +73,17 @@ class Candidates:
         """The copy as it is."""
         return self.whole.candidate(Mapping())
 
-    def remapped(self) -> Candidate | None:
-        """Return the ordinary copy that takes the fewest sectors with its points moved."""
-        if not self.is_portable:
-            return None
+    def remapped(self) -> Candidate:
+        """Return the ordinary copy with its points moved that takes the fewest sectors.
+
+        Raise ``Unprovable`` if its points cannot be moved.
+        """
         form = self.whole
         if form.has_strided_source:  # a vector that strides through global memory gains nothing
             with contextlib.suppress(Unprovable):
                 form = self._split(1)
+        if isinstance(form.portable, str):
+            raise Unprovable(form.portable)
         return min(map(form.candidate, form.by_global_address()), key=_by_traffic)
 
     def direct(
@@ -106,7 +107,7 @@ class Candidates:
                 return False
             turns = mapping.points(form.nest)
             try:
-                mark = prover.prove(mapping, turns, self.is_portable)
+                mark = prover.prove(mapping, turns, lambda: form.portable)
             except Unprovable as reason:
                 reasons.append(str(reason))
                 return False
@@ -114,7 +115,7 @@ class Candidates:
             return is_ideal(candidates[-1])
 
         is_settled, kept = attempt(Mapping()), len(candidates)
-        if not is_settled and may_move and self.is_portable:
+        if not is_settled and may_move and isinstance(form.portable, Nest):
             for mapping in form.by_any_address():
                 if attempt(mapping) or (
                     len(candidates) > kept and not candidates[-1].sectors.excess
@@ -122,7 +123,10 @@ class Candidates:
                     break
         if not candidates:
             fallback = "its elements are not contiguous in both global and shared memory"
-            raise Unprovable(reasons[-1] if reasons else fallback)
+            why_not = reasons[-1] if reasons else fallback
+            if isinstance(form.portable, str):
+                why_not += f". It cannot be remapped, as {form.portable}"
+            raise Unprovable(why_not)
         return candidates[:kept] + sorted(candidates[kept:], key=_by_traffic)[:1]
 
     def _form_for(self, size: int) -> _Form:
@@ -140,7 +144,7 @@ class Candidates:
     def _split(self, lanes: int) -> _Form:
         if lanes not in self._split_forms:
             nest = self.whole.nest.split(lanes)
-            self._split_forms[lanes] = _Form(self.kernel, self.copy, nest, nest)
+            self._split_forms[lanes] = _Form(self.kernel, self.copy, nest)
         return self._split_forms[lanes]
 
 
@@ -151,9 +155,7 @@ def _by_traffic(candidate: Candidate) -> tuple[float, float]:
 class _Form:
     """One nest for a copy, with the addresses of its points. They are guessed, for costs alone."""
 
-    def __init__(self, kernel: AnalyzedKernel, copy: Copy, nest: Nest, in_place: Nest) -> None:
-        """Take ``in_place`` as the nest to emit if each thread keeps its points."""
-        self.in_place = in_place
+    def __init__(self, kernel: AnalyzedKernel, copy: Copy, nest: Nest) -> None:
         self.kernel, self.copy, self.nest, self.memory = kernel, copy, nest, kernel.memory
         self.active = Points(kernel.affine, nest.axes).where(nest.guards)
         loads = [nest.load.source] if nest.load else tree.find_all(nest.value, ir.TensorLoad)
@@ -162,6 +164,14 @@ class _Form:
         self.streams = [stream for load in self.loads for stream in self._streams(load, False)]
         self.streams += self._streams(nest.destination, True)
         self._prover: ChunkProver | None = None
+
+    @cached_property
+    def portable(self) -> Nest | str:
+        """The nest as any thread can run it, or the reason why it must stay with its threads."""
+        try:
+            return portable(self.kernel, self.nest, self.copy.root)
+        except Unprovable as reason:
+            return str(reason)
 
     def prover(self, instruction: DirectCopyInstruction) -> ChunkProver:
         self._prover = self._prover or ChunkProver(
@@ -220,6 +230,8 @@ class _Form:
                     requests.append(request)
                 if stream.is_global or mark is None:
                     accesses += traffic.active_warps(request.starts, memory) * weight
-        needs_portable = mapping.moves_points or (mark and mark.wave)
-        plan = CopyPlan(self.copy, self.nest if needs_portable else self.in_place, mapping, mark)
+        may_move = mapping.moves_points or (mark and mark.wave and mark.wave.may_permute)
+        nest = self.portable if may_move else self.nest
+        assert isinstance(nest, Nest)
+        plan = CopyPlan(self.copy, nest, mapping, mark)
         return Candidate(plan, Count(*sectors.tolist()), accesses, requests)

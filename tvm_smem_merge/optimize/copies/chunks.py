@@ -1,5 +1,6 @@
 """Proves that a mapping lets each thread copy contiguous, aligned chunks with one instruction."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -38,7 +39,7 @@ class ChunkProver:
         original: Nest,
         instruction: DirectCopyInstruction,
     ) -> None:
-        """Take a contiguous ``nest`` that converts nothing, which may be split from ``original``."""
+        """Take a contiguous ``nest`` that converts nothing. It may be split from ``original``."""
         assert nest.load and original.load
         self.original_index = original.load.source.indices[0]
         self.kernel, self.nest, self.instruction = kernel, nest, instruction
@@ -66,11 +67,14 @@ class ChunkProver:
         conditions = [*self.nest.guards, *([] if self.mask is None else [self.mask])]
         return [values for expr in conditions for values in self.points.inputs(expr)]
 
-    def prove(self, mapping: Mapping, turns: Any, is_portable: bool) -> Mark:
-        """Return the mark for copying each group of ``turns`` at once, or raise ``Unprovable``."""
+    def prove(self, mapping: Mapping, turns: Any, portable: Callable[[], Nest | str]) -> Mark:
+        """Return the mark for copying each group of ``turns`` at once, or raise ``Unprovable``.
+
+        ``portable`` gives the nest as any thread can run it, which few instructions need to know.
+        """
         size, firsts = self.nest.width * mapping.group, turns[..., 0]
         if mapping.group > 1:
-            self._require_contiguous(turns[firsts != IDLE], is_portable)
+            self._require_contiguous(turns[firsts != IDLE])
         active = (firsts != IDLE) & self.active[firsts]
         offsets = self.destinations[firsts]
         if (offsets[active] % size).any() or any(t.factor % size for t in self.origin.terms):
@@ -79,13 +83,13 @@ class ChunkProver:
         parameters = self._parameters_to_test(self.sources[firsts][active], alignment)
         if not parameters and self._stock_alignment >= alignment:
             alignment = 0
-        is_interchangeable = is_portable and self._is_short and self._guards_are_known
-        wave = self.instruction.wave_span(
-            Landing(offsets, active, self.origin, is_interchangeable), size
+        landing = Landing(
+            offsets, active, self.origin, lambda: self._is_interchangeable(portable())
         )
+        wave = self.instruction.wave_span(landing, size)
         return Mark(size, mapping.group, rank(self.nest.threads), alignment, parameters, wave)
 
-    def _require_contiguous(self, groups: Any, is_portable: bool) -> None:
+    def _require_contiguous(self, groups: Any) -> None:
         """Check that the points in each row of ``groups`` act as one."""
 
         def agree(values: Any, rows: Any) -> bool:
@@ -101,7 +105,7 @@ class ChunkProver:
         if not all(are_runs) or not all(agree(values, groups) for values in self._inputs):
             raise Unprovable("its elements are not contiguous in both global and shared memory")
         loops = [axis.variable for axis in self.nest.loops]
-        if not is_portable and not self.kernel.ranges.is_exact(self.nest.expressions, loops):
+        if not self.kernel.ranges.is_exact(self.nest.expressions, loops):
             raise Unprovable("it computes on loop variables with arithmetic that wraps or rounds")
 
     def _parameters_to_test(self, offsets: Any, alignment: int) -> tuple[Var, ...]:
@@ -147,15 +151,13 @@ class ChunkProver:
         is_whole = known.coeff % lanes == 0 and known.base % lanes == 0
         return self.source_unit * lanes if is_whole else self.source_unit
 
-    @cached_property
-    def _is_short(self) -> bool:
-        uses = len(tree.find_all(self.nest.value, Var))
-        return len(tree.find_all(self.nest.index, Expr)) * uses <= MAX_SWIZZLED_NODES
-
-    @cached_property
-    def _guards_are_known(self) -> bool:
-        """Whether ``active`` says exactly which threads take part, or all of them decide alike."""
-        return all(
+    def _is_interchangeable(self, portable: Nest | str) -> bool:
+        """Return whether any thread that takes part can do the work of another that does."""
+        if isinstance(portable, str):
+            return False
+        nodes = len(tree.find_all(portable.index, Expr)) * len(tree.find_all(portable.value, Var))
+        # Under any other guard, it is not known which threads take part.
+        return nodes <= MAX_SWIZZLED_NODES and all(
             self.points.values(guard) is not None or self.kernel.invariance.is_uniform(guard)
             for guard in self.nest.guards
         )

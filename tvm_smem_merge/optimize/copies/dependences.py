@@ -22,6 +22,9 @@ from ..protocol import sites_for
 from .nests import Nest
 from .recognition import Copy
 
+Remapped = tuple[Copy, Nest]
+"""A copy, and the nest that it is remapped from."""
+
 
 class _Kind(NamedTuple):
     """A kind of access. Writes that are proved disjoint from each other name their block."""
@@ -37,35 +40,36 @@ class _Kind(NamedTuple):
         return is_new and (self.writes or other.writes) and not are_disjoint
 
 
-def barrier_sites(kernel: AnalyzedKernel, copies: Sequence[Copy]) -> set[Hashable]:
+def barrier_sites(kernel: AnalyzedKernel, copies: Sequence[Remapped]) -> set[Hashable]:
     """Return the sites, before and after the copies' roots, that need a barrier."""
     return set(sites_for(_Dependences(kernel, copies).ordering())) if copies else set()
 
 
-def needing_barriers(kernel: AnalyzedKernel, copies: Sequence[Copy]) -> set[int]:
+def needing_barriers(kernel: AnalyzedKernel, copies: Sequence[Remapped]) -> set[int]:
     """Return the shared buffers whose copies cannot be remapped without adding a barrier."""
     needing: set[int] = set()
     # One barrier may serve several buffers, so ask again without those that are known to need one.
     while sites := barrier_sites(kernel, copies):
         roots = {site.path for site in sites if isinstance(site, Site)}
-        needing.update(buffer for copy in copies if copy.root in roots for buffer in copy.buffers)
-        copies = [copy for copy in copies if needing.isdisjoint(copy.buffers)]
+        needing.update(
+            buffer for copy, _ in copies if copy.root in roots for buffer in copy.buffers
+        )
+        copies = [(copy, nest) for copy, nest in copies if needing.isdisjoint(copy.buffers)]
     return needing
 
 
 class _Dependences:
-    """Writes the kernel as an ``Ordering``. Each kind of access has a start token and an end token."""
+    """Writes the kernel as an ``Ordering``. Each kind of access has a start and an end token."""
 
-    def __init__(self, kernel: AnalyzedKernel, copies: Sequence[Copy]) -> None:
+    def __init__(self, kernel: AnalyzedKernel, copies: Sequence[Remapped]) -> None:
         self.kernel, self.tokens = kernel, dict[Hashable, int]()
         self.kinds: dict[int | Buffer, set[_Kind]] = {}
         self.remapped: dict[Path, set[tuple[int | Buffer, bool]]] = {}
-        for copy in copies:
-            assert isinstance(copy.portable, Nest)
+        for copy, nest in copies:
             written = kernel.table.root(copy.nest.destination.source)
             uses = self.remapped.setdefault(copy.root, set())
             uses.add((kernel.positions.get(written, written), True))
-            uses.update((i, False) for i in kernel.shared_buffers_in(copy.portable.expressions))
+            uses.update((i, False) for i in kernel.shared_buffers_in(nest.expressions))
         self.buffers = {buffer for uses in self.remapped.values() for buffer, _ in uses}
         self.outputs = [buffer for buffer in self.buffers if not isinstance(buffer, int)]
         self.ancestors = {root[:depth] for root in self.remapped for depth in range(len(root))}

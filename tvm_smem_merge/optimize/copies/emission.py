@@ -38,7 +38,8 @@ class CopyPlan(NamedTuple):
 
 def emit_copies(kernel: AnalyzedKernel, plans: Sequence[CopyPlan]) -> Stmt:
     """Return the kernel with the planned copies in place of the old ones, and their barriers."""
-    sites = barrier_sites(kernel, [plan.copy for plan in plans if plan.mapping.moves_points])
+    remapped = [(plan.copy, plan.nest) for plan in plans if plan.mapping.moves_points]
+    sites = barrier_sites(kernel, remapped)
     by_root: dict[Path, list[CopyPlan]] = {}
     for plan in plans:
         by_root.setdefault(plan.copy.root, []).append(plan)

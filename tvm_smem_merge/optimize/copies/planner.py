@@ -6,11 +6,13 @@ by ruling out the candidates that lack it. The cheapest of the rest is taken.
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from ...analysis.outline import Access
+from ...analysis.table import Store
 from ...errors import Unprovable, warn
 from ...ir import tree
+from ...options import Options
 from .. import costs, layouts, traffic
 from ..analyzed import AnalyzedKernel
 from ..costs import Cost
@@ -21,7 +23,6 @@ from .candidates import Candidate, Candidates
 from .dependences import needing_barriers
 from .emission import CopyPlan, emit_copies
 from .instructions import instruction_for
-from .nests import Nest
 from .recognition import Copy, NotACopy, find_copies
 
 COALESCE, DIRECT, BANKS = "coalesce_copies", "direct_copies", "avoid_bank_conflicts"
@@ -36,7 +37,7 @@ def propose_copies(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposa
     """Yield, for each copy, the cheapest plan or the reasons why it stays as it is."""
     if not request.options.allows(COALESCE) and not request.options.allows(DIRECT):
         return
-    found = find_copies(kernel)
+    found = find_copies(kernel, partial(_may_gain, kernel, request.options))
     planner = _Planner(kernel, request, [copy for copy in found if isinstance(copy, Copy)])
     for copy in found:
         proposal = planner.plan(copy) if isinstance(copy, Copy) else planner.refuse(copy)
@@ -45,6 +46,18 @@ def propose_copies(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposa
 
 
 COPIES = Optimization("copies", propose_copies, emit_copies)
+
+
+def _may_gain(kernel: AnalyzedKernel, options: Options, store: Store) -> bool:
+    """Return whether a store is worth recognising: it may become direct, or it wastes sectors."""
+    if options.allows(DIRECT) and not tree.is_global(store.accesses[0].buffer):
+        return True
+    return options.allows(COALESCE) and _wastes_sectors(kernel, store)
+
+
+def _wastes_sectors(kernel: AnalyzedKernel, store: Store) -> bool:
+    accesses = [access for access in store.accesses if tree.is_global(access.buffer)]
+    return bool(traffic.sectors_of(accesses, kernel.sampler).excess)
 
 
 class _Planner:
@@ -59,8 +72,7 @@ class _Planner:
     def refuse(self, store: NotACopy) -> Proposal[CopyPlan]:
         """Report a store that cannot be changed, under each option that would have applied."""
         accesses, verdicts = store.store.accesses, []
-        far = [access for access in accesses if tree.is_global(access.buffer)]
-        if self.options.allows(COALESCE) and traffic.sectors_of(far, self.kernel.sampler).excess:
+        if self.options.allows(COALESCE) and _wastes_sectors(self.kernel, store.store):
             verdicts.append(Verdict(COALESCE, False, store.reason))
         if self.options.allows(DIRECT) and not tree.is_global(accesses[0].buffer):
             reason = self._kernel_obstacle() or store.reason
@@ -102,12 +114,10 @@ class _Planner:
 
     def _coalesced(self, candidates: Candidates) -> Candidate:
         """Return an ordinary copy that takes fewer sectors, or raise ``Unprovable``."""
-        if isinstance(candidates.copy.portable, str):
-            raise Unprovable(candidates.copy.portable)
         if not self.may_move:
             raise Unprovable(f"the kernel has more than {MAX_COPIES} copies")
         remapped, unchanged = candidates.remapped(), candidates.unchanged
-        if remapped is None or not _saves_sectors(remapped, unchanged):
+        if not _saves_sectors(remapped, unchanged):
             raise Unprovable("no order of its elements takes a fifth fewer sectors")
         if self.conflicts.left_by(remapped).excess > self.conflicts.left_by(unchanged).excess:
             raise Unprovable("it would make bank conflicts that no layout cures")
@@ -135,8 +145,6 @@ class _Planner:
             found += new
             if any(map(self._is_ideal, new)):
                 break
-        if not found and isinstance(copy.portable, str) and copy.nest.load:
-            reason += f". It cannot be remapped, as {copy.portable}"
         if not found:
             raise Unprovable(reason)
         return found
@@ -188,8 +196,9 @@ class _Planner:
 
     @cached_property
     def _with_barriers(self) -> set[int]:
-        portable = [copy for copy in self.copies if isinstance(copy.portable, Nest)]
-        return needing_barriers(self.kernel, portable)
+        """The buffers that would need a barrier, if every copy that can be were remapped."""
+        copies = (copy for copy in self.copies if copy.root in self.kernel.run_by_all)
+        return needing_barriers(self.kernel, [(copy, copy.nest) for copy in copies])
 
     def _verdicts(
         self, best: Candidate, unchanged: Candidate, refusals: dict[str, str]

@@ -14,7 +14,7 @@ The larger the root, the more freedom the planner has.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import NamedTuple
@@ -44,14 +44,11 @@ class Copy:
     """A copy that can be taken out of the statement at ``root``.
 
     ``nest`` has its destination, source, mask, fill and conversion, and replaces the ``stores``.
-    ``portable`` is the same nest free of every value that is private to a thread, so that any
-    thread can do any point's work; or else it is the reason why there is no such nest.
     """
 
     root: Path
     stores: tuple[Store, ...]
     nest: Nest
-    portable: Nest | str
     buffers: tuple[int, ...]
     """The positions of the shared buffers that it fills or reads."""
     runs: int
@@ -74,9 +71,11 @@ class _Found(NamedTuple):
     stores: tuple[Store, ...]
 
 
-def find_copies(kernel: AnalyzedKernel) -> list[Copy | NotACopy]:
-    """Return what is known of each store between global and shared memory, in program order."""
-    return list(_Recognizer(kernel).copies())
+def find_copies(
+    kernel: AnalyzedKernel, is_wanted: Callable[[Store], bool]
+) -> list[Copy | NotACopy]:
+    """Describe the wanted stores between global and shared memory, in program order."""
+    return list(_Recognizer(kernel).copies(is_wanted))
 
 
 class _Recognizer:
@@ -85,11 +84,11 @@ class _Recognizer:
         self.staged = staged_values(kernel)
         self.failures: dict[tuple[Path, Buffer], str] = {}
 
-    def copies(self) -> Iterator[Copy | NotACopy]:
+    def copies(self, is_wanted: Callable[[Store], bool]) -> Iterator[Copy | NotACopy]:
         stores = (store for stores in self.table.stores.values() for store in stores)
         taken: set[Path] = set()
         for store in sorted(filter(self._crosses, stores), key=lambda store: store.path):
-            if store.path in taken:
+            if store.path in taken or not (store.path in self.staged or is_wanted(store)):
                 continue
             try:
                 copies = self._copies_around(store)
@@ -264,49 +263,11 @@ class _Recognizer:
     def _copy(self, root: Path, found: _Found, obstacle: str) -> Copy:
         """Complete a copy. ``obstacle`` is why its root is not the statement around it."""
         nest, stores = found
-        try:
-            portable: Nest | str = self._portable(nest, root)
-        except Unprovable as reason:
-            portable = str(reason)
         outer = [(path, loop) for path, loop in stores[0].scope.loops if len(path) < len(root)]
         staged = (self.staged.get(store.path) for store in stores)
         carriers = tuple(each for each in staged if isinstance(each, Staged))
         buffers = self._shared_buffers(stores)
-        return Copy(root, stores, nest, portable, buffers, iterations(outer), carriers, obstacle)
-
-    def _portable(self, nest: Nest, root: Path) -> Nest:
-        """Return the nest in terms of its axes and of values that all threads share."""
-        kernel, invariance = self.kernel, self.invariance
-        if root not in kernel.run_by_all:
-            raise Unprovable("not all threads are sure to run it together")
-        private = invariance.expanded(
-            nest.expressions, root, lambda var, _: not invariance.is_uniform(var)
-        )
-        invariance.require_invariant(private, Span.of(root))
-        axes = {axis.variable for axis in nest.axes}
-        own = axes | {let.var for let in tree.find_all(private, tirx.Let)}
-        for var in dict.fromkeys(tree.find_all(private, Var)):
-            is_memory = tree.is_buffer(var) and not tree.is_local(var)
-            if var not in own and not is_memory and not invariance.is_uniform(var):
-                raise Unprovable(f"it uses {var.name}, which may differ between threads")
-        if not kernel.ranges.is_exact(private, axes):
-            raise Unprovable("it computes on thread indices with arithmetic that wraps or rounds")
-        portable = nest.with_expressions(private)
-        self._require_movable(portable, root)
-        return portable
-
-    def _require_movable(self, nest: Nest, root: Path) -> None:
-        """Check that barriers can order the nest's accesses, once other threads make them."""
-        kernel, table = self.kernel, self.table
-        for position in kernel.shared_buffers_in([nest.destination, *nest.expressions]):
-            allocation = kernel.outline.allocations[position]
-            if allocation.pinned or allocation.volatile:
-                raise Unprovable(f"{allocation.buffer.name} is volatile, or its pointer escapes")
-            if position in kernel.copied_asynchronously:
-                raise Unprovable(f"asynchronous copies fill {allocation.buffer.name}")
-        buffer, (block, _) = table.root(nest.destination.source), kernel.run_by_all[root]
-        if tree.is_global(buffer) and not kernel.overlap.is_only_written(block, buffer):
-            raise Unprovable(f"the kernel may use the same elements of {buffer.name} elsewhere")
+        return Copy(root, stores, nest, buffers, iterations(outer), carriers, obstacle)
 
     def _shared_buffers(self, stores: Sequence[Store]) -> tuple[int, ...]:
         """Return the buffer that some stores fill, or else those that they read."""

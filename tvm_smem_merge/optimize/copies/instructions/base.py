@@ -26,14 +26,14 @@ class Landing(NamedTuple):
     """Where a copy's instructions write, with a row for each iteration and a column per thread.
 
     ``offsets`` are bytes from ``origin``, which all threads share, and are valid where ``active``
-    holds. If ``is_interchangeable``, the whole block runs the copy, and any thread that takes part
-    can do another's work.
+    holds. If ``is_interchangeable()``, the whole block runs the copy, and any thread that takes
+    part can do another's work.
     """
 
     offsets: Any
     active: Any
     origin: Affine
-    is_interchangeable: bool
+    is_interchangeable: Callable[[], bool]
 
 
 class DirectCopyInstruction(ABC):

@@ -27,7 +27,8 @@ class CpAsync(DirectCopyInstruction):
             call = tirx.call_intrin(dtype, "tirx.s_tir.cp_async_raw", *args, *predicate)
             return tirx.Evaluate(call, span)
 
-        # That form computes the source's address even where the mask fails, so it must load nothing.
+        # That form computes the source's address even where the mask fails. A load in the
+        # address, such as of a page table, could then be out of bounds.
         is_address_safe = not tree.find_all(chunk.source.indices, ir.TensorLoad)
         if chunk.mask is not None and is_address_safe and all(map(_stores_zero, chunk.fills)):
             return instruction(chunk.mask)

@@ -42,7 +42,7 @@ class GlobalLoadLds(DirectCopyInstruction):
         used = active.any(axis=1)
         active, bases = active[used], bases[used]
         firsts = bases[np.arange(len(bases)), active.argmax(axis=1)]
-        is_whole = landing.is_interchangeable and bool(active.all())
+        is_whole = bool(active.all()) and landing.is_interchangeable()
         # If the first lanes may be idle, the place that the wave names may be below the buffer.
         is_inside = is_whole or firsts.min(initial=0) + landing.origin.bounds()[0] >= 0
         if not is_inside or (active & (bases != firsts[:, None])).any():

@@ -1,0 +1,50 @@
+"""Frees a copy of the values that are private to a thread, so that any thread can do any point.
+
+row = T.bind(Ids[tx // 8])             this differs between threads, so its value is written out
+a[tx] = A[row, start[0] + tx % 8]      start[0] is the same in all threads, so it stays
+"""
+
+from tvm import tirx
+from tvm.ir import Var
+
+from ...analysis.table import Span
+from ...errors import Unprovable
+from ...ir import tree
+from ...ir.tree import Path
+from ..analyzed import AnalyzedKernel
+from .nests import Nest
+
+
+def portable(kernel: AnalyzedKernel, nest: Nest, root: Path) -> Nest:
+    """Return a nest in terms of its axes and of uniform values, or raise ``Unprovable``."""
+    invariance = kernel.invariance
+    if root not in kernel.run_by_all:
+        raise Unprovable("not all threads are sure to run it together")
+    exprs = invariance.expanded(
+        nest.expressions, root, lambda var, _: not invariance.is_uniform(var)
+    )
+    invariance.require_invariant(exprs, Span.of(root))
+    axes = {axis.variable for axis in nest.axes}
+    own = axes | {let.var for let in tree.find_all(exprs, tirx.Let)}
+    for var in dict.fromkeys(tree.find_all(exprs, Var)):
+        is_memory = tree.is_buffer(var) and not tree.is_local(var)
+        if var not in own and not is_memory and not invariance.is_uniform(var):
+            raise Unprovable(f"it uses {var.name}, which may differ between threads")
+    if not kernel.ranges.is_exact(exprs, axes):
+        raise Unprovable("it computes on thread indices with arithmetic that wraps or rounds")
+    result = nest.with_expressions(exprs)
+    _require_orderable(kernel, result, root)
+    return result
+
+
+def _require_orderable(kernel: AnalyzedKernel, nest: Nest, root: Path) -> None:
+    """Check that barriers can order the nest's accesses, once other threads make them."""
+    for position in kernel.shared_buffers_in([nest.destination, *nest.expressions]):
+        allocation = kernel.outline.allocations[position]
+        if allocation.pinned or allocation.volatile:
+            raise Unprovable(f"{allocation.buffer.name} is volatile, or its pointer escapes")
+        if position in kernel.copied_asynchronously:
+            raise Unprovable(f"asynchronous copies fill {allocation.buffer.name}")
+    buffer, (block, _) = kernel.table.root(nest.destination.source), kernel.run_by_all[root]
+    if tree.is_global(buffer) and not kernel.overlap.is_only_written(block, buffer):
+        raise Unprovable(f"the kernel may use the same elements of {buffer.name} elsewhere")
