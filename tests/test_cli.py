@@ -135,7 +135,7 @@ def test_check_sees_a_fault_that_the_unmerged_build_shares(run, monkeypatch):
     monkeypatch.setattr(
         merge, "_rewrite", lambda plan: tree.mapped(rewrite(plan), (tvm.tirx.BufferStore, doubled))
     )
-    assert run("check")[:2] == (1, "FAILED: 0 findings; X not as in stock TVM\n")
+    assert run("check")[:2] == (1, "FAILED: 0 findings; X differs from stock TVM\n")
 
 
 def test_check_takes_scalars(run):

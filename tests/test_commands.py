@@ -74,6 +74,31 @@ def test_a_function_that_stock_tvm_cannot_lower_spoils_no_other(monkeypatch):
     assert [each.stock_bytes for each in report.kernels] == [256, None]
 
 
+@pytest.mark.parametrize(
+    ("options", "is_previewed"),
+    [
+        ({}, True),
+        ({"coalesce_copies": True}, True),
+        ({"optimize": True}, False),
+        ({"kernels": {"*": {"optimize": True}}}, False),
+        ({"optimize": True, "kernels": {"*": {"optimize": False}}}, False),
+    ],
+)
+def test_plan_previews_optimize_only_if_that_could_differ(monkeypatch, options, is_previewed):
+    from tvm_smem_merge.report import other_builds
+
+    calls = []
+
+    def lower(*arguments, real=other_builds.lower):
+        calls.append(arguments)
+        return real(*arguments)
+
+    monkeypatch.setattr(other_builds, "lower", lower)
+    (reported,) = plan(kernel(COLUMNS), "sm_80", **options).kernels
+    assert len(calls) == (2 if is_previewed else 1)  # one is stock TVM's build
+    assert reported.optimize_would if is_previewed else reported.optimize_would == ()
+
+
 def test_the_summary_folds_equal_plans_and_puts_trouble_first():
     mod = module(a=TWO_PHASES, b=TWO_PHASES, none="X[0, tx] = A[0, tx]", slow=COLUMNS)
     assert plan(mod, "sm_80").summary().splitlines()[:6] == [

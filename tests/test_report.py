@@ -30,7 +30,7 @@ def test_the_table():
         "  limit: 166,912 bytes (the most for a block on sm_80)",
         "  sum of the buffers: 512 bytes",
         "  lower bound: 256 bytes, so the plan is optimal",
-        "  blocks per SM, ignoring registers: 32 -> 32; bytes do not limit them",
+        "  blocks per SM, ignoring registers: 32 -> 32; shared memory is not the limit",
         "",
         "  buffer  dtype    offset  size  live in steps",
         "  a       float32       0   256  0-2",

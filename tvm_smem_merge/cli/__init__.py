@@ -21,19 +21,20 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
 
     with warnings.catch_warnings():
-        warnings.showwarning = lambda message, *_, **__: _complain("warning", message)
+        warnings.showwarning = lambda message, *_, **__: _print_diagnostic("warning", message)
         try:
             return 0 if getattr(commands, args.command)(args) else FAULT
-        except BrokenPipeError:  # as under head, which has seen enough
+        except BrokenPipeError:  # the reader closed the pipe, as `head` does
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return FAULT
         except SharedMemoryLimitError as error:
             print(error)
             return FAULT
         except Exception as error:  # TVM refuses a bad kernel with errors of any class
-            _complain("error", str(error).partition("Error in pass:")[0])  # then TVM prints the IR
+            # TVM appends the whole IR after "Error in pass:".
+            _print_diagnostic("error", str(error).partition("Error in pass:")[0])
             return BAD_INPUT
 
 
-def _complain(level: str, message: object) -> None:
+def _print_diagnostic(level: str, message: object) -> None:
     print(f"{PROGRAM}: {level}: {' '.join(str(message).split())}", file=sys.stderr)

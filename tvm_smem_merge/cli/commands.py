@@ -1,4 +1,4 @@
-"""Each command prints its answer, and returns whether all is well."""
+"""The commands. Each prints its result, and returns True for success or False for a fault."""
 
 import json
 import warnings
@@ -27,7 +27,7 @@ from ..tuner import search
 from ..tuner.table import table
 from .arrays import inputs_by_function
 from .load import load, read_bytes
-from .verdicts import Verdict, as_json, judged
+from .verdicts import Verdict, as_json, check_function
 
 MAX_REPORT_BYTES = 256 << 20
 
@@ -39,6 +39,7 @@ def demo(_: Namespace) -> bool:
 
 
 def plan(args: Namespace) -> bool:
+    """Print the report on a file's kernels, and return whether they all fit."""
     target, options, config = _target(args), _options(args), _config(args)
     _refuse_to_overwrite(args.file, args.svg, "--svg")
     mod, sizes = load(args.file, args.name), dict(args.set)
@@ -46,30 +47,41 @@ def plan(args: Namespace) -> bool:
     report = report if args.only is None else report.only(args.only)
     if args.svg:
         _write(args.svg, report.to_svg())
-    print(report.to_json() if args.json else report.summary() if args.summary else report)
+    if args.json:
+        print(report.to_json())
+    elif args.summary:
+        print(report.summary())
+    else:
+        print(report)
     return all(kernel.fits for kernel in report.kernels)
 
 
 def diff(args: Namespace) -> bool:
+    """Print what changed between two stored reports, and return whether no kernel got worse."""
     old, new = _stored(args.old).kernels, _stored(args.new).kernels
-    if old and not new:  # a gate must not pass on nothing
+    if old and not new:  # an empty report must not pass a check in CI
         raise ValueError(f"{args.new} has {NO_KERNELS}")
-    found = differences(old, new)
-    print(diff_text(found))
-    return not any(each.is_worse for each in found)
+    changed = differences(old, new)
+    print(diff_text(changed))
+    return not any(difference.is_worse for difference in changed)
 
 
 def check(args: Namespace) -> bool:
-    """Among several functions, one that cannot be checked stops no other."""
+    """Run each function on the CPU, print its verdict, and return whether all passed.
+
+    If there are several functions, one that cannot be checked does not stop the others.
+    """
     target, config = _target(args), _config(args)
-    Options.parse(config.get(OPTIONS, {}))
-    Options.parse(options := {**config.get(OPTIONS, {}), **_options(args)})
+    Options.parse(config.get(OPTIONS, {}))  # reject invalid options before any work is done
+    options = {**config.get(OPTIONS, {}), **_options(args)}
+    Options.parse(options)
     mod = as_module(load(args.file, args.name))
     functions = functions_of(mod, target)
     require_known(dict(args.set), functions.values())
     inputs = inputs_by_function(args.inputs, functions)
-    buffers, verdicts = _shared_buffers(functions, target, config, args), list[Verdict]()
-    if is_model(mod):
+    buffers = _shared_buffers(functions, target, config, args)
+    verdicts: list[Verdict] = []
+    if is_model(mod):  # skip the functions with no shared memory, unless no function has any
         buffers = {name: names for name, names in buffers.items() if names} or buffers
     for name, names in buffers.items():
         func, scale = functions[name], FOR_SAMPLING if args.blocks else FOR_CHECKING
@@ -77,29 +89,20 @@ def check(args: Namespace) -> bool:
         try:
             arguments = seeded_arguments(func, args.seed, inputs[name] | dict(args.set), scale)
             run = partial(_run, func, target, arguments, config, args)
-            verdicts.append(judged(name, func, names, run, switches))
+            verdicts.append(check_function(name, func, names, run, switches))
         except (RuntimeError, ValueError) as error:
             is_limit = isinstance(error, SharedMemoryLimitError)
             if len(buffers) == 1 and not (is_limit and args.json):
                 raise
-            cause = " ".join(
-                " ".join(
-                    str(error)
-                    .partition("Error in pass:")[0]
-                    .splitlines()[: 2 if is_limit else None]
-                ).split()
-            )
-            verdicts.append(
-                Verdict(name, build_error=cause) if is_limit else Verdict(name, error=cause)
-            )
+            verdicts.append(_verdict_for_error(name, error))
         if not args.json:
             print(*verdicts[-1].lines(named=len(functions) > 1), sep="\n", flush=True)
     if args.json:
         print(json.dumps(as_json(verdicts), indent=1))
-    unchecked = [each.function for each in verdicts if each.error]
-    if unchecked and all(each.is_well or each.error for each in verdicts):
+    unchecked = [verdict.function for verdict in verdicts if verdict.error]
+    if unchecked and all(verdict.passed or verdict.error for verdict in verdicts):
         raise ValueError(f"could not check {', '.join(unchecked)}")
-    return all(each.is_well for each in verdicts)
+    return all(verdict.passed for verdict in verdicts)
 
 
 def tune(args: Namespace) -> bool:
@@ -123,6 +126,15 @@ def tune(args: Namespace) -> bool:
     return True
 
 
+def _verdict_for_error(function: str, error: Exception) -> Verdict:
+    """Return the verdict on a function whose check raised, with the cause on one line."""
+    message = str(error).partition("Error in pass:")[0]  # TVM appends the whole IR
+    if isinstance(error, SharedMemoryLimitError):
+        heading = " ".join(message.splitlines()[:2])  # the kernel's full report follows
+        return Verdict(function, build_error=" ".join(heading.split()))
+    return Verdict(function, error=" ".join(message.split()))
+
+
 def _run(
     func: Any,
     target: Any,
@@ -137,8 +149,13 @@ def _run(
 def _shared_buffers(
     functions: dict[str, Any], target: Any, config: dict[str, Any], args: Namespace
 ) -> dict[str, list[str]]:
-    """Return their names, for each function with a kernel that is to be checked."""
-    found, every = {}, list[str]()
+    """Return the names of the shared buffers of each function that is to be checked.
+
+    A function is checked if it has a kernel or fails to lower, and ``--only``, if given, matches
+    its name or one of its kernels.
+    """
+    buffers = {}
+    all_names: list[str] = []
     for name, func in functions.items():
         with collecting() as outcomes, warnings.catch_warnings():
             warnings.simplefilter("ignore", MergeWarning)  # the real runs will warn
@@ -146,20 +163,20 @@ def _shared_buffers(
                 lower(func, target, unoptimized(config))
                 is_refused = False
             except (RuntimeError, ValueError):
-                is_refused = True  # its own run will say why
-        kernels = [each.given.kernel for each in outcomes]
-        every += (names := [name, *(kernel.name for kernel in kernels)])
-        if (kernels or is_refused) and any(
-            args.only is None or matches(each, args.only) for each in names
-        ):
-            found[name] = [buffer.name for kernel in kernels for buffer in kernel.buffers]
-    if not found and args.only is not None and every:
+                is_refused = True  # checking it will report the error
+        kernels = [outcome.given.kernel for outcome in outcomes]
+        names = [name, *(kernel.name for kernel in kernels)]
+        all_names += names
+        is_selected = args.only is None or any(matches(known, args.only) for known in names)
+        if is_selected and (kernels or is_refused):
+            buffers[name] = [buffer.name for kernel in kernels for buffer in kernel.buffers]
+    if not buffers and args.only is not None and all_names:
         raise ValueError(
-            f"no kernel matches {args.only!r}. Did you mean {nearest(args.only, every)!r}?"
+            f"no kernel matches {args.only!r}. Did you mean {nearest(args.only, all_names)!r}?"
         )
-    if not found:
+    if not buffers:
         raise ValueError(f"{args.file} has {NO_KERNELS}")
-    return found
+    return buffers
 
 
 def _stored(path: Path) -> Report:
@@ -201,6 +218,7 @@ def _config(args: Namespace) -> dict[str, Any]:
 
 
 def _options(args: Namespace) -> dict[str, Any]:
+    """Return the options that were given as flags."""
     given = {option.name: getattr(args, option.name, None) for option in fields(Options)}
     given["pools"] = dict(args.pools) or None
     return {name: value for name, value in given.items() if value is not None}

@@ -1,4 +1,4 @@
-"""Executes a file of TVMScript, and picks what it defines."""
+"""Executes a file of TVMScript, and selects the function, module or schedule to work on."""
 
 import __future__
 
@@ -18,7 +18,7 @@ from ..errors import nearest
 from ..pipeline.lowering import with_helpers
 
 MAX_BYTES = 16 << 20
-# TVM prints a script's imports as comments.
+# TVM prints a script's imports as comments, so they are uncommented before it is executed.
 _COMMENTED_IMPORT = re.compile(r"(?m)^# (?=(from (tvm|typing)[\w.]* import |import tvm\b))")
 
 
@@ -27,22 +27,27 @@ def load(path: Path, name: str | None) -> Any:
     source, is_printed = _COMMENTED_IMPORT.subn("", _read(path))
     # Printed annotations use symbolic sizes in ways that only TVM's parser can evaluate.
     namespace = _execute(path, source, __future__.annotations.compiler_flag if is_printed else 0)
-    wholes = _of_type(tvm.IRModule | tvm.s_tir.Schedule, namespace)
+    containers = _of_type(tvm.IRModule | tvm.s_tir.Schedule, namespace)
     functions = _of_type(tvm.tirx.PrimFunc, namespace)
-    if not wholes and not functions:
+    if not containers and not functions:
         raise ValueError(f"{path} defines no PrimFunc, IRModule or Schedule")
     if name is not None:
-        return _named(name, wholes, functions, path)
-    # A schedule is made from a module, and a module from functions.
-    schedules = _of_type(tvm.s_tir.Schedule, wholes)
-    first, *others = candidates = schedules or wholes or {"": _module_of(functions)}
-    if others:
+        return _named(name, containers, functions, path)
+    # Prefer the most complete object: a schedule is made from a module, and that from functions.
+    candidates = _of_type(tvm.s_tir.Schedule, containers) or containers
+    if not candidates:
+        return _module_of(functions)
+    if len(candidates) > 1:
         raise ValueError(f"{path} defines {', '.join(candidates)}: choose one with --name")
-    return candidates[first]
+    return next(iter(candidates.values()))
 
 
 def _module_of(functions: dict[str, Any]) -> Any:
-    """Functions from one factory have one symbol, so they then go by their names in the file."""
+    """Return a module of the distinct functions.
+
+    Functions made by one factory have the same global symbol. If any symbols clash, every function
+    is named after its variable in the file.
+    """
     distinct = {id(func): (name, func) for name, func in reversed(functions.items())}.values()
     symbols = {func.attrs.get("global_symbol", name) for name, func in distinct}
     if len(symbols) < len(distinct):
@@ -56,29 +61,32 @@ def _of_type(kind: Any, named: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in named.items() if isinstance(value, kind)}
 
 
-def _named(name: str, wholes: dict[str, Any], functions: dict[str, Any], path: Path) -> Any:
-    modules = (getattr(whole, "mod", whole) for whole in wholes.values())
+def _named(name: str, containers: dict[str, Any], functions: dict[str, Any], path: Path) -> Any:
+    """Return the object that ``--name`` selects: a variable, or a function inside a module."""
+    modules = (getattr(container, "mod", container) for container in containers.values())
     inner = {
         var.name_hint: with_helpers(func, mod)
         for mod in modules
         for var, func in mod.functions.items()
         if isinstance(func, tvm.tirx.PrimFunc)
     }
-    found = inner | functions | wholes
-    if name not in found:
-        raise ValueError(f"{path} does not define {name!r}. Did you mean {nearest(name, found)!r}?")
-    return found[name]
+    candidates = inner | functions | containers
+    if name not in candidates:
+        raise ValueError(
+            f"{path} does not define {name!r}. Did you mean {nearest(name, candidates)!r}?"
+        )
+    return candidates[name]
 
 
-def read_bytes(path: Path, most: int) -> bytes:
+def read_bytes(path: Path, max_bytes: int) -> bytes:
     """Return a file's content, or raise a ValueError that names the file."""
     try:
         with path.open("rb") as file:
-            content = file.read(most + 1)
+            content = file.read(max_bytes + 1)
     except OSError as error:
         raise ValueError(f"cannot read {path}: {error.strerror}") from error
-    if len(content) > most:
-        raise ValueError(f"{path} is over the limit of {most >> 20} MiB")
+    if len(content) > max_bytes:
+        raise ValueError(f"{path} is over the limit of {max_bytes >> 20} MiB")
     return content
 
 
@@ -95,12 +103,16 @@ def _read(path: Path) -> str:
 
 
 def _execute(path: Path, source: str, flags: int) -> dict[str, Any]:
-    """TVMScript is parsed from its source, which it finds through linecache and sys.modules."""
+    """Execute the source as a module, and return its variables.
+
+    The module is registered in linecache and sys.modules, where TVMScript's parser looks for the
+    source text.
+    """
     module, file = ModuleType("tvm_smem_merge_script"), str(path)
     module.__file__ = file
     linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
     sys.modules[module.__name__] = module
-    sys.path.insert(0, str(path.parent))  # as when Python runs it, it may import its neighbours
+    sys.path.insert(0, str(path.parent))  # so that it can import the files next to it
     try:
         with redirect_stdout(sys.stderr):  # what it prints must not mix with a report
             exec(compile(source, file, "exec", flags, dont_inherit=True), vars(module))
@@ -108,7 +120,7 @@ def _execute(path: Path, source: str, flags: int) -> dict[str, Any]:
         raise ValueError(f"{path}, line {error.lineno}: {error.msg}") from error
     except (Exception, SystemExit) as error:
         lines = [f.lineno for f in traceback.extract_tb(error.__traceback__) if f.filename == file]
-        # TVM's parser puts the place in its message, after the cause.
+        # TVM's parser puts the location in its message, after the cause.
         cause, _, place = str(error).removeprefix("error: ").partition(" --> ")
         line = (re.findall(r":(\d+):\d+\n", place) or lines)[-1]
         raise ValueError(f"{path}, line {line}: {type(error).__name__}: {cause}") from error

@@ -1,4 +1,4 @@
-"""What the ``check`` command finds for one function, as text and as JSON."""
+"""The ``check`` command's verdict on one function, and its text and JSON forms."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -17,7 +17,10 @@ _NO_LIMIT = 1 << 30
 
 @dataclass
 class Verdict:
-    """What was found for one function. With an ``error``, it was not run."""
+    """The result of checking one function.
+
+    ``error`` says why it could not be checked, and ``build_error`` why the merged build failed.
+    """
 
     function: str
     findings: Sequence[Finding] = ()
@@ -34,29 +37,42 @@ class Verdict:
         return list(dict.fromkeys(name for names in self.compared.values() for name in names))
 
     @property
-    def is_well(self) -> bool:
+    def passed(self) -> bool:
+        """Whether the function was checked, with no findings and no differing outputs."""
         return not (self.findings or self.differing or self.build_error or self.error)
 
     def lines(self, named: bool) -> Iterator[str]:
-        """Yield the findings, and last the verdict."""
+        """Yield the findings, and then the verdict. ``named`` adds the function's name to it."""
         yield from (f"{finding}\n" for finding in self.findings)
         if self.findings and self.has_findings_unmerged:
-            yield "There are findings without the merge too: look to the kernel, or to its inputs."
+            yield "There are findings without the merge too: check the kernel and its inputs."
         if self.unreached:
             yield "These accesses to shared memory were never reached, and so are not checked:"
-            yield from (f"  | {each}" for each in self.unreached)
-        outputs = f"{', '.join(self.differing)} not as" if self.differing else "the outputs are as"
-        builds = [words for words, names in self.compared.items() if names] or self.compared
-        words = f"{counted(len(self.findings), 'finding')}; {outputs} in {' and in '.join(builds)}"
-        if self.unreached:
-            words += f"; {counted(len(self.unreached), 'statement')} not reached"
+            yield from (f"  | {statement}" for statement in self.unreached)
+        grade = "ok" if self.passed else "FAILED"
+        if self.error:
+            grade = "NOT CHECKED"
+        name = f" {self.function}" if named else ""
+        yield f"{grade}{name}: {self._explanation()}"
+
+    def _explanation(self) -> str:
+        if self.error:
+            return self.error
         if self.build_error:
-            words = f"with the merge, the kernel does not build: {self.build_error}"
-        grade = "NOT CHECKED" if self.error else "ok" if self.is_well else "FAILED"
-        yield f"{grade}{f' {self.function}' * named}: {self.error or words}"
+            return f"with the merge, the kernel does not build: {self.build_error}"
+        parts = [counted(len(self.findings), "finding")]
+        if self.differing:
+            builds = " and ".join(build for build, names in self.compared.items() if names)
+            verb = "differs" if len(self.differing) == 1 else "differ"
+            parts.append(f"{', '.join(self.differing)} {verb} from {builds}")
+        else:
+            parts.append(f"the outputs are as in {' and in '.join(self.compared)}")
+        if self.unreached:
+            parts.append(f"{counted(len(self.unreached), 'statement')} not reached")
+        return "; ".join(parts)
 
 
-def judged(
+def check_function(
     name: str,
     func: Any,
     buffers: Sequence[str],
@@ -65,20 +81,23 @@ def judged(
 ) -> Verdict:
     """Run a function under ``switches``, and compare its outputs with those of two other builds.
 
-    In one, each of its shared ``buffers`` has bytes of its own. That build is made by our own pass,
-    so it could share our faults, and the other is stock TVM's with the flag off.
+    In the unmerged build, none of the shared ``buffers`` shares bytes with another. Our own pass
+    makes that build, so it could have the same bugs as the merged one. The second comparison is
+    therefore with stock TVM, with the flag off.
     """
-    apart = run(unoptimized({}, pools={each: each for each in buffers}, limit_bytes=_NO_LIMIT))
+    unmerged = run(
+        unoptimized({}, pools={buffer: buffer for buffer in buffers}, limit_bytes=_NO_LIMIT)
+    )
     try:
         merged = run(switches)
     except tvm.error.InternalError as error:
         return Verdict(name, build_error=str(error).splitlines()[0])
-    baselines = {"the unmerged build": apart}
+    baselines = {"the unmerged build": unmerged}
     if stock := _sound_stock_run(run):
         baselines["stock TVM"] = stock
-    differing = {words: _differing(func, merged, result) for words, result in baselines.items()}
-    # An optimisation's fall-backs are not the user's code.
-    return Verdict(name, merged.findings, apart.unreached, differing, bool(apart.findings))
+    differing = {build: _differing(func, merged, result) for build, result in baselines.items()}
+    # Unreached statements come from the unmerged run, as optimisations add fallback code.
+    return Verdict(name, merged.findings, unmerged.unreached, differing, bool(unmerged.findings))
 
 
 def _sound_stock_run(run: Callable[[Mapping[str, Any]], Result]) -> Result | None:
@@ -90,7 +109,7 @@ def _sound_stock_run(run: Callable[[Mapping[str, Any]], Result]) -> Result | Non
         result = run({FLAG: False, STOCK_FLAG: False})
     except (RuntimeError, ValueError):
         return None
-    return result if all(each.kind == "invalid-launch" for each in result.findings) else None
+    return result if all(finding.kind == "invalid-launch" for finding in result.findings) else None
 
 
 def _differing(func: Any, first: Result, second: Result) -> list[str]:
@@ -100,21 +119,26 @@ def _differing(func: Any, first: Result, second: Result) -> list[str]:
 
 
 def as_json(verdicts: Sequence[Verdict]) -> dict[str, Any]:
-    """Findings and unreached statements are listed for all functions together."""
-    document: dict[str, Any] = {"ok": all(each.is_well for each in verdicts)}
+    """Return the verdicts as one JSON document.
+
+    The findings of all functions share one list, and so do their unreached statements.
+    """
+    document: dict[str, Any] = {"ok": all(verdict.passed for verdict in verdicts)}
     document |= {"findings": [], "unreached": [], "functions": []}
-    for each in verdicts:
-        for finding in each.findings:
+    for verdict in verdicts:
+        for finding in verdict.findings:
             span = [finding.bytes.start, finding.bytes.stop]
             document["findings"].append(
-                {"function": each.function, **asdict(finding), "bytes": span}
+                {"function": verdict.function, **asdict(finding), "bytes": span}
             )
-        document["unreached"] += ({"function": each.function, **asdict(u)} for u in each.unreached)
-        error = each.error or each.build_error or None
+        document["unreached"] += (
+            {"function": verdict.function, **asdict(u)} for u in verdict.unreached
+        )
+        error = verdict.error or verdict.build_error or None
         row = {
-            "name": each.function,
-            "ok": each.is_well,
-            "differing": each.differing,
+            "name": verdict.function,
+            "ok": verdict.passed,
+            "differing": verdict.differing,
             "error": error,
         }
         document["functions"].append(row)

@@ -1,1 +1,1 @@
-"""What users are told about a plan: as objects, text, JSON and a map."""
+"""Reports on a plan, as Python objects, text, JSON and an SVG memory map."""

@@ -1,4 +1,4 @@
-"""Turns a kernel's outcome into its figures."""
+"""Turns the outcome of merging a kernel into its ``KernelReport``."""
 
 from dataclasses import asdict
 from typing import Any
@@ -17,13 +17,17 @@ from .symbolic import readable
 
 
 def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None) -> KernelReport:
-    """Without ``counting``, no time is spent on wavefronts and sectors."""
+    """Return the report on one kernel.
+
+    ``counting=False`` skips the cost model's count of wavefronts and sectors, which takes time.
+    ``usage`` is what ptxas reported, if the kernel was compiled.
+    """
     given, plan, pool, budget = outcome.given, outcome.plan, outcome.pool, outcome.budget
     kernel = given.kernel
     registers, spilled_bytes = usage or (None, None)
-    story = explain(kernel, plan)
+    explanation = explain(kernel, plan)
     size, unmerged = readable(pool.size), readable(sum(given.sizes))
-    is_exact = all(isinstance(each, int) for each in given.sizes)
+    is_exact = all(isinstance(buffer_size, int) for buffer_size in given.sizes)
     drawn = [*map(int, pool.offsets)] if is_exact else plan.offsets
     buffers = [
         BufferReport(
@@ -32,17 +36,25 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
             readable(pool.offsets[i]),
             readable(given.sizes[i]),
             buffer.alignment,
-            ((0, story.steps - 1),) if buffer.pinned and buffer.size else tuple(story.live[i]),
+            ((0, explanation.steps - 1),)
+            if buffer.pinned and buffer.size
+            else tuple(explanation.live[i]),
             (drawn[i], drawn[i] + (int(given.sizes[i]) if is_exact else buffer.size)),
             buffer.pinned or None,
         )
         for i, buffer in enumerate(kernel.buffers)
     ]
-    added = zip(story.added_barriers, plan.barriers, strict=True)
+    added = zip(explanation.added_barriers, plan.barriers, strict=True)
     apart = (
         Separation(about, a + b - about, _reason(why, kernel.buffers[a], kernel.buffers[b]))
-        for (a, b), (why, about) in story.apart.items()
+        for (a, b), (why, about) in explanation.apart.items()
     )
+    blocks_per_sm = unmerged_blocks_per_sm = bytes_over_next_block = None
+    if isinstance(size, int):
+        blocks_per_sm = budget.blocks_per_sm(size, registers)
+        bytes_over_next_block = budget.over_next_block(size, registers)
+    if isinstance(unmerged, int):
+        unmerged_blocks_per_sm = budget.blocks_per_sm(unmerged, registers)
     return KernelReport(
         name=kernel.name,
         device=budget.device.name,
@@ -55,20 +67,16 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         limit=budget.limit,
         limit_source=budget.limit_source,
         fits=outcome.builds,
-        blocks_per_sm=budget.blocks_per_sm(size, registers) if isinstance(size, int) else None,
-        unmerged_blocks_per_sm=budget.blocks_per_sm(unmerged, registers)
-        if isinstance(unmerged, int)
-        else None,
-        bytes_over_next_block=budget.over_next_block(size, registers)
-        if isinstance(size, int)
-        else None,
+        blocks_per_sm=blocks_per_sm,
+        unmerged_blocks_per_sm=unmerged_blocks_per_sm,
+        bytes_over_next_block=bytes_over_next_block,
         barriers_added=len(plan.barriers),
         buffers=tuple(buffers),
         peak=tuple(i for i in plan.peak if kernel.buffers[i].size),
         apart=tuple(apart),
-        steps=story.steps,
-        loops=tuple(story.loops),
-        own_barriers=tuple(story.own_barriers),
+        steps=explanation.steps,
+        loops=tuple(explanation.loops),
+        own_barriers=tuple(explanation.own_barriers),
         added_barriers=tuple(
             BarrierReport(step, b.earlier, b.later, _location(outcome, b.site)) for step, b in added
         ),
@@ -81,22 +89,29 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
 
 
 def _location(outcome: Outcome, site: Any) -> str | None:
-    """A barrier goes before the statement at its site, or after the last one there."""
+    """Return the source file and line of the statement next to an added barrier.
+
+    A barrier goes before the statement at its site, or after the last statement there.
+    """
     stmt = tree.at(outcome.version.stmt, site.path)
     parts = reversed(tree.parts(stmt)) if site.after else [stmt]
     return next(filter(None, map(tree.location, parts)), None)
 
 
 def _reason(why: str, *buffers: Any) -> str:
-    """A buffer's group is that of the ``pools`` option, and the kind of its array."""
-    kinds = {each.group[1] for each in buffers}
+    """Return why two buffers cannot share bytes, refining the planner's reason ``why``.
+
+    The planner says "other-pool" of any buffers in different groups. A group is a pair of the
+    ``pools`` option's name and the kind of array, so the true cause may be the kind of array.
+    """
+    kinds = {buffer.group[1] for buffer in buffers}
     if VOLATILE in kinds:
         return "volatile" if why == "other-pool" and len(kinds) > 1 else why
     return "other-type" if len(kinds) > 1 else why
 
 
 def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:
-    """Count the wavefronts and the sectors of each buffer, as the kernel came and as it is built."""
+    """Count each buffer's wavefronts or sectors, before and after the optimisations."""
     job = outcome.job
     if why_not_modelled(outcome.given.outline):
         return ()
@@ -104,7 +119,7 @@ def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:
     before = after = AnalyzedKernel(original, job.aliases(), job.device)
     if not outcome.version.stmt.same_as(job.stmt):
         after = before.changed_to(outcome.version.stmt)
-    # A new layout makes a new buffer, so shared ones go by their position.
+    # A new layout replaces the Buffer object, so shared buffers are matched by position.
     pairs = [*zip(before.positions, after.positions, strict=True)]
     used = dict.fromkeys(access.buffer for access in before.table.accesses)
     pairs += [(buffer, buffer) for buffer in used if buffer not in before.positions]

@@ -1,4 +1,4 @@
-"""What a build tells its user: an error for a pool over the limit, a warning, or a log line."""
+"""A build's diagnostics: the error for a pool over the limit, warnings and log lines."""
 
 import logging
 
@@ -14,12 +14,16 @@ _log = logging.getLogger(LOGGER)
 
 
 def diagnose(outcomes: list[Outcome]) -> None:
-    """Raise for all the kernels that cannot be built."""
-    if over := [describe(each) for each in outcomes if not each.builds]:
-        lines = [f"{len(over)} kernels do not fit:", *(f"  {text.headline(k)}" for k in over), ""]
-        details = "\n\n".join(map(text.kernel_text, over[:MAX_DETAILED]))
-        raise SharedMemoryLimitError("\n".join([*lines, details]) if over[1:] else details)
-    if large := [each.given.kernel.name for each in outcomes if _may_not_run_in_browsers(each)]:
+    """Raise one error for all kernels that do not fit. If there are none, warn and log."""
+    if too_large := [describe(outcome) for outcome in outcomes if not outcome.builds]:
+        details = "\n\n".join(map(text.kernel_text, too_large[:MAX_DETAILED]))
+        if len(too_large) > 1:
+            headlines = "\n".join(f"  {text.headline(kernel)}" for kernel in too_large)
+            details = f"{len(too_large)} kernels do not fit:\n{headlines}\n\n{details}"
+        raise SharedMemoryLimitError(details)
+    if large := [
+        outcome.given.kernel.name for outcome in outcomes if _may_not_run_in_browsers(outcome)
+    ]:
         guarantee = f"the {BROWSER_BYTES:,} bytes that every browser guarantees"
         warn(f"these kernels take more than {guarantee}: {', '.join(large)}")
     for outcome in outcomes:
@@ -31,7 +35,7 @@ def diagnose(outcomes: list[Outcome]) -> None:
 
 
 def _may_not_run_in_browsers(outcome: Outcome) -> bool:
-    """Who sets a limit knows their device."""
+    """Return whether to warn of WebGPU's 16 KiB limit. Setting ``limit_bytes`` turns it off."""
     budget = outcome.budget
-    is_unsaid = budget.device.name == "webgpu" and not budget.options.limit_bytes
-    return is_unsaid and int(outcome.pool.size) > BROWSER_BYTES
+    has_default_limit = budget.device.name == "webgpu" and not budget.options.limit_bytes
+    return has_default_limit and int(outcome.pool.size) > BROWSER_BYTES

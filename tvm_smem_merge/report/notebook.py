@@ -1,4 +1,4 @@
-"""A model's report as HTML: the summary, and each kernel's map a click away."""
+"""A model's report as HTML: the summary, and a collapsible section for each kernel."""
 
 from collections.abc import Sequence
 from html import escape
@@ -8,7 +8,7 @@ from .records import KernelReport
 
 
 def page(summary: str, kernels: Sequence[KernelReport]) -> str:
-    """It needs no script, as notebooks strip those."""
+    """Return the report as HTML. It uses no JavaScript, because notebooks strip scripts."""
     details = (
         f"<details><summary>{escape(text.headline(kernel))}</summary>"
         f"{svg.draw([kernel])}<pre>{escape(text.kernel_text(kernel))}</pre></details>"

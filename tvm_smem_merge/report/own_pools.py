@@ -1,4 +1,8 @@
-"""Describes a pool that an author laid out, by planning the kernel as if its buffers were ours."""
+"""Describes a pool that a kernel's author laid out by hand, with ``SMEMPool``.
+
+The pool's buffers are turned into ordinary shared buffers and the kernel is planned. That gives
+their live ranges and traffic, and the size that the planner would reach.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,31 +19,44 @@ from .records import OwnPool
 
 
 def own_pools(mod: Any, target: Any, config: Mapping[str, Any]) -> dict[str, OwnPool]:
-    """Return them by their kernels' names."""
-    found: dict[str, OwnPool] = {}
+    """Return the report on each hand-made pool, by the name of its kernel."""
+    pools: dict[str, OwnPool] = {}
     for var, func in mod.functions.items():
-        if isinstance(func, tvm.tirx.PrimFunc) and (draft := left_to_the_planner(func))[1]:
-            built = lowerings(tvm.IRModule({var: draft[0]}), target, unoptimized(config))
-            outcomes = (each for _, some in built for each in some)
-            found |= {each.given.kernel.name: _described(each, draft[1]) for each in outcomes}
-    return {name: pool for name, pool in found.items() if pool.buffers}
+        if not isinstance(func, tvm.tirx.PrimFunc):
+            continue
+        draft, parts = left_to_the_planner(func)
+        if not parts:
+            continue
+        for _, outcomes in lowerings(tvm.IRModule({var: draft}), target, unoptimized(config)):
+            for outcome in outcomes:
+                pools[outcome.given.kernel.name] = _described(outcome, parts)
+    return {name: pool for name, pool in pools.items() if pool.buffers}
 
 
 def _described(outcome: Outcome, parts: Mapping[str, Part]) -> OwnPool:
+    """Return the report on a pool, with its buffers at the offsets that the author chose."""
     whole = describe(replace(outcome, plan=replace(outcome.plan, barriers=())))
-    own = [i for i, buffer in enumerate(whole.buffers) if buffer.name in parts]
-    own.sort(key=lambda i: [*parts].index(whole.buffers[i].name))
+    in_pool = [i for i, buffer in enumerate(whole.buffers) if buffer.name in parts]
+    in_pool.sort(key=lambda i: [*parts].index(whole.buffers[i].name))
     buffers = []
-    for buffer in (whole.buffers[i] for i in own):
-        (name, offset, size), (low, high) = parts[buffer.name], buffer.drawn_at
-        if size and not buffer.size:  # the planner would drop one that is never used
+    for buffer in (whole.buffers[i] for i in in_pool):
+        name, offset, size = parts[buffer.name]
+        low, high = buffer.drawn_at
+        if size and not buffer.size:  # the planner gives no bytes to an unused buffer
             buffer, high = replace(buffer, size=size), low + size
         drawn_at = offset, offset + high - low
         buffers.append(replace(buffer, name=name, offset=offset, drawn_at=drawn_at))
     traffic = (
-        replace(row, name=parts[row.name].name, buffer=own.index(row.buffer))
+        replace(row, name=parts[row.name].name, buffer=in_pool.index(row.buffer))
         for row in whole.traffic
-        if row.buffer in own
+        if row.buffer in in_pool
     )
-    steps = whole.steps, whole.loops, whole.own_barriers
-    return OwnPool((*buffers,), (*traffic,), *steps, whole.bytes, len(outcome.plan.barriers))
+    return OwnPool(
+        buffers=tuple(buffers),
+        traffic=tuple(traffic),
+        steps=whole.steps,
+        loops=whole.loops,
+        own_barriers=whole.own_barriers,
+        planned_bytes=whole.bytes,
+        planned_barriers=len(outcome.plan.barriers),
+    )

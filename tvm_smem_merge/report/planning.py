@@ -1,12 +1,13 @@
-"""``plan``: lowers a module under the flag, and gathers all that is reported of each kernel."""
+"""Implements ``plan``, which lowers a module under the flag and reports on each kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
-from ..config import FLAG
+from ..config import FLAG, OPTIONS
 from ..ir.parameters import require_known
+from ..options import OPTIMIZATIONS
 from ..pipeline import lowering
 from ..pipeline.merge import Outcome
 from ..pipeline.passes import collecting
@@ -35,9 +36,9 @@ def plan(
     """Return what a build under the flag would do to each kernel, without generating code.
 
     ``mod`` is a PrimFunc, an IRModule, a Schedule or a Relax model. ``config`` is the rest of the
-    pass configuration. ``ptxas`` also compiles the kernels, for their registers. ``sizes`` has
-    values at which to judge symbolic sizes. A pool over the limit is reported, not raised.
-    See docs/report.md.
+    pass configuration. ``ptxas=True`` also compiles the kernels, to count their registers.
+    ``sizes`` gives values to the variables in symbolic sizes, by name. A pool over the limit is
+    reported, not raised. See docs/report.md.
     """
     mod, target, sizes = lowering.as_module(mod), lowering.as_target(target), sizes or {}
     if ptxas:
@@ -48,30 +49,30 @@ def plan(
     _require_sizes(sizes, mod)
     with collecting() as collected:
         lowered = lowering.lower(mod, target, config)
-    outcomes = {each.given.kernel.name: _at_sizes(each, sizes) for each in collected}
-    names = sorted(name for name, each in outcomes.items() if ptxas and each.builds)
-    used = usages(lowered, names, target)
-    described = [describe(each, usage=used.get(name)) for name, each in outcomes.items()]
+    outcomes = {outcome.given.kernel.name: _at_sizes(outcome, sizes) for outcome in collected}
+    names = sorted(name for name, outcome in outcomes.items() if ptxas and outcome.builds)
+    usage_by_kernel = usages(lowered, names, target)
+    described = [
+        describe(outcome, usage=usage_by_kernel.get(name)) for name, outcome in outcomes.items()
+    ]
     if is_model:
         described.sort(key=lambda kernel: -outcomes[kernel.name].plan.size)
     if not collected:
         return Report((), is_model)
     stock = other_builds.stock_bytes(mod, target, config, collected[0].budget.device.backend)
-    has_buffers = any(each.buffers for each in described)
-    optimized = other_builds.optimized(mod, target, config) if has_buffers else {}
-    own = own_pools(mod, target, config)
+    previews = _preview_optimize(mod, target, config, described, outcomes)
+    hand_made_pools = own_pools(mod, target, config)
 
     def completed(kernel: KernelReport) -> KernelReport:
         name, budget = kernel.name, outcomes[kernel.name].budget
         size = readable(at_sizes(stock[name], sizes)) if name in stock else None
+        blocks = budget.blocks_per_sm(size, kernel.registers) if isinstance(size, int) else None
         return replace(
             kernel,
-            own_pool=own.get(name),
+            own_pool=hand_made_pools.get(name),
             stock_bytes=size,
-            stock_blocks_per_sm=budget.blocks_per_sm(size, kernel.registers)
-            if isinstance(size, int)
-            else None,
-            optimize_would=_further_changes(kernel, optimized[name]) if name in optimized else None,
+            stock_blocks_per_sm=blocks,
+            optimize_would=previews.get(name),
         )
 
     return Report(tuple(map(completed, described)), is_model)
@@ -85,21 +86,61 @@ def _require_sizes(sizes: Mapping[str, int], mod: Any) -> None:
 
 
 def _at_sizes(outcome: Outcome, sizes: Mapping[str, int]) -> Outcome:
-    """The plan stays the one that a build makes for any size."""
+    """Return the outcome with values substituted into its symbolic sizes and offsets.
+
+    The kernel is not planned again, because a build makes one plan for all sizes.
+    """
     given, pool = outcome.given, outcome.pool
-    given = replace(given, sizes=[at_sizes(each, sizes) for each in given.sizes])
-    arrays = [replace(each, size=at_sizes(each.size, sizes)) for each in pool.arrays]
-    offsets = [at_sizes(each, sizes) for each in pool.offsets]
+    given = replace(given, sizes=[at_sizes(size, sizes) for size in given.sizes])
+    arrays = [replace(array, size=at_sizes(array.size, sizes)) for array in pool.arrays]
+    offsets = [at_sizes(offset, sizes) for offset in pool.offsets]
     return replace(outcome, given=given, pool=replace(pool, arrays=arrays, offsets=offsets))
 
 
+def _preview_optimize(
+    mod: Any,
+    target: Any,
+    config: Mapping[str, Any],
+    kernels: Sequence[KernelReport],
+    outcomes: Mapping[str, Outcome],
+) -> dict[str, tuple[Change, ...]]:
+    """Return the further changes that ``optimize`` would make, by kernel name.
+
+    That takes another lowering, which is skipped when it could only repeat the first.
+    """
+    with_buffers = [outcomes[kernel.name] for kernel in kernels if kernel.buffers]
+    if not with_buffers:
+        return {}
+    is_already_on = config.get(OPTIONS, {}).get("optimize", False)
+    if is_already_on or not any(map(_optimize_would_allow_more, with_buffers)):
+        return {kernel.name: () for kernel in kernels}
+    optimized = other_builds.optimized(mod, target, config)
+    return {
+        kernel.name: _further_changes(kernel, optimized[kernel.name])
+        for kernel in kernels
+        if kernel.name in optimized
+    }
+
+
+def _optimize_would_allow_more(outcome: Outcome) -> bool:
+    """Return whether ``optimize`` would turn on an optimisation that is off for this kernel."""
+    options = outcome.job.options
+    with_optimize = replace(options, optimize=True)
+    return any(with_optimize.allows(name) and not options.allows(name) for name in OPTIMIZATIONS)
+
+
 def _further_changes(kernel: KernelReport, optimized: Outcome) -> tuple[Change, ...]:
-    """The other build may have its buffers in another order, so they go by name."""
-    names, theirs = [each.name for each in kernel.buffers], optimized.given.kernel.buffers
-    done = {(each.option, each.buffer) for each in kernel.changes if each.made}
-    changes = (
-        Change(note.option, names.index(name), True, note.reason, note.location)
-        for note in optimized.version.notes
-        if note.made and (name := theirs[note.buffer].name) in names
-    )
-    return tuple(each for each in changes if (each.option, each.buffer) not in done)
+    """Return the changes that the optimised build makes and the reported build does not.
+
+    Buffers are matched by name, because the two builds may order them differently.
+    """
+    names = [buffer.name for buffer in kernel.buffers]
+    done = {(change.option, change.buffer) for change in kernel.changes if change.made}
+    changes = []
+    for note in optimized.version.notes:
+        if not note.made:
+            continue
+        name = optimized.given.kernel.buffers[note.buffer].name
+        if name in names and (note.option, names.index(name)) not in done:
+            changes.append(Change(note.option, names.index(name), True, note.reason, note.location))
+    return tuple(changes)

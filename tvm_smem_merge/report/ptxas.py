@@ -19,7 +19,7 @@ _ENTRY = re.compile(
 
 
 class Usage(NamedTuple):
-    """A thread's registers, and the bytes that it spills."""
+    """The registers that one thread uses, and the bytes that it spills."""
 
     registers: int
     spilled_bytes: int
@@ -28,7 +28,7 @@ class Usage(NamedTuple):
 def require_nvcc(target: Any) -> None:
     """Raise an error unless the target is CUDA and nvcc is installed."""
     if target.kind.name != "cuda":
-        raise ValueError(f"ptxas compiles CUDA alone, and the target is {target.kind.name}")
+        raise ValueError(f"ptxas compiles only CUDA, but the target is {target.kind.name}")
     if not shutil.which("nvcc"):
         raise RuntimeError("counting registers needs nvcc, from the CUDA toolkit, on the PATH")
 
@@ -51,8 +51,8 @@ def compiled(source: str, arch: str) -> tuple[bytes, str]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernels.cu").write_text(source, encoding="utf-8")
         command = ["nvcc", *_FLAGS, f"-arch={arch}", "kernels.cu"]
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
-        if done.returncode:
+        process = subprocess.run(command, cwd=folder, capture_output=True, text=True)
+        if process.returncode:
             hint = ". Give the target's arch, such as sm_80" if arch == GUESSED_ARCH else ""
-            raise RuntimeError(f"nvcc failed: {done.stderr.strip()}{hint}")
-        return Path(folder, "kernels.cubin").read_bytes(), done.stderr
+            raise RuntimeError(f"nvcc failed: {process.stderr.strip()}{hint}")
+        return Path(folder, "kernels.cubin").read_bytes(), process.stderr

@@ -1,4 +1,4 @@
-"""The figures of one kernel. Their names are those of the JSON format; see docs/report.md."""
+"""The records of a report. Their fields are those of the JSON format; see docs/report.md."""
 
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -10,6 +10,12 @@ Bytes = int | str
 
 @dataclass(frozen=True)
 class BufferReport:
+    """One shared buffer: where it lies in the pool, and in which steps it is live.
+
+    ``drawn_at`` is its byte range on the map, which is numeric even if sizes are symbolic.
+    ``pinned`` is the reason why it stays live throughout the kernel, if it does.
+    """
+
     name: str
     dtype: str
     offset: Bytes
@@ -22,6 +28,8 @@ class BufferReport:
 
 @dataclass(frozen=True)
 class BarrierReport:
+    """An added barrier, which lets buffer ``later`` reuse the bytes of buffer ``earlier``."""
+
     step: int
     earlier: int
     later: int
@@ -30,6 +38,8 @@ class BarrierReport:
 
 @dataclass(frozen=True)
 class Separation:
+    """Two buffers that cannot share bytes. ``reason`` is a key of ``text.REASONS``."""
+
     buffer: int
     other: int
     reason: str
@@ -37,6 +47,12 @@ class Separation:
 
 @dataclass(frozen=True)
 class Traffic:
+    """A buffer's modelled and ideal traffic for one block, before and after the optimisations.
+
+    A shared buffer is counted in wavefronts. A global buffer is counted in sectors, and its
+    ``buffer`` is None.
+    """
+
     name: str
     buffer: int | None
     before: int
@@ -47,6 +63,8 @@ class Traffic:
 
 @dataclass(frozen=True)
 class Change:
+    """What an optimisation did to a buffer or, if ``made`` is false, why it did nothing."""
+
     option: str
     buffer: int
     made: bool
@@ -56,7 +74,10 @@ class Change:
 
 @dataclass(frozen=True)
 class OwnPool:
-    """A pool that the author laid out, and what the planner would make of the whole kernel."""
+    """A pool that the author laid out by hand.
+
+    ``planned_bytes`` and ``planned_barriers`` are what the planner would need for the whole kernel.
+    """
 
     buffers: tuple[BufferReport, ...]
     traffic: tuple[Traffic, ...]
@@ -105,18 +126,18 @@ class KernelReport:
 
 
 def as_laid_out(kernel: KernelReport, pool: OwnPool) -> KernelReport:
-    """Return the kernel with the author's pool in place of ours, for its table and its map."""
-    shared: dict[str, Any] = {
+    """Return the report with the author's pool in place of ours, to print or draw that pool."""
+    fields: dict[str, Any] = {
         name: value for name, value in vars(pool).items() if hasattr(kernel, name)
     }
     unused = dict.fromkeys(("added_barriers", "peak", "apart", "changes", "optimize_would"), ())
     figures = {"bytes": kernel.own_bytes, "limit": 0, "barriers_added": 0, "own_pool": None}
-    shared |= unused | figures
-    return replace(kernel, **shared)
+    fields |= unused | figures
+    return replace(kernel, **fields)
 
 
 def printable(name: str) -> str:
-    """Return the name with anything that a terminal or XML would not show spelt out."""
+    """Return a name with the characters that a terminal or XML cannot show escaped."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
 
 
@@ -128,4 +149,5 @@ def labels(kernel: KernelReport) -> list[str]:
 
 
 def figure(value: Bytes) -> str:
+    """Format a number with thousands separators, or a symbolic size as printable text."""
     return f"{value:,}" if isinstance(value, int) else printable(value)

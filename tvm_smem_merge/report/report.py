@@ -1,4 +1,4 @@
-"""The report on a module, in each of its forms."""
+"""The report on a module, and its text, JSON and SVG forms."""
 
 from __future__ import annotations
 
@@ -17,8 +17,11 @@ NO_KERNELS = "no kernel to merge: no loop is bound to threads, or the target is 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    """It prints as a table for each kernel, and shows as a map in a notebook. A model's prints and
-    shows as its summary."""
+    """The result of ``plan``: a ``KernelReport`` for each kernel.
+
+    It prints as a table for each kernel, and a notebook shows it as a memory map. The report on a
+    Relax model prints and shows as its summary instead.
+    """
 
     kernels: tuple[KernelReport, ...]
     is_model: bool = False
@@ -33,15 +36,21 @@ class Report:
         return summary(self.kernels) if self.kernels else NO_KERNELS
 
     def only(self, glob: str) -> Report:
-        """Return the report on the kernels whose names match, which prints in full."""
-        globs = glob, f"{glob}_kernel", f"{glob}_kernel_[0-9]*"  # a function stands for its kernels
-        kernels = tuple(k for k in self.kernels if any(matches(k.name, each) for each in globs))
+        """Return a report on the kernels that match a glob. It prints in full, not as a summary.
+
+        A function's name matches all of that function's kernels.
+        """
+        globs = glob, f"{glob}_kernel", f"{glob}_kernel_[0-9]*"
+        kernels = tuple(
+            k for k in self.kernels if any(matches(k.name, pattern) for pattern in globs)
+        )
         if self.kernels and not kernels:
-            hint = nearest(glob, (each.name for each in self.kernels))
+            hint = nearest(glob, (kernel.name for kernel in self.kernels))
             raise ValueError(f"no kernel matches {glob!r}. Did you mean {hint!r}?")
         return Report(kernels)
 
     def to_svg(self) -> str:
+        """Return the memory map of every kernel as one SVG image."""
         return svg.draw(self.kernels)
 
     def _repr_svg_(self) -> str | None:
@@ -51,10 +60,11 @@ class Report:
         return notebook.page(self.summary(), self.kernels) if self.is_model else None
 
     def to_json(self) -> str:
+        """Return the report as JSON, which ``from_json`` and the ``diff`` command read."""
         header = {"format": FORMAT, "version": VERSION}
         return json.dumps(header | asdict(self), indent=1)
 
     @classmethod
     def from_json(cls, stored: str | bytes) -> Report:
-        """Open a report of any release up to this one, or raise a ValueError with the cause."""
+        """Read a report from this or an earlier release. Raise ValueError if it is invalid."""
         return cls(*read(stored))

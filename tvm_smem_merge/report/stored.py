@@ -1,4 +1,4 @@
-"""Reads a report's JSON, and refuses what could not be printed or drawn."""
+"""Reads a report from JSON, and rejects one that is too damaged to print or draw."""
 
 import json
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from .text import REASONS
 
 FORMAT = "tvm-smem-merge-report"
 VERSION = 2
-"""Each version adds fields with defaults, so that earlier ones open as they are."""
+"""A new version may only add fields that have defaults, so that older reports still open."""
 _STEP_FIELDS = {"loops", "own_barriers", "step"}
 _MAX_STEPS, _MAX_DIGITS = 1 << 24, 100
 
@@ -24,9 +24,9 @@ class _Document:
 
 
 def read(stored: str | bytes) -> tuple[tuple[KernelReport, ...], bool]:
-    """Return the kernels, and whether they are a model's."""
+    """Parse and validate a report. Return its kernels, and whether it describes a Relax model."""
     try:
-        plain = json.loads(stored, object_hook=_with_whole_steps, parse_int=_integer)
+        plain = json.loads(stored, object_hook=_with_integer_steps, parse_int=_integer)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"not a report: it is cut short, or is not JSON ({error})") from error
     if not isinstance(plain, dict) or plain.get("format") != FORMAT:
@@ -49,51 +49,57 @@ def _integer(digits: str) -> int:
     return int(digits)
 
 
-def _with_whole_steps(fields: dict[str, Any]) -> dict[str, Any]:
-    """Version 1 may have false and true for the steps 0 and 1."""
+def _with_integer_steps(fields: dict[str, Any]) -> dict[str, Any]:
+    """Convert booleans in step fields to integers. Version 1 may write steps 0 and 1 that way."""
 
-    def whole(value: Any) -> Any:
+    def as_integer(value: Any) -> Any:
         if isinstance(value, list):
-            return [*map(whole, value)]
+            return [*map(as_integer, value)]
         return int(value) if isinstance(value, bool) else value
 
-    return fields | {key: whole(fields[key]) for key in fields.keys() & _STEP_FIELDS}
+    return fields | {key: as_integer(fields[key]) for key in fields.keys() & _STEP_FIELDS}
 
 
 def _faults(kernel: KernelReport) -> Iterator[str]:
+    """Yield a description of each inconsistency in a kernel's report."""
     if not 0 <= kernel.steps <= _MAX_STEPS:
         yield f"steps is {kernel.steps:,}"
     buffers = {
         "peak": kernel.peak,
-        "apart": [i for each in kernel.apart for i in (each.buffer, each.other)],
-        "added_barriers": [i for each in kernel.added_barriers for i in (each.earlier, each.later)],
-        "traffic": [each.buffer for each in kernel.traffic if each.buffer is not None],
-        "changes": [each.buffer for each in kernel.changes],
-        "optimize_would": [each.buffer for each in kernel.optimize_would or ()],
+        "apart": [i for pair in kernel.apart for i in (pair.buffer, pair.other)],
+        "added_barriers": [
+            i for added in kernel.added_barriers for i in (added.earlier, added.later)
+        ],
+        "traffic": [row.buffer for row in kernel.traffic if row.buffer is not None],
+        "changes": [change.buffer for change in kernel.changes],
+        "optimize_would": [change.buffer for change in kernel.optimize_would or ()],
     }
+    live_steps = [i for buffer in kernel.buffers for span in buffer.live for i in span]
     steps = {
-        "live": [i for each in kernel.buffers for span in each.live for i in span if kernel.steps],
+        "live": live_steps if kernel.steps else [],
         "loops": [i for span in kernel.loops for i in span],
         "own_barriers": kernel.own_barriers,
-        "added_barriers": [each.step for each in kernel.added_barriers],
+        "added_barriers": [added.step for added in kernel.added_barriers],
     }
     for noun, count, fields in (
         ("buffer", len(kernel.buffers), buffers),
         ("step", kernel.steps, steps),
     ):
         for field, indices in fields.items():
-            for index in (each for each in indices if not 0 <= each < count):
-                yield f"{field} names {noun} {index}, but there are {count}"
+            for index in indices:
+                if not 0 <= index < count:
+                    yield f"{field} names {noun} {index}, but there are {count}"
     if kernel.barriers_added != len(kernel.added_barriers):
         yield "barriers_added is not the length of added_barriers"
     if kernel.registers is not None and kernel.spilled_bytes is None:
         yield "registers is given without spilled_bytes"
-    yield from (f"{a.reason!r} is no reason" for a in kernel.apart if a.reason not in REASONS)
-    for each in kernel.buffers:
-        numbers = (
-            n for n in (each.offset, each.size, kernel.bytes, kernel.limit) if isinstance(n, int)
-        )
-        if min(*numbers, each.drawn_at[0], each.drawn_at[1] - each.drawn_at[0]) < 0:
-            yield f"{each.name!r} has a place or a size below zero"
+    for pair in kernel.apart:
+        if pair.reason not in REASONS:
+            yield f"{pair.reason!r} is not a known reason"
+    for buffer in kernel.buffers:
+        low, high = buffer.drawn_at
+        figures = buffer.offset, buffer.size, kernel.bytes, kernel.limit, low, high - low
+        if any(isinstance(number, int) and number < 0 for number in figures):
+            yield f"{buffer.name!r} has a negative offset or size"
     if pool := kernel.own_pool:
         yield from _faults(as_laid_out(kernel, pool))

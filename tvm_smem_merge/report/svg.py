@@ -1,4 +1,7 @@
-"""The map: program order across, bytes down. It has its own background, so any page will do."""
+"""Draws the memory map as SVG, with program order across and byte offsets down.
+
+The image has its own background, so that it is legible on light and dark pages.
+"""
 
 from collections.abc import Sequence
 from itertools import pairwise
@@ -16,6 +19,7 @@ FILLS = ["#a6cee3", "#b2df8a", "#fdd49e", "#cab2d6", "#fbb4c4", "#8dd3c7", "#ece
 
 
 def draw(kernels: Sequence[KernelReport]) -> str:
+    """Return one SVG image with the map of each kernel, one below the other."""
     root = Element("svg", {"xmlns": "http://www.w3.org/2000/svg", "role": "img"})
     root.attrib |= {"font-family": FONT, "font-size": "12"}
     paper, bottom = _add(root, "rect", width=WIDTH, rx=6, fill=PAPER), 0.0
@@ -34,18 +38,22 @@ def draw(kernels: Sequence[KernelReport]) -> str:
 
 
 def _add(parent: Element, tag: str, **attributes: Any) -> Element:
+    """Append an SVG element. Underscores in the attributes' names become hyphens."""
     texts = (f"{v:.1f}" if isinstance(v, float) else str(v) for v in attributes.values())
     values = dict(zip((name.replace("_", "-") for name in attributes), texts, strict=True))
     return SubElement(parent, tag, values)
 
 
 def _text(parent: Element, x: float, y: float, text: str, room: float, **style: Any) -> None:
-    most = max(1, int(room / CHARACTER))
+    """Append text, cut short with an ellipsis if it is wider than ``room`` pixels."""
+    max_characters = max(1, int(room / CHARACTER))
     element = _add(parent, "text", x=x, y=y, **{"fill": INK, **style})
-    element.text = text if len(text) <= most else text[: most - 1] + "…"
+    element.text = text if len(text) <= max_characters else text[: max_characters - 1] + "…"
 
 
 class _Map:
+    """The map of one pool, drawn downwards from ``top``."""
+
     def __init__(self, root: Element, kernel: KernelReport, top: float) -> None:
         self.root, self.kernel, self.names = root, kernel, labels(kernel)
         self.step = (WIDTH - LEFT - RIGHT) / kernel.steps
@@ -60,7 +68,11 @@ class _Map:
         self.bottom = max(self.y.values())
 
     def _scale(self) -> dict[int, float]:
-        """Bands are in proportion, but none is too thin for a label, and free room is cut short."""
+        """Return the y coordinate of each byte offset at which a line is drawn.
+
+        A band's height is proportional to its bytes, but at least one line of text. The free space
+        below the limit has a fixed height.
+        """
         edges = {0, *(edge for buffer in self.kernel.buffers for edge in buffer.drawn_at)}
         used, y = max(edges), {0: self.top}
         limit = {self.kernel.limit} if self.is_exact else set()
@@ -73,7 +85,7 @@ class _Map:
         return LEFT + step * self.step
 
     def draw(self) -> float:
-        """Return where the drawing ends."""
+        """Draw the map, and return the y coordinate at which it ends."""
         self._axes()
         self._loops()
         for index in range(len(self.names)):
@@ -117,7 +129,7 @@ class _Map:
             _add(box, "title").text = self._caption(index)
 
     def _label(self, index: int) -> None:
-        """A box too narrow for its name shows its number in the legend."""
+        """Label a buffer's boxes with its name or, if that is too wide, its legend number."""
         buffer, name = self.kernel.buffers[index], self.names[index]
         middle = sum(self.y[edge] for edge in buffer.drawn_at) / 2 + 4
         for first, last in buffer.live:

@@ -1,4 +1,4 @@
-"""Symbolic sizes as users see them: in their own names, and without TVM's casts."""
+"""Formats and evaluates symbolic sizes, in the user's variable names and without TVM's casts."""
 
 import ast
 import operator
@@ -21,7 +21,7 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 
 
 def at_sizes(size: int | ir.Expr, sizes: Mapping[str, int]) -> int | ir.Expr:
-    """Return a size with the values that are given by name, as a number if they are all."""
+    """Substitute values for a size's variables, by name. Return an int if no variable is left."""
     if isinstance(size, int) or not sizes:
         return size
     variables = (var for var in find_all(size, ir.Var) if var.name in sizes)
@@ -31,7 +31,7 @@ def at_sizes(size: int | ir.Expr, sizes: Mapping[str, int]) -> int | ir.Expr:
 
 
 def readable(size: int | ir.Expr) -> Bytes:
-    """Return a number, or an expression that holds for sizes that are not negative."""
+    """Return a size as an int or as text, simplified assuming that no variable is negative."""
     if isinstance(size, int):
         return size
     analyzer = tvm.sym.Analyzer()
@@ -45,7 +45,10 @@ def readable(size: int | ir.Expr) -> Bytes:
 
 
 def value_at(size: Bytes, value_of: Callable[[str], int]) -> int | None:
-    """Return a stored size, given a value for each of its names, if it can be worked out."""
+    """Evaluate a size from a report, or return None if that is not possible.
+
+    ``value_of`` gives the value of a variable, by name.
+    """
 
     def evaluated(node: ast.AST) -> int:
         match node:

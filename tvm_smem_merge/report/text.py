@@ -1,4 +1,4 @@
-"""A kernel's figures as text."""
+"""Formats a kernel's report as text."""
 
 from collections.abc import Iterator, Sequence
 
@@ -23,39 +23,43 @@ REASONS = {
     "other-pool": "the pools option keeps them apart",
     "other-type": "this target keeps each element type in an array of its own",
     "volatile": "on this target, a volatile buffer would make the other volatile too",
-    "no-place-for-barrier": "no barrier can go between them, as not all threads are sure to arrive",
+    "no-place-for-barrier": "no barrier can go between them, as some threads might not reach it",
 }
 
 
 def headline(kernel: KernelReport) -> str:
-    """Return a kernel's first line."""
+    """Return the one-line summary that heads a kernel's report."""
     name = f"{printable(kernel.name)} on {printable(kernel.device)}"
-    own = f"; {kernel.own_bytes:,} bytes laid out by hand are left alone" * (kernel.own_bytes > 0)
+    by_hand = ""
+    if kernel.own_bytes > 0:
+        by_hand = f"; {kernel.own_bytes:,} bytes laid out by hand are left alone"
     if not kernel.buffers:
-        return f"{name}: nothing to merge{own}" if own else f"{name}: no shared memory"
+        return f"{name}: nothing to merge{by_hand}" if by_hand else f"{name}: no shared memory"
     sizes = f"{figure(kernel.bytes)} bytes"
     if kernel.stock_bytes is not None:
         sizes = f"stock TVM's {figure(kernel.stock_bytes)} -> {sizes}"
     barriers = f"{counted(kernel.barriers_added, 'barrier')} added"
-    return f"{name}: {sizes}, {kernel.scope}, {barriers}{own}"
+    return f"{name}: {sizes}, {kernel.scope}, {barriers}{by_hand}"
 
 
 def kernel_text(kernel: KernelReport) -> str:
-    """Return all that is reported of a kernel."""
+    """Return a kernel's full report."""
     parts = [] if kernel.fits else [f"DOES NOT FIT: {kernel.limit_source}"]
     if names := labels(kernel):
         parts = [*_figures(kernel), "", *_table(kernel, names), ""]
         parts += [*_barriers(kernel, names), *_peak(kernel, names), *_traffic(kernel, names)]
         parts += _changes(kernel, names)
     if pool := kernel.own_pool:
-        names = labels(own := as_laid_out(kernel, pool))
-        parts += ["", own_pool_line(kernel, pool), "", *_table(own, names), *_traffic(own, names)]
+        by_hand = as_laid_out(kernel, pool)
+        names = labels(by_hand)
+        parts += ["", own_pool_line(kernel, pool), ""]
+        parts += [*_table(by_hand, names), *_traffic(by_hand, names)]
     return "\n".join([headline(kernel), *(f"  {line}".rstrip() for line in parts)])
 
 
 def own_pool_line(kernel: KernelReport, pool: OwnPool) -> str:
     """Return the heading of a pool that the author laid out."""
-    whole = " for all of the kernel's buffers" * bool(kernel.buffers)
+    whole = " for all of the kernel's buffers" if kernel.buffers else ""
     planned = (
         f"{figure(pool.planned_bytes)}{whole}, and add {counted(pool.planned_barriers, 'barrier')}"
     )
@@ -63,10 +67,12 @@ def own_pool_line(kernel: KernelReport, pool: OwnPool) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    """Return a count with its noun, such as "1 barrier" or "2 barriers"."""
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def _figures(kernel: KernelReport) -> Iterator[str]:
+    """Yield the lines on the limit, the lower bound, occupancy and registers."""
     limit = f"{kernel.limit:,} bytes ({kernel.limit_source})"
     if kernel.fits:
         is_over = isinstance(kernel.bytes, int) and kernel.bytes > kernel.limit
@@ -78,32 +84,44 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
     yield from _launch_warnings(kernel)
     yield f"sum of the buffers: {figure(kernel.unmerged_bytes)} bytes"
     if kernel.lower_bound is not None:
-        verdict = "so the plan is optimal" if kernel.optimal else "which the plan is above"
+        verdict = "so the plan is optimal" if kernel.optimal else "which the plan exceeds"
         yield f"lower bound: {kernel.lower_bound:,} bytes, {verdict}"
     if kernel.blocks_per_sm is not None:
         stock = "" if kernel.stock_blocks_per_sm is None else f"{kernel.stock_blocks_per_sm} -> "
         blocks = f"{stock}{kernel.blocks_per_sm}"
         excess = kernel.bytes_over_next_block
-        more = f"save {excess:,} bytes to fit one more" if excess else "bytes do not limit them"
-        yield f"blocks per SM{', ignoring registers' * (not kernel.registers)}: {blocks}; {more}"
+        more = (
+            f"save {excess:,} bytes to fit one more" if excess else "shared memory is not the limit"
+        )
+        basis = "" if kernel.registers else ", ignoring registers"
+        yield f"blocks per SM{basis}: {blocks}; {more}"
     if kernel.registers is not None:
         yield f"registers: {kernel.registers}, with {kernel.spilled_bytes:,} bytes spilled"
 
 
 def over_browsers_limit(kernel: KernelReport) -> bool:
+    """Return whether a WebGPU kernel takes more than the 16 KiB that every browser guarantees."""
     return (
         kernel.device == "webgpu" and isinstance(kernel.bytes, int) and kernel.bytes > BROWSER_BYTES
     )
 
 
 def launch_fails(kernel: KernelReport) -> bool:
+    """Return whether a CUDA kernel needs over 48 KiB, but TVM's runtime will not opt in to that.
+
+    The runtime looks only at the dynamic bytes, which here are those of the hand-made pool.
+    """
     if not kernel.device.startswith("sm_") or isinstance(kernel.bytes, str):
         return False
     return 0 < kernel.own_bytes < OPT_IN_BYTES < kernel.own_bytes + kernel.bytes
 
 
 def _launch_warnings(kernel: KernelReport) -> Iterator[str]:
-    """TVM's CUDA runtime opts in at the first launch only, and looks at the dynamic bytes alone."""
+    """Yield a warning if the kernel may build and still fail to launch.
+
+    TVM's CUDA runtime opts in to more than 48 KiB only at a kernel's first launch, and only if the
+    dynamic bytes alone reach that size.
+    """
     if over_browsers_limit(kernel):
         yield f"browsers: it is over the {BROWSER_BYTES:,} bytes that WebGPU guarantees"
     elif kernel.device.startswith("sm_") and isinstance(kernel.bytes, str):
@@ -137,17 +155,20 @@ def aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
 
 
 def _traffic(kernel: KernelReport, names: list[str]) -> Iterator[str]:
+    if not kernel.traffic:
+        return
     rows = [("modelled for a block", "", "count", "ideal")]
-    for each in kernel.traffic:
-        pairs = (each.before, each.after), (each.ideal_before, each.ideal_after)
+    for row in kernel.traffic:
+        pairs = (row.before, row.after), (row.ideal_before, row.ideal_after)
         count, ideal = (f"{a:,}" if a == b else f"{a:,} -> {b:,}" for a, b in pairs)
-        if each.buffer is None:
-            rows.append((printable(each.name), "sectors", count, ideal))
+        if row.buffer is None:
+            rows.append((printable(row.name), "sectors", count, ideal))
         else:
-            rows.append((names[each.buffer], "wavefronts", count, ideal))
-    yield from ["", *aligned(rows, "<<>>")] if kernel.traffic else ()
-    if kernel.traffic and kernel.device in ASSUMED_MEMORY:
-        yield "the target names no chip, so these assume 32 lanes and 32 banks"
+            rows.append((names[row.buffer], "wavefronts", count, ideal))
+    yield ""
+    yield from aligned(rows, "<<>>")
+    if kernel.device in ASSUMED_MEMORY:
+        yield "the target names no chip, so these counts assume 32 lanes and 32 banks"
 
 
 def _changes(kernel: KernelReport, names: list[str]) -> Iterator[str]:
@@ -158,7 +179,11 @@ def _changes(kernel: KernelReport, names: list[str]) -> Iterator[str]:
     if kernel.changes:
         yield from ["", *map(line, kernel.changes)]
     if kernel.optimize_would:
-        yield from ["", "with optimize:", *(f"  {line(each)}" for each in kernel.optimize_would)]
+        yield from [
+            "",
+            "with optimize:",
+            *(f"  {line(change)}" for change in kernel.optimize_would),
+        ]
 
 
 def _at(location: str | None) -> str:
@@ -168,10 +193,9 @@ def _at(location: str | None) -> str:
 def _barriers(kernel: KernelReport, names: list[str]) -> Iterator[str]:
     for barrier in kernel.added_barriers:
         earlier, later = names[barrier.earlier], names[barrier.later]
-        depth = sum(first <= barrier.step <= last for first, last in kernel.loops)
-        place = (
-            f"{_at(barrier.location)}barrier at step {barrier.step}{', in a loop' * (depth > 0)}"
-        )
+        place = f"{_at(barrier.location)}barrier at step {barrier.step}"
+        if any(first <= barrier.step <= last for first, last in kernel.loops):
+            place += ", in a loop"
         if barrier.earlier == barrier.later:
             yield f"{place}: separates one iteration's use of {later} from the next"
         else:
@@ -181,16 +205,19 @@ def _barriers(kernel: KernelReport, names: list[str]) -> Iterator[str]:
 
 
 def _peak(kernel: KernelReport, names: list[str]) -> Iterator[str]:
+    """Yield the buffers at the pool's peak, and why each pair of them cannot share bytes."""
     sizes = (f"{names[i]} ({figure(kernel.buffers[i].size)})" for i in kernel.peak)
     yield f"peak: {' + '.join(sizes) or 'nothing'}"
     peak = set(kernel.peak)
     pairs = [pair for pair in kernel.apart if {pair.buffer, pair.other} <= peak]
-    # Those that are simply live together are the least surprising.
+    # Pairs that are simply live together are the least surprising, so they come last.
     pairs.sort(key=lambda pair: pair.reason == "live-together")
     yield from (f"  {_separation(kernel, pair, names)}" for pair in pairs[:MAX_SEPARATIONS])
     if rest := pairs[MAX_SEPARATIONS:]:
-        alike = all(pair.reason == "live-together" for pair in rest)
-        yield f"  and {len(rest)} more pairs{', all live together' * alike}"
+        line = f"  and {len(rest)} more pairs"
+        if all(pair.reason == "live-together" for pair in rest):
+            line += ", all live together"
+        yield line
 
 
 def _separation(kernel: KernelReport, pair: Separation, names: list[str]) -> str:

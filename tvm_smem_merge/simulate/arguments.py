@@ -13,11 +13,11 @@ from .memory import Memory, Pointer
 from .values import constant, element, element_of
 
 ADDRESS = 256
-"""Each array lies as a fresh allocation on a GPU would."""
+"""The simulated address of every array. It is aligned as a new allocation on a GPU is."""
 
 
 def evaluated(expr: Any, sizes: dict[Any, int]) -> Any:
-    """Return an extent, given the symbolic sizes in it."""
+    """Substitute the known sizes into an expression, and simplify it."""
     known = {var: tirx.const(size, var.ty.dtype) for var, size in sizes.items()}
     return tvm.sym.Analyzer().simplify(substituted(expr, known))
 
@@ -48,13 +48,17 @@ def bind(parameters: Sequence[Any], arguments: Sequence[Any]) -> dict[Any, Any]:
 
 
 def sizes_of(arrays: Mapping[Any, Any], known: Mapping[Any, int]) -> dict[Any, int]:
-    """Return the symbolic sizes that are known or follow from some parameters' arrays."""
-    sizes, equations = {**known}, [e for pair in arrays.items() for e in _equations(*pair)]
+    """Return the ``known`` symbolic sizes, and those that follow from the shapes of ``arrays``."""
+    sizes = dict(known)
+    equations = []
+    for parameter, array in arrays.items():
+        equations += _equations(parameter, array)
     _solve(equations, sizes)
     return sizes
 
 
 def _checked(parameter: Any, argument: Any) -> Any:
+    """Return an argument as a numpy array, or raise TypeError if it has the wrong type."""
     array = argument.numpy() if isinstance(argument, tvm.runtime.Tensor) else argument
     dtype = parameter.ty.dtype.dtype
     kind = element(str(dtype))
@@ -65,6 +69,7 @@ def _checked(parameter: Any, argument: Any) -> Any:
 
 
 def _pointer(parameter: Any, array: Any) -> Pointer:
+    """Copy an array into simulated global memory, and return a pointer to it."""
     memory = Memory(array.nbytes, ADDRESS)
     memory.data[: array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     memory.taint[:], memory.is_argument = 0, True
@@ -73,29 +78,40 @@ def _pointer(parameter: Any, array: Any) -> Pointer:
 
 
 def _equations(parameter: Any, array: Any) -> list[tuple[Any, int, str]]:
-    """Return each expression of the parameter's type, its value, and what to say if they differ."""
-    kind, dtype = parameter.ty, parameter.ty.dtype.dtype
+    """Return the equations between a buffer parameter's type and the array given for it.
+
+    Each has an extent, stride or offset, the value that it must have, and the error message to use
+    if it does not.
+    """
+    buffer_type, dtype = parameter.ty, parameter.ty.dtype.dtype
     if dtype.bits < 8 and str(dtype) != "bool":  # numpy has no such arrays, so they come packed
         return []
-    wanted = [*kind.shape, *([tirx.const(dtype.lanes)] if dtype.lanes > 1 else [])]
+    wanted = list(buffer_type.shape)
+    if dtype.lanes > 1:  # a vector's lanes are the array's last axis
+        wanted.append(tirx.const(dtype.lanes))
     extents = ", ".join(extent.script().splitlines()[-1] for extent in wanted)
-    complaint = f"argument {parameter.name!r} must have shape ({extents}), not {array.shape}"
+    message = f"argument {parameter.name!r} must have shape ({extents}), not {array.shape}"
     if len(wanted) != array.ndim:
-        raise ValueError(complaint)
-    shape = array.shape[: len(kind.shape)]
-    strides = [int(np.prod(shape[axis + 1 :])) for axis in range(len(kind.strides))]
-    exprs = [*wanted, *kind.strides, kind.elem_offset]
+        raise ValueError(message)
+    shape = array.shape[: len(buffer_type.shape)]
+    strides = [int(np.prod(shape[axis + 1 :])) for axis in range(len(buffer_type.strides))]
+    exprs = [*wanted, *buffer_type.strides, buffer_type.elem_offset]
     pairs = zip(exprs, [*array.shape, *strides, 0], strict=True)
-    return [(expr, value, complaint) for expr, value in pairs]
+    return [(expr, value, message) for expr, value in pairs]
 
 
 def _solve(equations: list[tuple[Any, int, str]], sizes: dict[Any, int]) -> None:
-    """Find each size from an extent that is linear in it, the plainest extents first."""
-    for expr, value, complaint in sorted(equations, key=lambda e: not isinstance(e[0], ir.Var)):
-        for var in [var for var in find_all(expr, ir.Var) if var not in sizes][:1]:
+    """Add to ``sizes`` the variables that the equations determine, and check every equation.
+
+    Expressions are assumed to be linear in the unknown. Bare variables are solved first.
+    """
+    for expr, value, message in sorted(equations, key=lambda e: not isinstance(e[0], ir.Var)):
+        unknowns = [var for var in find_all(expr, ir.Var) if var not in sizes]
+        if unknowns:
+            var = unknowns[0]
             at_zero, at_one = (evaluated(expr, sizes | {var: point}) for point in (0, 1))
             if isinstance(at_zero, tirx.IntImm) and at_one.value != at_zero.value:
                 sizes[var] = (value - at_zero.value) // (at_one.value - at_zero.value)
         solved = expr if isinstance(expr, tirx.IntImm) else evaluated(expr, sizes)
         if getattr(solved, "value", None) != value:
-            raise ValueError(complaint)
+            raise ValueError(message)

@@ -1,4 +1,4 @@
-"""A thread block as it runs: who is active, and its loads, stores, copies and barriers."""
+"""A running thread block: its active threads, loads, stores, copies and barriers."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -26,6 +26,8 @@ How = Literal["plain", "atomic", "asynchronous"]
 
 @dataclass(frozen=True)
 class _UndefinedRead:
+    """A read of bytes that were never written. It is reported only if the value is then used."""
+
     site: Site
     buffer: str
     thread: int
@@ -35,23 +37,27 @@ class _UndefinedRead:
 
 @dataclass
 class Run:
-    """What lasts from one block to the next."""
+    """The state of one check, which all its blocks and launches share."""
 
     lockstep: bool
     has_warp_barriers: bool
-    """TVM emits nothing for a barrier of scope "warp" on CUDA."""
+    """Whether a barrier of scope "warp" has any effect. On CUDA, TVM emits nothing for it."""
     direct_sizes: tuple[int, ...] = ()
-    """Of the target's direct loads."""
+    """The sizes in bytes of the target's direct loads from global to shared memory."""
     findings: Findings = field(default_factory=Findings)
     steps: int = 0
     origins: dict[Site, int] = field(default_factory=dict)
+    """The taint that each statement gives to the unwritten bytes that it reads."""
     undefined_reads: dict[int, _UndefinedRead] = field(default_factory=dict)
+    """For each taint, the first read that produced it."""
     stored_by: dict[int, Site] = field(default_factory=dict)
+    """For each taint, the statement that last stored it into an argument."""
 
     def report_undefined(self, taint: int, use: Site) -> None:
+        """Report that the statement ``use`` depends on the undefined read with this taint."""
         read = self.undefined_reads[taint]
-        place = [read.thread], [read.buffer], read.start, read.size
-        self.findings.add("undefined", (read.site, use), *place)
+        sites = read.site, use
+        self.findings.add("undefined", sites, [read.thread], [read.buffer], read.start, read.size)
 
 
 @dataclass
@@ -68,7 +74,10 @@ class _Copy:
 
 
 class Block:
-    """Offsets given to its methods have a row for each of ``threads``, and are in bytes."""
+    """The state of a running thread block, or of one of its warps under ``run_by_warps``.
+
+    The ``offsets`` that its methods take are in bytes, with a row for each of ``threads``.
+    """
 
     def __init__(self, run: Run, size: int = 1, warp_size: int = 1, dynamic_bytes: int = 0) -> None:
         self.run, self.size, self.dynamic_bytes = run, size, dynamic_bytes
@@ -81,17 +90,20 @@ class Block:
         self._copies: list[_Copy] = []
         self._commits = np.zeros(size, np.int64)
         self.allocations: dict[int, Pointer] = {}
-        """The shared ones, by the slot of their variable."""
+        """The shared allocations, by the slot of their variable."""
         self.addressed: dict[str, Pointer] = {}
-        """The shared buffers whose address was made a number, the latest last."""
+        """The shared buffers whose address was cast to an integer, the most recent last."""
         self.state: dict[Any, Any] = {}
-        """What instructions keep for the block, such as its mbarriers."""
+        """State that instructions keep for the whole block, such as its mbarriers."""
         self.scheduler: Scheduler | None = None
         self.members = np.ones(size, bool)
         self.activate(self.members)
 
     def run_by_warps(self, body: Callable[["Block"], None]) -> bool:
-        """Run each warp by itself, so that one can wait for another. Return whether all ended."""
+        """Run each warp as a coroutine, so that warps can wait for each other.
+
+        Return whether all of them finished.
+        """
         self.warps = clocks = Clocks(self.size, self.warps.size, self.run.lockstep)
         self.scheduler = Scheduler(clocks, self.run.findings, self._forget_accesses)
         warps = [shallow_copy(self) for _ in range(0, self.size, clocks.size)]
@@ -102,34 +114,39 @@ class Block:
         return self.scheduler.run([partial(body, warp) for warp in warps])
 
     def activate(self, active: Array) -> bool:
+        """Set the mask of active threads, and return whether any thread is active."""
         self.active, self.threads = active, self.everyone[active]
         self.is_whole = len(self.threads) == self.size
         return len(self.threads) > 0
 
     def narrow(self, condition: Array) -> bool:
-        """Leave active the threads for which a condition holds, and return if there are any."""
+        """Deactivate the threads for which a condition is false, and return whether any remain."""
         if len(condition) == 1 and condition.item():
             return len(self.threads) > 0
         return self.activate(self.active & (condition[:, 0] != 0))
 
     @contextmanager
     def instead(self, active: Array) -> Iterator[bool]:
-        """Make other threads the active ones, and give whether there are any."""
+        """Set the active threads for a ``with`` statement, and yield whether there are any."""
         outer = self.active
         yield self.activate(active)
         self.activate(outer)
 
     def only(self, condition: Array) -> AbstractContextManager[bool]:
-        """Narrow the active threads, and give whether there are any."""
+        """Return a context in which only the active threads that meet a condition run.
+
+        It yields whether there are any.
+        """
         return self.instead(self.active & condition[:, 0])
 
     def step(self, site: Site) -> None:
+        """Record that a statement starts, and stop the check if it has run too many."""
         self.site = site
         self.run.steps += 1
         if self.run.steps > MAX_STEPS:
             raise CheckError(
                 f"check stopped in {site.kernel} after {MAX_STEPS:,} steps, at: {site.text}. "
-                "The kernel may not end; otherwise check a smaller problem."
+                "The kernel may loop for ever. If it does not, check a smaller problem."
             )
 
     def rows(self, array: Array) -> Array:
@@ -149,19 +166,27 @@ class Block:
         return value if self.is_whole else rearranged(value, widened)
 
     def defined(self, value: Value) -> Array:
-        """Return the data of a value that steers the kernel."""
+        """Return a value's data, and report a finding if it is undefined for an active thread.
+
+        This is for values that decide an address or a branch.
+        """
         if value.taint is not None and (taint := self.rows(value.taint).max(initial=0)):
             self.run.report_undefined(int(taint), self.site)
         return value.data
 
     def uniform(self, value: Value, what: str) -> int:
+        """Return an integer that all active threads must agree on. ``what`` names it in errors."""
         rows = self.rows(self.defined(value))
         if (rows != rows[0]).any():
             raise CheckError(f"check needs {what} to be the same for all threads: {self.site.text}")
         return int(rows[0, 0])
 
     def allocate_shared(self, size: int, alignment: int) -> Memory:
-        """Its address is the next that has this alignment and no more."""
+        """Allocate shared memory, and watch it for hazards.
+
+        Its address is a multiple of ``alignment`` but not of twice that, so that a kernel which
+        relies on more alignment than it declared is caught.
+        """
         top = self.state.get("top", 0)
         memory = Memory(size, address=top + (alignment - top) % (2 * alignment))
         self.state["top"] = memory.address + size
@@ -172,7 +197,9 @@ class Block:
         return memory
 
     def barrier(self) -> None:
-        if len(missing := self.everyone[self.members & ~self.active]):
+        """Run a block-wide barrier, and report a finding if some threads do not reach it."""
+        missing = self.everyone[self.members & ~self.active]
+        if len(missing):
             self.run.findings.add("divergent-barrier", [self.site], (self.threads[0], missing[0]))
         if self.scheduler:
             self.scheduler.arrive(self.site, self.everyone[self.members], 0, self.size, waits=True)
@@ -184,12 +211,18 @@ class Block:
             hazards.barrier()
 
     def require_aligned(self, pointer: Pointer, threads: Array, offsets: Array, size: int) -> None:
-        if (wrong := (offsets + pointer.memory.address) % size).any():
-            self._report("misaligned", pointer, threads, offsets, wrong != 0, size)
+        """Report a finding if any address is not a multiple of ``size``."""
+        misaligned = (offsets + pointer.memory.address) % size != 0
+        if misaligned.any():
+            self._report("misaligned", pointer, threads, offsets, misaligned, size)
 
     def read(
         self, pointer: Pointer, threads: Array, offsets: Array, kind: Element, how: How = "plain"
     ) -> Value:
+        """Load the elements at ``offsets``, checking bounds and hazards.
+
+        Bytes that were never written get a taint that identifies this statement.
+        """
         memory, size = pointer.memory, kind.dtype.itemsize
         places, inside = self._places(pointer, threads, offsets, size)
         data = memory.data.view(kind.dtype)[places]
@@ -205,8 +238,8 @@ class Block:
             row, column = np.argwhere(fresh)[0]
             run = self.run
             number = run.origins.setdefault(self.site, min(len(run.origins) + 1, NEVER_WRITTEN - 1))
-            where = pointer.buffer, threads[row], offsets[row, column]
-            first = _UndefinedRead(self.site, *where, size)
+            thread, start = threads[row], offsets[row, column]
+            first = _UndefinedRead(self.site, pointer.buffer, thread, start, size)
             run.undefined_reads.setdefault(number, first)
             taint[fresh] = number
         return Value(data, taint)
@@ -214,6 +247,7 @@ class Block:
     def write(
         self, pointer: Pointer, threads: Array, offsets: Array, value: Value, how: How = "plain"
     ) -> None:
+        """Store a value and its taint at ``offsets``, checking bounds and hazards."""
         memory, size = pointer.memory, value.data.dtype.itemsize
         places, inside = self._places(pointer, threads, offsets, size)
         cells, where = memory.data.view(f"u{size}"), places[inside]
@@ -231,6 +265,7 @@ class Block:
             memory.hazards.write(access, *(a.view(np.uint8) for a in (old, new, cells[where])))
 
     def start_copy(self, target: Pointer, offsets: Array, value: Value) -> None:
+        """Start an asynchronous copy into shared memory. ``wait`` later writes the value."""
         if target.memory.hazards is None:
             raise CheckError(f"an asynchronous copy must go to shared memory: {self.site.text}")
         if len(self._copies) >= MAX_COPIES:
@@ -245,10 +280,11 @@ class Block:
         self._copies.append(_Copy(self.site, target, self.threads, groups, offsets, value, access))
 
     def commit(self) -> None:
+        """Close the active threads' current group of asynchronous copies."""
         self._commits[self.threads] += 1
 
     def wait(self, in_flight: int) -> None:
-        """Land the active threads' copies, but for their latest ``in_flight`` groups."""
+        """Complete the active threads' copies, except for their latest ``in_flight`` groups."""
         waiting = self.site
         for copy in self._copies:
             is_old = copy.groups < self._commits[copy.threads] - in_flight
@@ -261,8 +297,9 @@ class Block:
                 landed = rearranged(copy.value, lambda rows, due=due: rows[due])
                 self.write(copy.target, copy.threads[due], copy.offsets[due], landed)
                 copy.value = rearranged(copy.value, lambda rows, due=due: rows[~due])
-                rest = (each[~due] for each in (copy.threads, copy.groups, copy.offsets))
-                copy.threads, copy.groups, copy.offsets = rest
+                copy.threads = copy.threads[~due]
+                copy.groups = copy.groups[~due]
+                copy.offsets = copy.offsets[~due]
         self._copies = [copy for copy in self._copies if len(copy.threads)]
         self.site = waiting
 
@@ -274,7 +311,7 @@ class Block:
         inside = (offsets >= pointer.low) & (offsets <= last)
         if not inside.all():
             self._report("out-of-bounds", pointer, threads, offsets, ~inside, size)
-            offsets = offsets * inside
+            offsets = np.where(inside, offsets, 0)
         if pointer.memory.stride:
             offsets = offsets + threads[:, None].astype(np.int64) * pointer.memory.stride
         return offsets // size, inside
@@ -289,16 +326,26 @@ class Block:
         inside: Array,
         how: How = "plain",
     ) -> ByteAccess:
-        if pointer.volatile:  # TVM's reductions rely on this within a warp
+        """Return the record of an access's in-bounds elements, for hazard detection."""
+        if pointer.volatile:  # TVM's reductions rely on volatile accesses being ordered in a warp
             self.warps.sync(threads)
         owners, places = threads[:, None].repeat(places.shape[1], 1)[inside], places[inside]
         span = range(places.min() * size, (places.max() + 1) * size) if len(places) else range(0)
-        place = self.site, pointer.buffer, owners, places, size, self.warps.now, span
-        return ByteAccess("atomic" if how == "atomic" else kind, *place, how == "asynchronous")
+        return ByteAccess(
+            kind="atomic" if how == "atomic" else kind,
+            site=self.site,
+            buffer=pointer.buffer,
+            owners=owners,
+            places=places,
+            size=size,
+            time=self.warps.now,
+            span=span,
+            is_asynchronous=how == "asynchronous",
+        )
 
     def _report(
         self, kind: str, pointer: Pointer, threads: Array, offsets: Array, wrong: Array, size: int
     ) -> None:
         row, column = np.argwhere(wrong)[0]
-        place = [threads[row]], [pointer.buffer], offsets[row, column], size
-        self.run.findings.add(kind, [self.site], *place)
+        start = offsets[row, column]
+        self.run.findings.add(kind, [self.site], [threads[row]], [pointer.buffer], start, size)

@@ -46,8 +46,8 @@ def check(
     """Lower ``mod`` under ``config`` as a build would, run it on the CPU, and report faults.
 
     ``arguments`` are numpy arrays and numbers, and are not changed. ``lockstep`` assumes that a
-    warp's threads run together. ``blocks`` runs only a sample of each grid.
-    What is not modelled raises ``CheckError``. See docs/check.md.
+    warp's threads run together. ``blocks`` runs only that many blocks of each grid. A kernel that
+    uses a feature which is not modelled raises ``CheckError``. See docs/check.md.
     """
     if blocks is not None and blocks < 1:
         raise ValueError(f"blocks must be at least 1, not {blocks}")
@@ -78,16 +78,17 @@ def check(
         statements.compile(host.body)(block)
     pairs = zip(host.params, arguments, strict=True)
     outputs = [_output(run, bound[parameter], argument) for parameter, argument in pairs]
-    own = [
-        str(each.value) for each in find_all(host.body, tvm.ir.StringImm) if each.value in kernels
-    ]
-    sites = (s for each in own for s in compiled(each).statements.expressions.unreached.values())
+    strings = find_all(host.body, tvm.ir.StringImm)
+    launched = [compiled(str(string.value)) for string in strings if string.value in kernels]
+    sites = (
+        site for kernel in launched for site in kernel.statements.expressions.unreached.values()
+    )
     return Result(outputs, run.findings.all(), unreached(sites))
 
 
 @tvm.ir.instrument.pass_instrument
 class _HostKeeper:
-    """Keeps the host's code from before it is wrapped in the unpacking of arguments."""
+    """Saves the module just before MakePackedAPI, while the host still has plain parameters."""
 
     def __init__(self) -> None:
         self.modules: list[Any] = []
@@ -98,6 +99,8 @@ class _HostKeeper:
 
 
 class _Kernel:
+    """A device function compiled to closures, ready to launch."""
+
     def __init__(
         self,
         name: str,
@@ -106,7 +109,7 @@ class _Kernel:
         views: Mapping[str, str],
         helpers: Mapping[str, Any],
     ) -> None:
-        # The rest of a build's passes, but for the one that turns intrinsics into foreign calls.
+        # Run a build's remaining passes, except the one that turns intrinsics into extern calls.
         finish = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
         func = tvm.transform.Sequential(finish)(tvm.IRModule({name: func}))[name]
         self.statements = Statements(name, views=views, helpers=helpers)
@@ -119,6 +122,7 @@ class _Kernel:
         self.limit_bytes, self.static_bytes = limit_bytes, _static_bytes(func.body)
 
     def launch(self, run: Run, values: list[Any], blocks: int | None) -> None:
+        """Run the grid's blocks in turn. ``values`` are the arguments, then the launch extents."""
         given = (value.data.item() for value in values[len(self.parameters) :])
         extents = dict(zip(self.tags, given, strict=False))
         for tag in self.tags:
@@ -131,8 +135,9 @@ class _Kernel:
         if not self._can_run(run, grid, shape, dynamic):
             return
         places = dict(zip("zyx", np.indices(shape).reshape(3, -1, 1), strict=True))
-        numbers = _sample(count := math.prod(max(0, each) for each in grid), blocks)
-        # It shows only on a terminal, and only in a long run.
+        count = math.prod(max(0, extent) for extent in grid)
+        numbers = _sample(count, blocks)
+        # The progress bar appears only on a terminal, and only after two seconds.
         for number in tqdm(numbers, self.name, unit="block", delay=2, leave=False, disable=None):
             position = np.unravel_index(number, grid)
             block = Block(run, math.prod(shape), self.warp_size, max(dynamic, 0))
@@ -144,42 +149,52 @@ class _Kernel:
             if not self.statements.expressions.has_waits:
                 self.body(block)
             elif not block.run_by_warps(self.body):
-                return  # every block would hang, or the launch at least
-        for each in values if len(numbers) < count else ():
-            if isinstance(each, Pointer):
-                each.memory.fill_with_zeros()  # the other blocks might have written the rest
+                return  # this block deadlocked, so the launch would never finish
+        if len(numbers) < count:  # the skipped blocks might have written the remaining bytes
+            for value in values:
+                if isinstance(value, Pointer):
+                    value.memory.fill_with_zeros()
 
     def _can_run(self, run: Run, grid: list[int], block: list[int], dynamic: int) -> bool:
-        """Report a launch that would be refused. Too many bytes can still be run, within reason."""
+        """Report why the device would refuse the launch, and return whether to simulate it.
+
+        A launch that only takes too much shared memory is still simulated, up to 16 MiB.
+        """
         if self.device is None:
             return True
-        shape = [*launches.shape_objections(self.device, grid, block)]
-        sizes = self.limit_bytes, self.static_bytes, dynamic
-        memory = launches.memory_objections(self.device, *sizes)
-        objections = [*shape, *memory]
-        for objection in objections:
+        shape_objections = list(launches.shape_objections(self.device, grid, block))
+        memory_objections = list(
+            launches.memory_objections(self.device, self.limit_bytes, self.static_bytes, dynamic)
+        )
+        for objection in shape_objections + memory_objections:
             run.findings.add("invalid-launch", [Site(self.name, None, objection)], threads=())
-        return not shape and not (objections and self.static_bytes + dynamic > _MAX_SHARED_BYTES)
+        if shape_objections:
+            return False
+        return not memory_objections or self.static_bytes + dynamic <= _MAX_SHARED_BYTES
 
 
 def _sample(count: int, blocks: int | None) -> Sequence[int]:
-    """The first and the last block are where a grid's edges are."""
+    """Return the numbers of the blocks to run, at most ``blocks`` of ``count``.
+
+    The first and the last block are chosen before any other, as they meet the boundary conditions.
+    """
     if blocks is None or blocks >= count:
         return range(count)
-    return sorted(
-        [0, count - 1, *random.Random(0).sample(range(1, count - 1), max(0, blocks - 2))][:blocks]
-    )
+    middle = random.Random(0).sample(range(1, count - 1), max(0, blocks - 2))
+    return sorted([0, count - 1, *middle][:blocks])
 
 
 def _static_bytes(body: Any) -> int:
+    """Return the total bytes of a kernel's static shared buffers of constant size."""
     buffers = {allocation.buffer for allocation in find_all(body, tirx.AllocBuffer)}
     static = (
         b for b in buffers if b.ty.storage_scope == "shared" and not find_all(b.ty.shape, Var)
     )
-    return sum(math.prod(map(int, each.ty.shape)) * bits_of(each) // 8 for each in static)
+    return sum(math.prod(map(int, buffer.ty.shape)) * bits_of(buffer) // 8 for buffer in static)
 
 
 def _output(run: Run, bound: Pointer | Value, argument: Any) -> Any:
+    """Return an argument as the kernels left it, and report undefined values stored in it."""
     if not isinstance(bound, Pointer):
         return argument
     memory = bound.memory

@@ -12,7 +12,7 @@ def load(block: Block, base: Pointer, threads: Array, bits: Array, kind: Element
     if kind.bits >= 8:
         return block.read(base, threads, bits >> 3, kind)
     packed = block.read(base, threads, bits >> 3, BYTE)
-    # Moving a nibble to the top and back extends its sign, where it has one.
+    # Shifting a nibble to the top of its byte and back sign-extends it, if the type is signed.
     raised = (packed.data << (4 - bits % 8).astype(np.uint8)).view(kind.dtype)
     return Value(raised >> 4, packed.taint)
 
@@ -20,8 +20,9 @@ def load(block: Block, base: Pointer, threads: Array, bits: Array, kind: Element
 def store(
     block: Block, base: Pointer, threads: Array, bits: Array, kind: Element, value: Value
 ) -> None:
+    """Store elements at ``bits`` bits from the start of the allocation."""
     if kind.bits < 8:
-        # The other nibble is kept, so two threads that share a byte are seen to race.
+        # Each thread rewrites the whole byte, so two threads that share a byte are seen to race.
         places = np.clip(bits >> 3, 0, base.memory.size - 1) + threads[:, None] * base.memory.stride
         owned = places * np.int64(block.size) + threads[:, None]
         slots, where = np.unique(owned, return_inverse=True)
@@ -34,7 +35,10 @@ def store(
 
 
 def bit_offsets(block: Block, base: Pointer, index: Array, lanes: int, kind: Element) -> Array:
-    """Return where each active thread's lanes lie. An index counts what ``base`` points at."""
+    """Return the bit offset of each vector lane of each active thread's access.
+
+    ``index`` is in units of the type that ``base`` points at, which may be a vector.
+    """
     starts = block.rows(base.offset * 8 + index.astype(np.int64) * base.bits)
     per_element = base.bits // kind.bits
     if per_element > 1:
@@ -43,5 +47,5 @@ def bit_offsets(block: Block, base: Pointer, index: Array, lanes: int, kind: Ele
 
 
 def consecutive(block: Block, base: Pointer, count: int, kind: Element) -> Array:
-    """Return where ``count`` elements lie, side by side from each thread's pointer."""
+    """Return the bit offsets of ``count`` consecutive elements from each thread's pointer."""
     return block.rows(base.offset * 8) + np.arange(count) * kind.bits

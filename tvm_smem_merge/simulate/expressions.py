@@ -1,4 +1,4 @@
-"""Compiles expressions to closures, so that TVM's nodes are walked once."""
+"""Compiles expressions to closures, so that the IR is walked once however often it runs."""
 
 import operator
 import re
@@ -25,9 +25,10 @@ from .ptx.table import HOPPER_CALLS, INSTRUCTIONS, instruction, needs_scheduler
 from .values import Array, Value, chosen, constant, element, element_of, joint_taint, rearranged
 
 Code = Callable[[Block], Any]
-"""Gives a Value, a Pointer, a string, or the storage of matrix fragments."""
+"""Compiled IR. An expression's code returns a Value, a Pointer, a string or wmma Fragments."""
 
 
+# These calls take the name of the function to call as their first argument.
 _BY_NAME = (
     "call_extern",
     "call_pure_extern",
@@ -38,6 +39,7 @@ _BY_NAME = (
 
 
 def _divide(a: Array, b: Array) -> Array:
+    """Divide as C does: integers round towards zero."""
     return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
 
 
@@ -66,19 +68,22 @@ _BINARY: dict[type, Callable[[Array, Array], Array]] = {
 
 
 def bits_of(buffer: Any) -> int:
+    """Return the bits in one element of a buffer, counting all its vector lanes."""
     dtype = buffer.ty.dtype.dtype
     return element(str(dtype)).bits * dtype.lanes
 
 
 def vector_alignment(expr: Any) -> int:
+    """Return the alignment in bytes that a load or a store of a whole value needs."""
     size = element_of(expr).bits * expr.ty.dtype.lanes // 8
     return min(16, size & -size) or 1
 
 
 class Expressions:
-    """Variables are numbered as they are met; a block holds their values by number.
+    """Compiles the expressions of one function.
 
-    ``helper_call`` compiles a call of another function of the module.
+    Each variable gets a numbered slot when it is first seen, and ``Block.variables`` holds the
+    values by slot. ``helper_call`` compiles a call to another function of the module.
     """
 
     def __init__(self, helper_call: Callable[[Any], Code]) -> None:
@@ -91,7 +96,7 @@ class Expressions:
         """The accesses to shared memory that have yet to run."""
 
     def watched(self, code: Code) -> Code:
-        """Return code that counts as an access to shared memory, in the current statement."""
+        """Wrap an access to shared memory, so that it stays in ``unreached`` until it runs."""
         self.unreached[code] = self.site
 
         def reached(block: Block) -> Any:
@@ -101,9 +106,11 @@ class Expressions:
         return reached
 
     def slot(self, var: Any) -> int:
+        """Return a variable's key in ``Block.variables``."""
         return self._slots.setdefault(var, len(self._slots))
 
     def compile(self, expr: Any) -> Code:
+        """Return code that evaluates an expression for the active threads."""
         if function := _BINARY.get(type(expr)):
             return self._binary(function, self.compile(expr.a), self.compile(expr.b))
         match expr:
@@ -146,26 +153,25 @@ class Expressions:
 
     def place(self, buffer: Any, indices: Any, value: Any, storing: bool) -> Code:
         """Return code for an access's pointer, and the bit offset of each active lane."""
-        indexed, locate = (
-            self._element(buffer, indices),
-            self._locator(buffer, indices, value, storing),
-        )
+        indexed = self._element(buffer, indices)
+        locate = self._locator(buffer, indices, value, storing)
         return lambda block: locate(block, *indexed(block))
 
     def store(self, stmt: Any) -> Code:
         """Return code for a ``BufferStore``."""
         value, kind = self.compile(stmt.value), element_of(stmt.value)
-        indexed, is_scalar = (
-            self._element(stmt.buffer, stmt.indices),
-            stmt.value.ty.dtype.lanes == 1,
-        )
+        indexed = self._element(stmt.buffer, stmt.indices)
+        is_scalar = stmt.value.ty.dtype.lanes == 1
         locate = self._locator(stmt.buffer, stmt.indices, stmt.value, storing=True)
 
         def store(block: Block) -> None:
-            stored, (base, index) = value(block), indexed(block)
-            if not (is_scalar and scalars.store(block, base, index, kind, stored)):
-                rows, (_, bits) = rearranged(stored, block.rows), locate(block, base, index)
-                elements.store(block, base, block.threads, bits, kind, rows)
+            stored = value(block)
+            base, index = indexed(block)
+            if is_scalar and scalars.store(block, base, index, kind, stored):
+                return
+            rows = rearranged(stored, block.rows)
+            _, bits = locate(block, base, index)
+            elements.store(block, base, block.threads, bits, kind, rows)
 
         return store
 
@@ -183,6 +189,7 @@ class Expressions:
     def _locator(
         self, buffer: Any, indices: Any, value: Any, storing: bool
     ) -> Callable[[Block, Pointer, Array], tuple[Pointer, Array]]:
+        """Return a function that turns flat indices into bit offsets, and checks alignment."""
         kind, lanes = element_of(value), value.ty.dtype.lanes
         is_ramp = isinstance(indices[-1], tirx.Ramp) and is_constant(indices[-1].stride, 1)
         whole = is_ramp or buffer.ty.dtype.dtype.lanes == lanes
@@ -193,6 +200,7 @@ class Expressions:
             starts = bits[:, :1] >> 3
             if is_ramp and not storing:
                 # TVM loads a whole vector only if its index is a multiple of its lanes.
+                # Other loads are split into scalars, so they are checked as if at address 0.
                 is_split = block.rows(positions)[:, :1] % lanes
                 starts = np.where(is_split, -base.memory.address, starts)
             if alignment > 1 and not base.memory.stride:
@@ -222,7 +230,8 @@ class Expressions:
         return load
 
     def _binary(self, function: Callable[[Array, Array], Array], left: Code, right: Code) -> Code:
-        last: list[Any] = [None] * 3  # most of an index is the same on each iteration
+        # Cache the last operands and result: most of an index is the same on each iteration.
+        last: list[Any] = [None, None, None]
 
         def binary(block: Block) -> Value:
             a, b = left(block), right(block)
@@ -244,20 +253,24 @@ class Expressions:
         return unary
 
     def _lazy(self, condition: Any, yes: Any, no: Any) -> Code:
-        """As in C, a thread evaluates only the side that it takes."""
+        """Return code for ``condition ? yes : no``. A thread evaluates only the side it takes.
+
+        A vector condition evaluates both sides.
+        """
         if isinstance(yes.ty, ir.PointerType):
             raise CheckError("check does not model a choice between pointers")
         test, sides = self.compile(condition), (self.compile(yes), self.compile(no))
 
         def choose(block: Block) -> Value:
-            verdict = test(block)
-            if verdict.data.shape[1] > 1:
-                return chosen(verdict, sides[0](block), sides[1](block))
+            mask = test(block)
+            if mask.data.shape[1] > 1:
+                return chosen(mask, sides[0](block), sides[1](block))
             results = []
-            for taken, side in zip((verdict.data, ~verdict.data), sides, strict=True):
+            for taken, side in zip((mask.data, ~mask.data), sides, strict=True):
                 with block.only(taken) as anyone:
-                    results += [side(block)] if anyone else []
-            return chosen(verdict, results[0], results[-1])
+                    if anyone:
+                        results.append(side(block))
+            return chosen(mask, results[0], results[-1])
 
         return choose
 
@@ -275,8 +288,8 @@ class Expressions:
             parts = [vector(block) for vector in vectors]
             data = [np.broadcast_to(p.data, (block.size, p.data.shape[1])) for p in parts]
             taint = [
-                np.broadcast_to(np.uint8(0) if part.taint is None else part.taint, each.shape)
-                for part, each in zip(parts, data, strict=True)
+                np.broadcast_to(np.uint8(0) if part.taint is None else part.taint, array.shape)
+                for part, array in zip(parts, data, strict=True)
             ]
             return Value(np.hstack(data)[:, picks], np.hstack(taint)[:, picks])
 
@@ -316,6 +329,7 @@ class Expressions:
         return lambda block: function(block, result, *[code(block) for code in codes])
 
     def _retyped(self, call: Any) -> Code:
+        """Return code for a ``reinterpret`` to a pointer type."""
         code, pointee = self.compile(call.args[0]), str(call.ty.element_type.dtype)
         bits = element(pointee).bits * call.ty.element_type.dtype.lanes if pointee else 8
 
@@ -328,7 +342,7 @@ class Expressions:
 
 
 def _feature(name: str) -> str:
-    """Return a call as its author knows it."""
+    """Return the name of an unmodelled call or feature, as the kernel's author would know it."""
     if re.search("tcgen05|tmem", name):
         return "tcgen05 and tensor memory"
     if re.search("cluster|mapa|multicast|_s2c|getctarank", name):

@@ -1,4 +1,4 @@
-"""What a check returns."""
+"""The result of a check, and the collection of its findings."""
 
 import re
 from collections.abc import Iterable
@@ -16,26 +16,27 @@ _HEADLINES = {
     "pending-copy": "bytes are used while an asynchronous copy into them is pending",
     "pending-read": "bytes are written while a wgmma or a bulk store may still read them",
     "missing-proxy-fence": "an asynchronous access follows an ordinary one with no proxy fence",
-    "incomplete-transaction": "an mbarrier's count of bytes never completes",
+    "incomplete-transaction": "an mbarrier's transaction count never reaches zero",
     "live-mbarrier": "another buffer writes over an mbarrier that was not invalidated",
     "deadlock": "every warp that has not ended waits for another",
     "clobbered-read": "a buffer's bytes are read after another buffer has overwritten them",
     "undefined": "bytes that were never written reach an output, an address or a branch",
     "out-of-bounds": "an access lies outside its buffer",
     "misaligned": "an access is not aligned",
-    "divergent-base": "the lanes of a wave name different places, but a direct load takes one",
-    "divergent-barrier": "only some of the threads that must arrive here do",
+    "divergent-base": "a direct load needs one LDS address per wave, but the lanes disagree",
+    "divergent-barrier": "some of the threads that must reach this barrier do not",
     "invalid-launch": "the device would refuse this launch",
 }
 
 
 @dataclass(frozen=True)
 class Finding:
-    """One fault, at its first occurrence. Where there are two of a thing, the earlier is first.
+    """One fault, described at its first occurrence.
 
-    ``threads`` count through the block, x fastest. ``bytes`` are offsets in the allocation, which
-    for a merged buffer is the pool. ``count`` is how often the fault was seen.
-    ``locations`` has the file and line of each of ``statements``, or None.
+    For a fault between two accesses, ``buffers``, ``threads`` and ``statements`` list the earlier
+    access first. ``threads`` are linear indices in the block, with x varying fastest. ``bytes`` are
+    offsets in the allocation, which for a merged buffer is the pool. ``count`` is how often the
+    fault was seen. ``locations`` has the file and line of each of ``statements``, or None.
     """
 
     kind: str
@@ -48,18 +49,24 @@ class Finding:
     locations: tuple[str | None, ...] = ()
 
     def __str__(self) -> str:
-        facts = [f"threads {', '.join(map(str, self.threads))}"] * bool(self.threads)
+        facts = []
         if self.buffers:
-            facts.insert(0, f"buffers {', '.join(map(repr, self.buffers))}")
+            facts.append(f"buffers {', '.join(map(repr, self.buffers))}")
+        if self.threads:
+            facts.append(f"threads {', '.join(map(str, self.threads))}")
+        if self.buffers:
             facts.append(f"bytes {self.bytes.start} to {self.bytes.stop - 1}")
-        head = f"{self.kind} in {self.kernel}: {_HEADLINES[self.kind]}"
-        quoted = (f"| {_located(*each)}" for each in zip_longest(self.locations, self.statements))
-        return "\n  ".join(filter(None, [head, "; ".join(facts), *quoted]))
+        lines = [f"{self.kind} in {self.kernel}: {_HEADLINES[self.kind]}"]
+        if facts:
+            lines.append("; ".join(facts))
+        for source_line, statement in zip_longest(self.locations, self.statements):
+            lines.append(f"| {_located(source_line, statement)}")
+        return "\n  ".join(lines)
 
 
 @dataclass(frozen=True)
 class Unreached:
-    """A statement with an access to shared memory that no thread made."""
+    """A statement with an access to shared memory that no thread executed."""
 
     kernel: str
     statement: str
@@ -75,7 +82,7 @@ def _located(location: str | None, statement: str) -> str:
 
 @dataclass(frozen=True)
 class Result:
-    """``outputs`` mirrors the arguments, with each array as the kernels left it."""
+    """The result of ``check``. ``outputs`` are the arguments, as the kernels left them."""
 
     outputs: list[Any]
     findings: list[Finding]
@@ -83,7 +90,11 @@ class Result:
 
 
 class Site:
-    """A statement, the expression in the header of one, or with no node just the keyword."""
+    """A place in a kernel, as a finding quotes it.
+
+    ``node`` is a simple statement, or the expression that follows ``keyword`` in the header of
+    ``stmt``. If ``node`` is None, the quote is just ``keyword``.
+    """
 
     def __init__(self, kernel: str, node: Any, keyword: str = "", stmt: Any = None) -> None:
         self.kernel, self._node, self._keyword, self._stmt = kernel, node, keyword, stmt
@@ -102,10 +113,10 @@ class Site:
 
 
 class Findings:
-    """Folds repeats into one, including the copies of a statement in an unrolled loop."""
+    """Collects findings. Repeats are counted as one, even across copies of an unrolled loop."""
 
     def __init__(self) -> None:
-        self._found: dict[tuple[Any, ...], Finding] = {}
+        self._findings: dict[tuple[Any, ...], Finding] = {}
 
     def add(
         self,
@@ -116,27 +127,29 @@ class Findings:
         start: Any = 0,
         size: int = 0,
     ) -> None:
+        """Record a fault in ``size`` bytes from offset ``start``, or count a repeat of it."""
         sites = list(sites)
         texts = tuple(site.text for site in sites)
         span = range(int(start), int(start) + size)
         new = Finding(kind, sites[0].kernel, tuple(buffers), tuple(map(int, threads)), span, texts)
         new = replace(new, locations=tuple(site.location for site in sites))
         key = kind, new.kernel, new.buffers, new.locations, _without_numbers("\n".join(texts))
-        old = self._found.get(key)
-        self._found[key] = replace(old, count=old.count + 1) if old else new
+        old = self._findings.get(key)
+        self._findings[key] = replace(old, count=old.count + 1) if old else new
 
     def all(self) -> list[Finding]:
-        return list(self._found.values())
+        return list(self._findings.values())
 
 
 def unreached(sites: Iterable[Site]) -> list[Unreached]:
-    """The copies of a statement in an unrolled loop are listed once."""
-    found: dict[Any, Unreached] = {}
+    """Return a record of each unreached site. Copies in an unrolled loop are listed once."""
+    records: dict[Any, Unreached] = {}
     for site in sites:
         key = site.kernel, site.location, _without_numbers(site.text)
-        found.setdefault(key, Unreached(site.kernel, site.text, site.location))
-    return list(found.values())
+        records.setdefault(key, Unreached(site.kernel, site.text, site.location))
+    return list(records.values())
 
 
 def _without_numbers(text: str) -> str:
+    """Remove the constants from a statement, so that its unrolled copies compare equal."""
     return re.sub(r"( [+-] )?\d+", "", text)

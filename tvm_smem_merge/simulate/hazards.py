@@ -24,7 +24,10 @@ _MAX_BACKLOG_ELEMENTS = 1 << 18
 
 @dataclass(eq=False)
 class ByteAccess:
-    """``owners[i]`` touches element ``places[i]``, of ``size`` bytes. All are within ``span``."""
+    """One access by many threads: thread ``owners[i]`` touches element ``places[i]``.
+
+    Each element has ``size`` bytes, and all lie within the byte range ``span``.
+    """
 
     kind: str
     site: Site
@@ -39,6 +42,7 @@ class ByteAccess:
 
     @cached_property
     def bytes(self) -> Array:
+        """The offset of every byte that is touched."""
         return (self.places[:, None] * self.size + np.arange(self.size)).ravel()
 
     @cached_property
@@ -47,6 +51,7 @@ class ByteAccess:
         return self.owners.repeat(self.size)
 
     def may_meet(self, other: "ByteAccess") -> bool:
+        """Return whether the byte ranges of two accesses overlap."""
         return self.span.start < other.span.stop and other.span.start < self.span.stop
 
 
@@ -58,23 +63,24 @@ class Watcher(Protocol):
 
 
 class _Shadow:
-    """Two of each byte's accesses of one kind since the last barrier, as in FastTrack.
+    """Shadow memory for one kind of access since the last barrier, as in FastTrack.
 
-    One is the latest. The other is by another warp if there is one, and else the latest by another
-    thread. Whatever races with any earlier access races with one of these two.
+    It keeps two accesses for each byte. One is the latest. The other is by another warp if there is
+    one, and otherwise the latest by another thread. Whatever races with any earlier access races
+    with one of these two.
     """
 
     def __init__(self, size: int, warps: Warps) -> None:
         self.size, self.warps, self.is_empty = size, warps, True
         self.sources: dict[tuple[Site, str], int] = {}
         self._is_blank = True
-        # Most accesses meet a barrier before anything is compared with them.
+        # Accesses are recorded lazily, as a barrier clears most before they are ever compared.
         self._backlog: list[ByteAccess] = []
         self._backlog_elements = 0
 
     @cached_property
     def _latest(self) -> Array:
-        """Rows of threads, times and sources."""
+        """Each byte's latest access, as three rows: thread, time and number in ``sources``."""
         return np.full((3, self.size), -1, np.int32)
 
     @cached_property
@@ -89,7 +95,10 @@ class _Shadow:
             self._catch_up()
 
     def races(self, access: ByteAccess, matters: Array) -> Iterator[tuple[Site, str, int, int]]:
-        """Yield each earlier statement that races, its buffer and thread, and where in ours."""
+        """Yield the earlier accesses that race with the bytes of ``access`` where it ``matters``.
+
+        Each is given as its site, buffer and thread, and an index into ``access.bytes``.
+        """
         if self._is_blank and not any(map(access.may_meet, self._backlog)):
             return
         self._catch_up()
@@ -110,9 +119,10 @@ class _Shadow:
         self._backlog, self._backlog_elements, self.is_empty, self._is_blank = [], 0, True, True
 
     def _catch_up(self) -> None:
+        """Record the accesses in the backlog."""
         for access in self._backlog:
             source = self.sources.setdefault((access.site, access.buffer), len(self.sources))
-            # Threads come in rising order. Of those on one byte, the first and the last will do.
+            # Threads are in ascending order. For each byte, the first and the last are enough.
             owners = np.empty(self._latest.shape[1], np.int32)
             owners[access.bytes[::-1]] = access.threads[::-1]
             first = owners[access.bytes]
@@ -132,7 +142,7 @@ class _Shadow:
 
 
 class Hazards:
-    """Is told of each access to one allocation, and adds what it finds to ``findings``."""
+    """Checks each access to one shared allocation, and adds the hazards to ``findings``."""
 
     def __init__(self, size: int, warps: Warps, findings: Findings) -> None:
         self.size, self.warps, self.findings = size, warps, findings
@@ -143,32 +153,40 @@ class Hazards:
         # For each byte, its last writer: which (site, buffer), and which thread.
         self.writers: dict[tuple[Site, str], int] = {}
         self.last_writer, self.last_thread = np.full((2, size), -1, np.int32)
-        # For each buffer: the bytes that it has written, and those that it wrote last.
+        # For each buffer, a mask of the bytes that it has ever written.
         self.written: dict[str, Array] = {}
+        # A number for each buffer, and for each byte the number of the buffer that wrote it last.
         self.names: dict[str, int] = {}
         self.owner = np.full(size, -1, np.int32)
 
     def barrier(self) -> None:
+        """Forget the accesses so far, which a block-wide barrier orders before all later ones."""
         for shadow in self.shadows.values():
             shadow.clear()
         if self.watcher:
             self.watcher.barrier()
 
     def is_own(self, buffer: str, span: range) -> bool:
-        """Return whether no other buffer was the last to write any of some bytes."""
+        """Return whether each byte in ``span`` is unwritten or was last written by ``buffer``."""
         owners = self.owner[span.start : span.stop]
         is_other = owners != self.names.get(buffer, -1)
         return not np.count_nonzero(is_other) or not np.count_nonzero(is_other & (owners >= 0))
 
     def read(self, access: ByteAccess) -> Array | None:
-        """Return which bytes another buffer wrote last, if any. To this one they are undefined."""
+        """Check a read, and return a mask of its bytes that another buffer wrote last, or None.
+
+        Those bytes are undefined for the reader. If its own buffer wrote them earlier, a
+        "clobbered-read" is reported instead, and None is returned.
+        """
         self.check(access)
         if self.is_own(access.buffer, access.span):
             return None
         owner = self.owner[access.bytes]
         foreign = (owner >= 0) & (owner != self.names.get(access.buffer))
         if foreign.any() and access.buffer in self.written:
-            for i in np.flatnonzero(foreign & self.written[access.buffer][access.bytes])[:1]:
+            clobbered = foreign & self.written[access.buffer][access.bytes]
+            if clobbered.any():
+                i = int(clobbered.argmax())
                 site, buffer = list(self.writers)[self.last_writer[access.bytes[i]]]
                 thread = self.last_thread[access.bytes[i]]
                 self._report("clobbered-read", site, buffer, thread, access, i)
@@ -176,7 +194,11 @@ class Hazards:
         return foreign
 
     def write(self, access: ByteAccess, old: Array, new: Array, kept: Array) -> None:
-        """The bytes held ``old``, were given ``new``, and of those ``kept`` the last thread's."""
+        """Check a write, and record its buffer as the owner of the bytes.
+
+        For each byte of the access, ``old`` is the value before, ``new`` is what the thread wrote,
+        and ``kept`` is what memory holds now. The last two differ if another thread's write won.
+        """
         name = self.names.setdefault(access.buffer, len(self.names))
         # Threads that write the same value to one buffer cannot harm each other.
         is_new = (old != new) | (self.owner[access.bytes] != name)
@@ -188,10 +210,13 @@ class Hazards:
             self.written[access.buffer] = np.zeros(self.size, bool)
         self.written[access.buffer][access.bytes] = True
         winners = self.last_thread[access.bytes]
-        for i in np.flatnonzero((new != kept) & (winners != access.threads))[:1]:
+        is_lost = (new != kept) & (winners != access.threads)
+        if is_lost.any():
+            i = int(is_lost.argmax())
             self._report("write-after-write", access.site, access.buffer, winners[i], access, i)
 
     def start_copy(self, access: ByteAccess) -> None:
+        """Check the start of an asynchronous copy, and mark its bytes as pending."""
         self.check(access, log=False)
         self.pending.append(access)
         self.is_pending[access.bytes] = True
@@ -205,9 +230,14 @@ class Hazards:
             self.pending.remove(access)
 
     def check(self, access: ByteAccess, matters: Array = True, log: bool = True) -> None:
-        """Report what an access races with, and ``log`` it for those to come."""
+        """Report what an access races with. If ``log`` is set, record it for later checks.
+
+        A race with an access of the same kind is reported only for the bytes where it ``matters``.
+        """
         if self.pending and np.count_nonzero(self.is_pending[access.span.start : access.span.stop]):
-            for i in np.flatnonzero(self.is_pending[access.bytes])[:1]:
+            is_pending = self.is_pending[access.bytes]
+            if is_pending.any():
+                i = int(is_pending.argmax())
                 copy = next(c for c in self.pending if access.bytes[i] in c.bytes)
                 thread = copy.threads[copy.bytes == access.bytes[i]][0]
                 self._report("pending-copy", copy.site, copy.buffer, thread, access, i)
@@ -219,11 +249,12 @@ class Hazards:
                 for site, buffer, thread, i in races:
                     self._report(race, site, buffer, thread, access, i)
         if log and not access.is_asynchronous and len(access.owners):
-            # Where warps order each other in pairs, a write may race with any one's reads.
-            is_apart = isinstance(self.warps, Clocks) and access.kind == "read"
-            self.shadows[
-                access.kind, int(access.owners[0]) // self.warps.size if is_apart else 0
-            ].add(access)
+            # With vector clocks, a write may be ordered after one warp's reads and still race
+            # with another's. So each warp's reads then have a separate shadow.
+            warp = 0
+            if isinstance(self.warps, Clocks) and access.kind == "read":
+                warp = int(access.owners[0]) // self.warps.size
+            self.shadows[access.kind, warp].add(access)
 
     def _report(
         self, kind: str, site: Site, buffer: str, thread: int, later: ByteAccess, i: int

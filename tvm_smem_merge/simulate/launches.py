@@ -10,21 +10,24 @@ _MAX_THREADS, _MAX_BLOCKS = (64, 1024, 1024), (65_535, 65_535, (1 << 31) - 1)
 
 
 def shape_objections(device: Device, grid: Sequence[int], block: Sequence[int]) -> Iterator[str]:
-    """Extents are for the axes z, y and x."""
+    """Yield why the device would refuse this grid or block. Extents are in the order z, y, x."""
     if device.max_threads and (threads := math.prod(block)) > device.max_threads:
         yield f"a block has {threads:,} threads, but {device.name} allows {device.max_threads:,}"
     elif device.generation is not None:
         axes = ("thread", block, _MAX_THREADS), ("block", grid, _MAX_BLOCKS)
         for kind, extents, limits in axes:
-            for axis, extent, most in zip("zyx", extents, limits, strict=True):
-                if extent > most:
-                    yield f"{kind}Idx.{axis} has extent {extent:,}, but CUDA allows {most:,}"
+            for axis, extent, limit in zip("zyx", extents, limits, strict=True):
+                if extent > limit:
+                    yield f"{kind}Idx.{axis} has extent {extent:,}, but CUDA allows {limit:,}"
 
 
 def memory_objections(
     device: Device, limit_bytes: int | None, static: int, dynamic: int
 ) -> Iterator[str]:
-    """``limit_bytes`` is the option, which stands for the device's limit."""
+    """Yield why a launch with these static and dynamic shared bytes would be refused.
+
+    The option ``limit_bytes``, if set, replaces the device's limit.
+    """
     limit, is_cuda = limit_bytes or device.limit, device.generation is not None
     if dynamic < 0:
         yield f"its dynamic shared memory is {dynamic:,} bytes"

@@ -10,14 +10,15 @@ from .hazards import Hazards
 from .values import Array
 
 NEVER_WRITTEN = 255
-"""The taint of a fresh byte. Smaller numbers say which read first met such a byte."""
+"""The taint of an unwritten byte. A smaller nonzero taint identifies a read of such a byte."""
 _FRESH_BYTE = 0xA5
 
 
 class Memory:
-    """One allocation. With ``copies`` above 1, each thread has its own, ``stride`` bytes apart.
+    """One allocation: its bytes, and a taint for each.
 
-    Its ``address`` has the alignment that was asked for, and no more.
+    A local buffer has ``copies`` above 1, one for each thread, ``stride`` bytes apart. ``address``
+    is the simulated address, against which alignment is checked.
     """
 
     def __init__(self, size: int, address: int = 256, copies: int = 1) -> None:
@@ -29,7 +30,7 @@ class Memory:
         self.is_argument = False
 
     def fill_with_zeros(self) -> None:
-        """Give a value to each byte that was never written."""
+        """Set each byte that was never written to zero, and mark it as defined."""
         if not self.is_argument:
             fresh = self.taint == NEVER_WRITTEN
             self.data[fresh] = self.taint[fresh] = 0
@@ -37,9 +38,10 @@ class Memory:
 
 @dataclass(frozen=True)
 class Pointer:
-    """``offset`` has a row for each thread, or one. ``buffer`` owns the bytes ``low:high``.
+    """A pointer into ``memory``, for each thread.
 
-    ``bits`` is the size of what it points at.
+    ``offset`` is in bytes, and has a row for each thread or one row for all. Accesses must stay in
+    the bytes ``low:high``, which belong to ``buffer``. ``bits`` is the size of the pointee.
     """
 
     memory: Memory
@@ -52,9 +54,13 @@ class Pointer:
 
     @classmethod
     def to(cls, memory: Memory, buffer: str, bits: int = 8, volatile: bool = False) -> Pointer:
+        """Return a pointer to the start of an allocation."""
         return cls(memory, buffer, np.zeros((1, 1), np.int64), 0, memory.size, bits, volatile)
 
     def moved(self, count: Array, bits: int | None = None) -> Pointer:
-        """Like TVM's generated code, pointer arithmetic drops ``volatile``."""
+        """Return the pointer advanced by ``count`` elements, of ``bits`` bits each if given.
+
+        As in TVM's generated code, pointer arithmetic drops ``volatile``.
+        """
         step = count.astype(np.int64) * (bits or self.bits) // 8
         return replace(self, offset=self.offset + step, volatile=False)

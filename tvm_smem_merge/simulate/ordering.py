@@ -1,4 +1,4 @@
-"""Which of a block's accesses happen before which, between two barriers of the whole block."""
+"""Tracks the happens-before order of a block's accesses, between block-wide barriers."""
 
 import numpy as np
 
@@ -6,32 +6,38 @@ from .values import Array
 
 
 class Warps:
-    """When each warp last synchronised. With ``lockstep``, a warp's threads never race."""
+    """Orders accesses by when each warp last synchronised.
+
+    With ``lockstep``, the threads of one warp never race.
+    """
 
     def __init__(self, threads: int, size: int, lockstep: bool) -> None:
         self.size, self.lockstep, self.now = size, lockstep, 0
         self.synced_at = np.zeros(-(-threads // size), np.int64)
 
     def sync(self, threads: Array) -> None:
+        """Order the past accesses of these threads' warps before the same warps' later ones."""
         self.now += 1
         self.synced_at[threads // self.size] = self.now
 
     def unordered(self, earlier: Array, then: Array, later: Array) -> Array:
-        """Return whether nothing orders thread ``earlier``, at time ``then``, before ``later``."""
+        """Return where an access by thread ``earlier`` at time ``then`` may race with ``later``."""
         warp = later // self.size
         apart = earlier // self.size != warp
         within = not self.lockstep and (earlier != later) & (then >= self.synced_at[warp])
         return apart | within
 
     def fence(self, threads: Array) -> None:
-        """A proxy fence means nothing in a kernel with no asynchronous proxy."""
+        """Do nothing: a proxy fence matters only in kernels that use ``Clocks``."""
 
 
 class Clocks(Warps):
-    """Vector clocks, for warps that also order each other by mbarriers and named barriers.
+    """Vector clocks, for warps that also synchronise through mbarriers and named barriers.
 
-    ``known`` has a row for each thread. Its columns are the time before which each thread's
-    accesses are ordered; the same, through a proxy fence; and the phases of each mbarrier.
+    Row ``t`` of ``known`` is thread t's clock. For a block of n threads, column ``u`` holds the
+    time before which thread u's accesses are ordered before t's. Column ``n + u`` holds the same
+    for orderings that pass through a proxy fence. Each further column counts the completed phases
+    of one mbarrier.
     """
 
     def __init__(self, threads: int, size: int, lockstep: bool) -> None:
@@ -39,30 +45,36 @@ class Clocks(Warps):
         self.threads, self.known = threads, np.zeros((threads, 2 * threads), np.int32)
 
     def new_column(self) -> int:
+        """Add a column for an mbarrier to every clock, and return its index."""
         self.known = np.pad(self.known, ((0, 0), (0, 1)))
         return self.known.shape[1] - 1
 
     def tick(self, threads: Array) -> int:
-        """Return a time after all that the threads have done."""
+        """Advance the threads' own time past all their accesses so far, and return the new time."""
         self.now += 1
         self.known[threads, threads] = self.now
         return self.now
 
     def release(self, threads: Array, earlier: Array = ()) -> Array:
-        """Return a clock with all that the threads have done or know, and ``earlier``."""
-        self.tick(threads := self._warp_of(threads) if self.lockstep else threads)
+        """Return the join of the threads' clocks and the clock ``earlier``, for ``acquire``."""
+        if self.lockstep:
+            threads = self._warp_of(threads)
+        self.tick(threads)
         clock = self.known[threads].max(0)
         clock[: len(earlier)] = np.maximum(clock[: len(earlier)], earlier)
         return clock
 
     def acquire(self, threads: Array, clock: Array) -> None:
+        """Join a released clock into the threads' clocks."""
         threads = self._warp_of(threads) if self.lockstep else threads
         self.known[threads, : len(clock)] = np.maximum(self.known[threads, : len(clock)], clock)
 
     def sync(self, threads: Array) -> None:
-        self.acquire(warp := self._warp_of(threads), self.release(warp))
+        warp = self._warp_of(threads)
+        self.acquire(warp, self.release(warp))
 
     def fence(self, threads: Array) -> None:
+        """Run a proxy fence, which covers every access that is ordered before these threads."""
         self.tick(threads)
         self.known[threads, self.threads : 2 * self.threads] = self.known[threads, : self.threads]
 
@@ -71,7 +83,7 @@ class Clocks(Warps):
         return is_apart & (then >= self.known[later, earlier])
 
     def unfenced(self, earlier: Array, then: Array, later: Array) -> Array:
-        """Return whether no proxy fence is on the way from an access to a later thread."""
+        """Return where no proxy fence orders an access by ``earlier`` before thread ``later``."""
         return then >= self.known[later, self.threads + earlier]
 
     def _warp_of(self, threads: Array) -> Array:

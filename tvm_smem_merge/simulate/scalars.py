@@ -1,6 +1,7 @@
-"""Short ways for the commonest loads and stores: of one scalar by every thread, with no fault.
+"""Fast paths for the commonest accesses: every thread loads or stores one scalar, with no fault.
 
-Each gives up before it has done anything, and ``elements.py`` then does the work.
+A fast path that does not apply returns before it has any effect, and the caller then uses
+``elements.py``.
 """
 
 import numpy as np
@@ -12,22 +13,25 @@ from .values import Array, Element, Value
 
 
 def load(block: Block, base: Pointer, index: Array, kind: Element) -> Value | None:
-    """Return the element at each thread's index."""
+    """Return the element at each thread's index, or None if the fast path does not apply."""
     if (span := _span(block, base, index, kind)) is None:
         return None
     memory, size = base.memory, kind.dtype.itemsize
     if memory.stride:
-        if len(index) > 1 or np.count_nonzero(_own(memory.taint, block, span)):
+        if len(index) > 1 or np.count_nonzero(_per_thread(memory.taint, block, span)):
             return None
-        return Value(_own(memory.data, block, span).copy().view(kind.dtype))
+        return Value(_per_thread(memory.data, block, span).copy().view(kind.dtype))
     places = index.astype(np.int64) + base.offset.item() // size
     if np.count_nonzero(memory.taint.view(f"u{size}").take(places)):
         return None
     if hazards := memory.hazards:
         if not hazards.is_own(base.buffer, span):
             return None
-        where = block.everyone, block.rows(places)[:, 0], size, block.warps.now, span
-        hazards.check(ByteAccess("read", block.site, base.buffer, *where))
+        elements = block.rows(places)[:, 0]
+        now = block.warps.now
+        hazards.check(
+            ByteAccess("read", block.site, base.buffer, block.everyone, elements, size, now, span)
+        )
     return Value(memory.data.view(kind.dtype).take(places))
 
 
@@ -37,23 +41,26 @@ def store(block: Block, base: Pointer, index: Array, kind: Element, value: Value
         return False
     if value.data.dtype != kind.dtype or (span := _span(block, base, index, kind)) is None:
         return False
-    _own(base.memory.data, block, span).view(kind.dtype)[:] = value.data
-    _own(base.memory.taint, block, span)[:] = 0
+    _per_thread(base.memory.data, block, span).view(kind.dtype)[:] = value.data
+    _per_thread(base.memory.taint, block, span)[:] = 0
     return True
 
 
 def _span(block: Block, base: Pointer, index: Array, kind: Element) -> range | None:
-    """Return the bytes around all threads' elements, if those are aligned and in bounds."""
+    """Return the byte range that covers every thread's element, or None for the slow path."""
     memory, size = base.memory, kind.bits // 8
     if not block.is_whole or base.volatile or base.bits != kind.bits or not size:
         return None
-    if len(base.offset) > 1 or ((start := base.offset.item()) | memory.address) % size:
+    if len(base.offset) > 1:
+        return None
+    start = base.offset.item()
+    if start % size or memory.address % size:
         return None
     first = start + index.item(index.argmin()) * size
     past = start + index.item(index.argmax()) * size + size
     return range(first, past) if base.low <= first and past <= min(base.high, memory.size) else None
 
 
-def _own(array: Array, block: Block, span: range) -> Array:
-    """Return a row of bytes for each thread."""
+def _per_thread(array: Array, block: Block, span: range) -> Array:
+    """Return a view of the bytes ``span`` in each thread's copy of a local buffer."""
     return array.reshape(block.size, -1)[:, span.start : span.stop]

@@ -17,7 +17,11 @@ MAX_POLLS = 64
 
 @dataclass
 class Wait:
-    """What a warp waits for. If no warp can run, ``give_up`` says whether this one goes on."""
+    """What a warp waits for.
+
+    When no warp can run, ``give_up`` is called. If it returns True, this warp resumes although its
+    wait is not over.
+    """
 
     site: Site
     thread: int
@@ -36,7 +40,7 @@ class _Barrier:
 
 
 class Scheduler:
-    """``on_barrier`` is called when the whole block has met."""
+    """Runs warps as coroutines. It calls ``on_barrier`` after each block-wide barrier."""
 
     def __init__(self, clocks: Clocks, findings: Findings, on_barrier: Callable[[], None]) -> None:
         self.clocks, self.findings, self.on_barrier = clocks, findings, on_barrier
@@ -48,13 +52,15 @@ class Scheduler:
         self._is_explained = False
 
     def run(self, warps: Sequence[Callable[[], None]]) -> bool:
-        """Return whether all came to their end. If not, the deadlock is a finding."""
+        """Run the warps, and return whether all finished. If not, the deadlock is reported."""
         tasks = [*map(greenlet, warps)]
         for task in tasks:
             task.gr_context, self._waits[task] = contextvars.copy_context(), None
         while self._waits:
             ready = [task for task, wait in self._waits.items() if not wait or wait.is_over()]
-            if not (ready := ready or self._giving_up()):
+            if not ready:
+                ready = self._giving_up()
+            if not ready:
                 return self._deadlock()
             for task in ready:
                 task.switch()
@@ -64,7 +70,7 @@ class Scheduler:
         return True
 
     def wait(self, wait: Wait) -> bool:
-        """Let other warps run meanwhile. Return whether the wait is over, or was given up."""
+        """Run other warps until a wait ends. Return True if it is over, and False if given up."""
         task = getcurrent()
         while not wait.is_over():
             self._waits[task], self._gave_up = wait, None
@@ -76,25 +82,32 @@ class Scheduler:
         return True
 
     def arrive(self, site: Site, threads: Array, number: int, count: int, waits: bool) -> None:
-        """A warp comes to a named barrier, which opens at ``count`` threads, in whole warps."""
+        """Record a warp's arrival at named barrier ``number``, and block it if it ``waits``.
+
+        The barrier opens once ``count`` threads have arrived. Each arrival counts as a whole warp.
+        """
         barrier, size = self._barriers.setdefault(number, _Barrier()), self.clocks.size
         barrier.arrived += size
         barrier.clock = self.clocks.release(threads, barrier.clock)
-        barrier.waiting += [threads] * waits
+        if waits:
+            barrier.waiting.append(threads)
 
-        def open_without_the_ended() -> bool:
-            if is_rest := count >= self.clocks.threads <= barrier.arrived + size * len(self._ended):
-                self.findings.add("divergent-barrier", [site], (threads[0], self._ended[0]))
-                self._open(number)
-            return is_rest
+        def open_if_others_exited() -> bool:
+            """Open and report a block-wide barrier that lacks only warps that have exited."""
+            block_size = self.clocks.threads
+            if count < block_size or barrier.arrived + size * len(self._ended) < block_size:
+                return False
+            self.findings.add("divergent-barrier", [site], (threads[0], self._ended[0]))
+            self._open(number)
+            return True
 
         if barrier.arrived >= count:
             self._open(number)
         elif waits:
-            self.wait(Wait(site, threads[0], lambda: barrier.is_open, open_without_the_ended))
+            self.wait(Wait(site, threads[0], lambda: barrier.is_open, open_if_others_exited))
 
     def explain(self) -> None:
-        """A wait that gives a finding of its own spares the one of a deadlock."""
+        """Suppress the "deadlock" finding, because a wait has reported a more exact cause."""
         self._is_explained = True
 
     def _open(self, number: int) -> None:
@@ -106,6 +119,7 @@ class Scheduler:
             self.on_barrier()
 
     def _giving_up(self) -> list[greenlet]:
+        """Return the first warp that gives up its wait, as a list that is empty if none does."""
         self._gave_up = next(
             (t for t, wait in self._waits.items() if wait and wait.give_up()), None
         )

@@ -22,7 +22,7 @@ Launcher = Callable[[Block, str, list[Any]], None]
 
 # An author's SMEMPool has no size of its own. TVM lays it out as if it started on 1,024 bytes.
 _OWN_POOL, _OWN_POOL_ALIGNMENT = "SMEMPool", 1024
-# With our pool and those of TVM's own merge. A view of one is a buffer in its own right.
+# The names of all pools: ours, TVM's and an author's. A view of a pool is a separate buffer.
 POOLS = ("buf_shmem", "buf_dyn_shmem", _OWN_POOL)
 _JUMPS = {tirx.Break: "break", tirx.Continue: "continue", tirx.Return: "return"}
 # The slot of the value that the running helper returns. Those of variables start at 0.
@@ -30,10 +30,11 @@ _RESULT = -1
 
 
 class Statements:
-    """Compiles one function. ``launch`` runs a kernel that it calls.
+    """Compiles the statements of one function.
 
-    ``views`` has, by name, the buffer of an author's pool that each is a view of.
-    ``helpers`` has, by name, the functions that it may call.
+    ``launch`` runs a kernel that the function calls. ``views`` maps the name of a view to the
+    buffer that it aliases in a hand-made pool. ``helpers`` maps names to the functions that it may
+    call.
     """
 
     def __init__(
@@ -51,6 +52,7 @@ class Statements:
         self.slot, self.value = self.expressions.slot, self.expressions.compile
 
     def compile(self, stmt: Any) -> Code:
+        """Return code that runs a statement for the active threads."""
         match stmt:
             case tirx.SeqStmt():
                 return _sequence([*map(self.compile, stmt.seq)])
@@ -67,7 +69,11 @@ class Statements:
         return self._stepping(stmt, stmt)
 
     def _stepping(self, stmt: Any, node: Any, keyword: str = "") -> Code:
-        """``node`` is a simple statement, or an expression in the header of another."""
+        """Return code that runs ``node`` as one step, at a site that findings can quote.
+
+        ``node`` is a simple statement, or the expression after ``keyword`` in the header of
+        ``stmt``.
+        """
         self.expressions.site = site = Site(self.name, node, keyword, stmt)
         code = self.value(node) if keyword else self._simple(node)
 
@@ -78,6 +84,7 @@ class Statements:
         return step
 
     def _simple(self, stmt: Any) -> Code:
+        """Return code for a statement that has no body."""
         match stmt:
             case tirx.BufferStore():
                 return self.expressions.store(stmt)
@@ -134,6 +141,7 @@ class Statements:
         return run
 
     def _size(self, buffer: Any) -> Callable[[Block], int]:
+        """Return code for a buffer's size in bytes."""
         extents, bits = [*map(self.value, buffer.ty.shape)], bits_of(buffer)
 
         def size(block: Block) -> int:
@@ -143,6 +151,7 @@ class Statements:
         return size
 
     def _allocation(self, stmt: Any) -> Code:
+        """Return code that allocates a buffer, and gives its pointer or its wmma fragments."""
         buffer = stmt.buffer
         name, scope, bits = str(buffer.name), str(buffer.ty.storage_scope), bits_of(buffer)
         if scope.startswith("wmma"):
@@ -157,7 +166,7 @@ class Statements:
             if not scope.startswith("shared"):
                 memory = Memory(size(block), copies=1 if scope == "global" else block.size)
                 return Pointer.to(memory, name, bits, volatile)
-            if slot not in block.allocations:  # the bytes are the same in each iteration
+            if slot not in block.allocations:  # an allocation in a loop keeps the same bytes
                 declared = block.dynamic_bytes if scope == "shared.dyn" else size(block)
                 memory = block.allocate_shared(declared, alignment)
                 block.allocations[slot] = Pointer.to(memory, name, bits, volatile)
@@ -166,6 +175,7 @@ class Statements:
         return allocate
 
     def _view(self, stmt: Any) -> Code:
+        """Return code for the pointer of a ``DeclBuffer``."""
         data, name, bits = self.value(stmt.data), str(stmt.buffer.name), bits_of(stmt.buffer)
         # A view of a whole pool is indexed from the pool's start, so its shape says nothing.
         is_part = isinstance(stmt.data, ir.Call) and stmt.data.op.name == "tirx.address_of"
@@ -265,7 +275,7 @@ def _binding(slot: int, value: Code) -> Code:
 
 
 def _helper_return(value: Code) -> Code:
-    """Return code that adds the active threads' value to those that other threads returned."""
+    """Return code for a helper's ``return``, which sets the result of the active threads."""
 
     def leave(block: Block) -> None:
         result, earlier = value(block), block.variables[_RESULT]
@@ -280,6 +290,7 @@ def _helper_return(value: Code) -> Code:
 
 
 def _loop(block: Block, test: Callable[[], Any], body: Code) -> None:
+    """Run a loop until every thread has left it, by its test, a ``break`` or a ``return``."""
     entered, outer = block.active, block.jumped
     nobody = np.zeros(block.size, bool)
     block.jumped = {"break": nobody, "continue": nobody, "return": outer["return"]}

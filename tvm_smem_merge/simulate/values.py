@@ -13,9 +13,10 @@ Array = Any
 
 
 class Value(NamedTuple):
-    """``data`` has a row for each thread and a column for each lane; either may be broadcast.
+    """The value of an expression in every thread.
 
-    ``taint`` is None, or nonzero where the data came from undefined bytes.
+    ``data`` has a row for each thread and a column for each vector lane; either axis may be
+    broadcast. ``taint`` is None, or nonzero where the data came from undefined bytes.
     """
 
     data: Array
@@ -23,7 +24,7 @@ class Value(NamedTuple):
 
 
 class Element(NamedTuple):
-    """A scalar type. Integers narrower than a byte are held in one."""
+    """A scalar type. A 4-bit integer has the numpy dtype of a whole byte."""
 
     dtype: np.dtype[Any]
     bits: int
@@ -47,16 +48,18 @@ def element_of(expr: Any) -> Element:
 
 
 def constant(value: Any, dtype: Any) -> Value:
+    """Return a scalar that is the same in every thread."""
     return Value(np.array([[value]]).astype(dtype))
 
 
 def joint_taint(*taints: Array | None) -> Array | None:
+    """Return the taint of a result that depends on operands with these taints."""
     present = [taint for taint in taints if taint is not None]
     return reduce(np.maximum, present) if present else None
 
 
 def rearranged(value: Value, how: Any) -> Value:
-    """Apply a function that only moves elements to the data and to its taint."""
+    """Apply ``how``, a function that only moves elements, to a value's data and to its taint."""
     if value.taint is None:
         return Value(how(value.data))
     data, taint = np.broadcast_arrays(value.data, value.taint)

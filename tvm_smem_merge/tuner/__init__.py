@@ -1,1 +1,1 @@
-"""``autotune``: lets the user's GPU choose each kernel's options."""
+"""Implements ``autotune``, which chooses each kernel's options by timing them on the GPU."""

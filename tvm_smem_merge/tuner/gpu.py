@@ -39,7 +39,11 @@ class Gpu:
         return [argument.numpy() for argument in uploaded if not np.isscalar(argument)]
 
     def timer(self, lib: Any, name: str, uploaded: Sequence[Any]) -> Timer:
-        """Return a timer that flushes L2 before each call, as a model's other weights would."""
+        """Return a timer for a function.
+
+        It flushes L2 before each call, because in a model the other layers' weights would evict
+        this function's data.
+        """
         # TVM flushes once for each repeat, so a repeat must be a single call.
         run = lib.time_evaluator(
             name,

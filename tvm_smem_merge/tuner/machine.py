@@ -31,15 +31,16 @@ def require_gpu(target: Any) -> Any:
 def can_run(card: str, arch: str) -> bool:
     """Return whether an NVIDIA card, such as "sm_90", can run kernels written for ``arch``.
 
-    TVM compiles for the card, so a newer one will do. But the instructions of "sm_90a" exist on
-    that chip alone, and those of "sm_100f" only within its family.
+    TVM compiles for the installed card, so a card newer than ``arch`` works. The exceptions are
+    "sm_90a" and the like, which run only on that chip, and "sm_100f" and the like, which run only
+    within that family.
     """
-    ours, wanted = (int(re.sub(r"\D", "", name)) for name in (card, arch))
+    actual, wanted = (int(re.sub(r"\D", "", name)) for name in (card, arch))
     if arch.endswith("a"):
-        return ours == wanted
+        return actual == wanted
     if arch.endswith("f"):
-        return ours >= wanted and ours // 10 == wanted // 10
-    return ours >= wanted
+        return actual >= wanted and actual // 10 == wanted // 10
+    return actual >= wanted
 
 
 def _require_architecture(device: Any, target: Any) -> None:
@@ -62,13 +63,16 @@ def _require_cuda_compiler() -> None:
             raise RuntimeError("TVM_CUDA_COMPILE_MODE is nvcc, but nvcc is not on the PATH")
     elif not (find_spec("cuda") and find_spec("cuda.bindings")):
         raise RuntimeError(
-            "TVM compiles by NVRTC, which needs the package cuda-bindings: "
-            f"{_INSTALL_EXTRA}, or set TVM_CUDA_COMPILE_MODE=nvcc to compile by nvcc"
+            "TVM compiles with NVRTC, which needs the package cuda-bindings: "
+            f"{_INSTALL_EXTRA}, or set TVM_CUDA_COMPILE_MODE=nvcc to use nvcc"
         )
 
 
 def _why_no_runtime(kind: str) -> str:
-    """Return why TVM has no runtime for a kind of target. TVM hides a failure to load CUDA's."""
+    """Return why TVM has no runtime for a kind of target.
+
+    TVM hides the error when its CUDA runtime fails to load, so this tries the libraries itself.
+    """
     if kind != "cuda" or not any(Path(tvm.__file__).parent.glob("lib/libtvm_runtime_cuda.so")):
         return f"this build of TVM has no runtime for {kind}, so it cannot time kernels on that GPU"
     reasons = []

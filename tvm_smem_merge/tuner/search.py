@@ -66,8 +66,9 @@ def autotune(
 ) -> dict[str, Any]:
     """Time each kernel's candidates on the GPU, and return options for ``tir.MergeSharedMemory``.
 
-    ``arguments`` are numpy arrays and numbers; for several functions, by the function's name.
-    Those that are left out are made up. See docs/speed.md.
+    ``arguments`` is a list of numpy arrays and numbers or, for several functions, a dict of such
+    lists by function name. A function with no arguments given runs on random ones. See
+    docs/speed.md.
     """
     target = lowering.as_local_target(target)
     return tune(lowering.functions_of(mod, target), target, arguments, config).options
@@ -81,7 +82,7 @@ def tune(
     config: Mapping[str, Any] | None = None,
     sizes: Mapping[str, float] | None = None,
 ) -> Tuning:
-    """Tune each function's kernels in turn, by the time of the whole function.
+    """Tune each function's kernels in turn, timing the whole function for each candidate.
 
     A function whose baseline fails is skipped with a warning, unless no function can be tuned.
     """
@@ -107,9 +108,12 @@ def tune(
             search = _Search(func, target, config, worker)
             try:
                 for kernel in kernels[name]:
-                    candidates = CANDIDATES | (FLAG_OFF if kernel == kernels[name][-1] else {})
-                    say = _progress(f"[{number}/{len(functions)}] {kernel}")
-                    tuning.trials += search.tune_kernel(kernel, candidates, say)
+                    candidates = dict(CANDIDATES)
+                    if kernel == kernels[name][-1]:
+                        # This turns the merge off for the whole function, so it is tried last.
+                        candidates |= FLAG_OFF
+                    progress = _progress(f"[{number}/{len(functions)}] {kernel}")
+                    tuning.trials += search.tune_kernel(kernel, candidates, progress)
             except CandidateError as error:
                 failures.append(f"{name!r} cannot be tuned, as its baseline fails: {error}")
         tuning.options["kernels"] |= search.chosen
@@ -130,7 +134,8 @@ def _kernels_of(func: Any, target: Any, config: Mapping[str, Any]) -> list[str]:
 class _Search:
     """Chooses options for the kernels of one function.
 
-    A kernel's first candidate is its baseline. The very first gives the expected outputs.
+    Each kernel's first candidate is its baseline. The first kernel's baseline gives the expected
+    outputs, which every later build must match.
     """
 
     def __init__(self, func: Any, target: Any, config: dict[str, Any], worker: Worker) -> None:
@@ -139,14 +144,16 @@ class _Search:
         self.expected: list[Any] | None = None
 
     def tune_kernel(
-        self, kernel: str, candidates: Mapping[str, Any], say: Callable[[str], None]
+        self, kernel: str, candidates: Mapping[str, Any], progress: Callable[[str], None]
     ) -> list[Trial]:
         """Try the candidates and choose the best. Raise CandidateError if the baseline fails."""
-        trials, seen = list[Trial](), set[int]()
-        correct, differing = list[tuple[Trial, int]](), list[list[Any]]()
-        for candidate, own_options in candidates.items():
-            say(f"building {candidate}")
-            options = {**self.config[OPTIONS], "kernels": {**self.chosen, kernel: own_options}}
+        trials: list[Trial] = []
+        seen: set[int] = set()
+        correct: list[tuple[Trial, int]] = []
+        differing: list[list[Any]] = []
+        for candidate, kernel_options in candidates.items():
+            progress(f"building {candidate}")
+            options = {**self.config[OPTIONS], "kernels": {**self.chosen, kernel: kernel_options}}
             config, trial = {**self.config, OPTIONS: options}, Trial(kernel, candidate)
             try:
                 if (digest := self._digest(config)) in seen:
@@ -169,10 +176,11 @@ class _Search:
                     trial.fault = "its output differs"
                     differing.append(outputs)
             trials.append(trial)
+        # The baseline is suspect if only it gives its outputs, or if others agree against it.
         is_baseline_alone = len(correct) == 1 and len(differing) > 0
         if is_baseline_alone or any(timing.agree(*pair) for pair in combinations(differing, 2)):
             warn(f"for {kernel!r}, other candidates disagree with the baseline. {_RACE_ADVICE}")
-        say(f"timing {len(correct)} builds")
+        progress(f"timing {len(correct)} builds")
         best = self._fastest(correct)
         best.is_kept = True
         if candidates[best.candidate]:
@@ -185,7 +193,7 @@ class _Search:
         return tvm_ffi.structural_hash([kernel.body for kernel in kernels.values()], True)
 
     def _fastest(self, builds: Sequence[tuple[Trial, int]]) -> Trial:
-        """Time the builds and return the winner. One that fails meanwhile is dropped."""
+        """Time the builds, and return the winner. A build that fails during timing is dropped."""
         trials = [trial for trial, _ in builds]
 
         def seconds(trial: Trial, build: int) -> float:
@@ -218,17 +226,19 @@ def _by_function(
         if len(functions) != 1:
             raise ValueError(f"give the arguments by function, as there are {len(functions)}")
         arguments = dict.fromkeys(functions, arguments)
-    for name in (each for each in arguments or () if each not in functions):
-        hint = f"Did you mean {nearest(name, functions)!r}?"
-        raise ValueError(f"there are arguments for {name!r}, but no such function. {hint}")
+    for name in arguments or ():
+        if name not in functions:
+            hint = f"Did you mean {nearest(name, functions)!r}?"
+            raise ValueError(f"there are arguments for {name!r}, but no such function. {hint}")
     return arguments or {}
 
 
 def _needs_real_data(func: Any) -> str:
-    """Return the name of a parameter whose value cannot be made up, or "" if there is none.
+    """Return the name of a parameter that cannot be given random data, or "" if there is none.
 
-    Wide integers that are read may be indices, and random ones could take a GPU out of bounds.
-    A buffer that is passed to a call, or matched by another buffer, may be read there.
+    A raw pointer has no shape, and numpy has no 4-bit arrays. A buffer of 32-bit or 64-bit integers
+    that is read may hold indices, and random ones could send the GPU out of bounds. A buffer counts
+    as read if it is loaded, passed to a call, or matched by another buffer.
     """
     read: set[Any] = {load.source for load in tree.find_all(func.body, ir.TensorLoad)}
     read.update(arg for call in tree.find_all(func.body, ir.Call) for arg in call.args)

@@ -56,12 +56,12 @@ class Worker:
         self._run_timeout: float | None = None
 
     def add(self, config: Mapping[str, Any]) -> int:
-        """Add a build, and return its number. ``config`` adds to the current context's."""
+        """Register a build, and return its number. ``config`` extends the current PassContext's."""
         self._contexts.append(lowering.context(config))
         return len(self._contexts) - 1
 
     def outputs(self, build: int) -> list[Any]:
-        """Return the arrays as one call of a build leaves them."""
+        """Run a build once, and return the contents of its arrays afterwards."""
         self._require_built(build)
         start = time.monotonic()
         self._call(self._run_timeout or MAX_FIRST_RUN_SECONDS, _Runner.save_outputs, build)
@@ -105,7 +105,7 @@ class Worker:
 
 
 def summary_of(error: Exception) -> str:
-    """Return the line of an error that gives its cause. A compiler's comes after a heading."""
+    """Return the line of an error that gives its cause, skipping any heading of a compiler log."""
     text = re.split("Compilation error:|NVRTC compilation failed:", str(error))[-1].strip()
     lines = text.splitlines() or [type(error).__name__]
     return next((line for line in lines if re.search(r"\berror *:", line)), lines[0])
@@ -142,8 +142,8 @@ class _Runner:
 
     def __init__(self, folder: Path) -> None:
         install()
-        logging.getLogger(LOGGER).setLevel(logging.WARNING)  # TVM's workers print all at INFO
-        warnings.simplefilter("ignore", MergeWarning)  # the caller has lowered it, and warned
+        logging.getLogger(LOGGER).setLevel(logging.WARNING)  # TVM's workers log at INFO
+        warnings.simplefilter("ignore", MergeWarning)  # the parent process has already warned
         self.func, self.target, self.inputs = _load(folder / _JOB)
         self.folder, self.name = folder, str(self.func.attrs["global_symbol"])
         self.gpu, self.libs = Gpu(self.target), dict[int, Any]()

@@ -1,1 +1,1 @@
-"""What calls do, but for those of ``T.ptx``."""
+"""Simulates intrinsic calls, except those of ``T.ptx``."""

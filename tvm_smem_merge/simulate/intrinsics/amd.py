@@ -1,4 +1,4 @@
-"""AMD's direct loads to LDS, and the waits that count them. A wave runs these as one."""
+"""Simulates AMD's direct loads to LDS and their waits, which a whole wave executes together."""
 
 import numpy as np
 
@@ -25,20 +25,26 @@ def _load(
     offset: Value,
     *___: Value,
 ) -> None:
-    """The first active lane's ``base`` is the wave's. ``offset`` moves both ends."""
+    """Run ``global.load.lds``, in which lane i writes at ``base + i * size``.
+
+    The wave uses its first active lane's ``base``. ``offset`` is added to both the source and the
+    destination.
+    """
     count, shift = size.data.item(), offset.data.item()
     if count not in block.run.direct_sizes:
         raise CheckError(f"the target has no direct load of {count} bytes: {block.site.text}")
     threads, bases = block.threads, block.rows(base.offset)
     waves, lanes = np.divmod(threads, block.warps.size)
     firsts = np.searchsorted(waves, waves)
-    for row in np.flatnonzero(bases != bases[firsts])[:1]:
-        place = (threads[firsts[row]], threads[row]), [base.buffer], bases[row, 0], count
-        block.run.findings.add("divergent-base", [block.site], *place)
-    starts, sources = (
-        bases[firsts] + lanes[:, None] * count + shift,
-        block.rows(source.offset) + shift,
-    )
+    diverging = np.flatnonzero(bases != bases[firsts])
+    if len(diverging):
+        row = diverging[0]
+        pair = threads[firsts[row]], threads[row]
+        block.run.findings.add(
+            "divergent-base", [block.site], pair, [base.buffer], bases[row, 0], count
+        )
+    starts = bases[firsts] + lanes[:, None] * count + shift
+    sources = block.rows(source.offset) + shift
     block.require_aligned(base, threads, starts, count)
     block.require_aligned(source, threads, sources, 4)
     each_byte = np.arange(count)
@@ -50,16 +56,19 @@ def _load(
 
 
 def _wait(block: Block, _: str, __: Value, counters: Value) -> None:
-    """Ordinary loads count too, so a GPU may wait for more than this does."""
+    """Run ``s_waitcnt``: complete all but the latest ``vmcnt`` direct loads.
+
+    On a GPU, ordinary loads count towards ``vmcnt`` too, so it may complete more loads than this.
+    """
     with block.instead(_whole_waves(block)):
         if block.run.direct_sizes:
             bits = counters.data.item()
-            block.wait(bits & 15 | bits >> 14 << 4)
+            block.wait(bits & 15 | bits >> 14 << 4)  # vmcnt is in bits 0-3 and 14-15
         block.warps.sync(block.threads)
 
 
 def _low_bits(_: Block, __: str, ___: Value, pointer: Pointer, mask: Value) -> Value:
-    """What is left of an address is only good for comparing with null."""
+    """Run ``llvm.ptrmask``. The result is an integer, which can only be compared with null."""
     return Value(pointer.offset + pointer.memory.address & mask.data)
 
 
@@ -70,4 +79,4 @@ LLVM_CALLS: dict[str, Call] = {
     "llvm.amdgcn.s.waitcnt": _wait,
     "llvm.amdgcn.s.wait.dscnt": _wait,
 }
-"""Each is also given its own number."""
+"""Each function gets LLVM's ID of the intrinsic before the intrinsic's own arguments."""

@@ -36,6 +36,8 @@ _REAL: dict[str, Call] = {
 
 
 def _real(function: Call) -> Call:
+    """Return an intrinsic that computes in float64, and rounds to the result's type."""
+
     def call(_: Block, result: str, *args: Value) -> Value:
         data = function(*(arg.data.astype(np.float64) for arg in args))
         return Value(data.astype(element(result).dtype), joint_taint(*(arg.taint for arg in args)))
@@ -44,10 +46,14 @@ def _real(function: Call) -> Call:
 
 
 def _on_bits(function: Callable[[int, int], int]) -> Call:
+    """Return an intrinsic that calls ``function(word, width_in_bits)`` on each element."""
+
     def call(_: Block, result: str, value: Value) -> Value:
         size = value.data.dtype.itemsize
-        each = np.vectorize(lambda word: function(int(word), size * 8))
-        return Value(each(value.data.view(f"u{size}")).astype(element(result).dtype), value.taint)
+        vectorized = np.vectorize(lambda word: function(int(word), size * 8))
+        return Value(
+            vectorized(value.data.view(f"u{size}")).astype(element(result).dtype), value.taint
+        )
 
     return call
 
@@ -62,6 +68,7 @@ def _reinterpret(block: Block, result: str, value: Value | Pointer) -> Value:
 
 
 def _address(block: Block, result: str, pointer: Pointer) -> Value:
+    """Return a pointer's address as an integer, and remember the pointer for ``pointer_at``."""
     if pointer.memory.hazards:
         block.addressed.pop(pointer.buffer, None)
         block.addressed[pointer.buffer] = pointer
@@ -84,20 +91,26 @@ def _dp4a(_: Block, result: str, a: Value, b: Value, total: Value) -> Value:
 
 
 def atomic(update: Call) -> Call:
-    """Threads take their turns in rising order."""
+    """Return an atomic intrinsic that stores ``update(old, *operands)``, and gives the old value.
+
+    Threads update memory in ascending order.
+    """
 
     def call(block: Block, _: str, pointer: Pointer, *operands: Value) -> Value:
         kind, offsets = element(str(operands[0].data.dtype)), block.rows(pointer.offset)
         block.require_aligned(pointer, block.threads, offsets, kind.dtype.itemsize)
         old = block.read(pointer, block.threads, offsets, kind, "atomic")
-        rows, current = [block.rows(each.data)[:, 0] for each in operands], {}  # type: ignore[var-annotated]
+        rows = [block.rows(operand.data)[:, 0] for operand in operands]
+        current: dict[int, Any] = {}
         for row, offset in enumerate(offsets[:, 0]):
             old.data[row] = before = current.get(offset, old.data[row, 0])
             current[offset] = update(before, *(column[row] for column in rows))
         final = np.array([[current[offset]] for offset in offsets[:, 0]], kind.dtype)
-        taints = [None if each.taint is None else block.rows(each.taint) for each in operands]
+        taints = [
+            None if operand.taint is None else block.rows(operand.taint) for operand in operands
+        ]
         taint = joint_taint(None if update is _exchange else old.taint, *taints)
-        if taint is not None:  # what one thread brings stays for all that follow
+        if taint is not None:  # one tainted update taints the address for every thread
             taint = (taint.T * (offsets == offsets.T)).max(1, keepdims=True)
         block.write(pointer, block.threads, offsets, Value(final, taint), "atomic")
         return block.spread(old)
@@ -110,7 +123,11 @@ def _exchange(_: Any, new: Any) -> Any:
 
 
 def _shuffle(source: Callable[[Array, Array, Array], Array]) -> Call:
-    """``source`` gives the lane to read, given one's own within its segment of ``width``."""
+    """Return a warp shuffle.
+
+    ``source(lane, by, width)`` gives the lane to read from. Lanes are numbered within segments of
+    ``width`` lanes.
+    """
 
     def call(block: Block, _: str, mask: Value, value: Value, *args: Value) -> Value:
         by, width = args[:2]
@@ -141,7 +158,7 @@ def _sync(block: Block, _: str, scope: str = "shared", *rest: Any) -> None:
 
 
 def start_copy(block: Block, target: Pointer, source: Pointer, size: int, wanted: Array) -> None:
-    """Each thread reads its first ``wanted`` bytes, and fills the rest with zeros."""
+    """Start a ``cp.async`` of ``size`` bytes: read the first ``wanted``, and zero the rest."""
     each_byte, nothing = np.arange(size), constant(0, np.uint8)
     value = Value(nothing.data.repeat(size, 1))
     with block.only(wanted > 0) as anyone:
@@ -160,11 +177,14 @@ _ALWAYS = constant(True, bool)
 
 
 def _raw_copy(block: Block, result: str, *args: Any) -> None:
-    target, to, source, at, size, wanted, *_ = *args, _ALWAYS
+    """Run ``cp_async_raw``, whose predicate is optional. A false one fills with zeros."""
+    target, target_index, source, source_index, size, *optional = args
+    predicate = optional[0] if optional else _ALWAYS
     bits = element(result).bits
-    ends = target.moved(block.defined(to), bits), source.moved(block.defined(at), bits)
+    target = target.moved(block.defined(target_index), bits)
+    source = source.moved(block.defined(source_index), bits)
     count = block.uniform(size, "a copy's size")
-    start_copy(block, *ends, count, (block.defined(wanted) != 0) * count)
+    start_copy(block, target, source, count, np.where(block.defined(predicate) != 0, count, 0))
 
 
 def _pointer_offset(block: Block, _: str, base: Pointer, count: Value, *__: str) -> Pointer:
@@ -172,7 +192,7 @@ def _pointer_offset(block: Block, _: str, base: Pointer, count: Value, *__: str)
 
 
 def _elect(block: Block, result: str) -> Value:
-    """The first active lane of each warp is chosen."""
+    """Run ``elect_sync``, which is true for the first active lane of each warp."""
     _, firsts = np.unique(block.threads // block.warps.size, return_index=True)
     return Value(
         np.isin(block.everyone, block.threads[firsts])[:, None].astype(element(result).dtype)
@@ -183,7 +203,7 @@ _REDUCTIONS: dict[str, Any] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
 
 
 def _warp_reduce(block: Block, _: str, value: Value, operation: str, width: Value) -> Value:
-    """A butterfly, so that floats are added up in a GPU's order."""
+    """Reduce across a warp by butterfly shuffles, so that floats are added in a GPU's order."""
     for step in (1 << bit for bit in reversed(range(int(width.data.item()).bit_length() - 1))):
         partners = np.minimum(block.everyone ^ step, block.size - 1)
         other = value if len(value.data) == 1 else rearranged(value, operator.itemgetter(partners))
@@ -196,26 +216,33 @@ def _warp_reduce(block: Block, _: str, value: Value, operation: str, width: Valu
 def _block_reduce(
     block: Block, result: str, value: Value, operation: str, warps: Value, scratch: Pointer
 ) -> Value:
-    """Each warp leaves its part in ``scratch``, and the first thread then leaves the whole."""
+    """Reduce across the block.
+
+    Each warp writes its partial result to ``scratch``. Thread 0 combines those and writes the total
+    there, and every thread then reads it.
+    """
     kind, size = element(str(value.data.dtype)), block.warps.size
     places = scratch.offset + np.arange(int(warps.data.item())) * kind.dtype.itemsize
     part = _warp_reduce(block, result, value, operation, constant(size, int))
     with block.only(block.everyone[:, None] % size == 0) as anyone:
         if anyone:
-            own = block.rows(scratch.offset + block.everyone[:, None] // size * kind.dtype.itemsize)
-            block.write(scratch, block.threads, own, rearranged(part, block.rows))
+            warp_offsets = block.rows(
+                scratch.offset + block.everyone[:, None] // size * kind.dtype.itemsize
+            )
+            block.write(scratch, block.threads, warp_offsets, rearranged(part, block.rows))
     block.barrier()
     with block.only(block.everyone[:, None] == 0) as anyone:
         if anyone:
             parts = block.read(scratch, block.threads, block.rows(places), kind)
-            whole = _REDUCTIONS[operation].reduce(parts.data, 1, keepdims=True).astype(kind.dtype)
+            total = _REDUCTIONS[operation].reduce(parts.data, 1, keepdims=True).astype(kind.dtype)
             taint = None if parts.taint is None else parts.taint.max(1, keepdims=True)
-            block.write(scratch, block.threads, block.rows(scratch.offset), Value(whole, taint))
+            block.write(scratch, block.threads, block.rows(scratch.offset), Value(total, taint))
     block.barrier()
     return block.spread(block.read(scratch, block.threads, block.rows(scratch.offset), kind))
 
 
 def jump(block: Block, kind: str) -> None:
+    """Deactivate the active threads, and record that they ran a break, continue or return."""
     block.jumped[kind] = block.jumped[kind] | block.active
     block.activate(np.zeros(block.size, bool))
 

@@ -1,4 +1,4 @@
-"""Tensor-core intrinsics. Each is an act of a whole warp, and orders memory within it."""
+"""Tensor-core intrinsics. A whole warp executes each, and each orders that warp's accesses."""
 
 import re
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ _GROUP, _MEMBER = np.divmod(np.arange(WARP)[:, None], 4)
 
 @dataclass
 class Fragments:
-    """A wmma buffer: by index, a matrix for each warp."""
+    """A wmma buffer. ``held`` maps a fragment's index to one matrix for each warp."""
 
     name: str
     scope: str
@@ -47,11 +47,14 @@ class Fragments:
 
 
 def whole_warps(block: Block) -> Array:
-    """Return the active warps, which must be whole."""
+    """Synchronise the active warps, and return their numbers. Raise if one is partly active."""
     padded = np.pad(block.active, (0, -block.size % WARP)).reshape(-1, WARP)
-    for warp in np.flatnonzero(padded.any(1) & ~padded.all(1))[:1]:
-        threads = warp * WARP + padded[warp].argmax(), warp * WARP + padded[warp].argmin()
-        raise CheckError(f"thread {threads[0]} runs without thread {threads[1]}: {block.site.text}")
+    is_partial = padded.any(1) & ~padded.all(1)
+    if is_partial.any():
+        warp = is_partial.argmax()
+        active = warp * WARP + padded[warp].argmax()
+        inactive = warp * WARP + padded[warp].argmin()
+        raise CheckError(f"thread {active} runs without thread {inactive}: {block.site.text}")
     block.warps.sync(block.threads)
     return np.flatnonzero(padded.any(1))
 
@@ -62,7 +65,7 @@ def _tile(block: Block, held: Fragments, args: Any) -> Array:
     shape, kind, leaders = held.shape(m, n, k), held.kind, block.threads[::WARP]
     starts = block.rows(pointer.offset)[::WARP]
     pitch = block.rows(block.defined(stride))[::WARP].astype(np.int64) * kind.bits
-    line = shape[layout == "row_major"] * kind.bits // 8
+    line = (shape[1] if layout == "row_major" else shape[0]) * kind.bits // 8
     block.require_aligned(pointer, leaders, starts, min(32, line))
     block.require_aligned(pointer, leaders, starts + pitch // 8, 16)
     rows, columns = (axis.ravel() for axis in np.indices(shape))
@@ -95,7 +98,7 @@ def _store_fragment(block: Block, _: str, held: Fragments, *args: Any) -> None:
 
 
 def product(a: Value, b: Value, c: Value) -> Value:
-    """Return ``a @ b + c`` for each warp. An undefined element spoils its row or column."""
+    """Return ``a @ b + c`` for each warp. An undefined factor taints its row or column."""
     data = a.data.astype(np.float64) @ b.data.astype(np.float64) + c.data.astype(np.float64)
     taint = np.zeros(data.shape, np.uint8) if c.taint is None else c.taint
     for factor, axis in ((a, 2), (b, 1)):
@@ -112,25 +115,28 @@ def _multiply_fragments(block: Block, _: str, into: Fragments, index: Value, *ar
 
 
 def _ldmatrix(block: Block, _: str, transposed: Value, count: Value, __: str, *args: Any) -> None:
-    """Lane ``8 * i + r`` names row ``r`` of matrix ``i``; each lane gets a word of each matrix."""
-    local, to, shared, at = args
+    """Run ``ldmatrix``, which gives each lane one 32-bit word of each 8x8 matrix.
+
+    Lane ``8 * i + r`` supplies the address of row ``r`` of matrix ``i``.
+    """
+    local, local_index, shared, shared_index = args
     whole_warps(block)
     matrices, half = count.data.item(), element("uint16")
     if transposed.data.item() and shared.bits != 16:
         raise CheckError("check models a transposed ldmatrix only for 16-bit elements")
-    naming = np.arange(len(block.threads)) % WARP < 8 * matrices
-    threads = block.threads[naming]
-    starts = block.rows(shared.moved(block.defined(at)).offset)[naming]
+    has_address = np.arange(len(block.threads)) % WARP < 8 * matrices
+    threads = block.threads[has_address]
+    starts = block.rows(shared.moved(block.defined(shared_index)).offset)[has_address]
     block.require_aligned(shared, threads, starts, 16)
 
     rows = block.read(shared, threads, starts + np.arange(8) * 2, half)
-    value = rearranged(rows, lambda each: dealt(each, matrices, transposed.data.item()))
-    _put_registers(block, local.moved(block.defined(to)), half, value)
+    value = rearranged(rows, lambda array: dealt(array, matrices, transposed.data.item()))
+    _put_registers(block, local.moved(block.defined(local_index)), half, value)
     block.warps.sync(block.threads)
 
 
 def dealt(rows: Array, matrices: int, transposed: bool) -> Array:
-    """Return each lane's halves, given the rows of each warp's 8x8 matrices."""
+    """Distribute the rows of each warp's 8x8 matrices to its lanes, two elements of each matrix."""
     tiles = rows.reshape(-1, matrices, 8, 8)
     tiles = tiles.swapaxes(2, 3) if transposed else tiles
     return tiles.reshape(-1, matrices, WARP, 2).swapaxes(1, 2).reshape(-1, matrices * 2)
@@ -168,7 +174,7 @@ def _mma(block: Block, _: str, shape: str, a_layout: str, b_layout: str, *args: 
 
 
 def multiplied(k: int, a: Value, b: Value, c: Value, bits: int) -> Value:
-    """Return the registers of an m16n8kK product. ``bits`` are those of an operand's element."""
+    """Return the result registers of an m16n8kK mma. ``bits`` is the width of A's elements."""
     word, within = np.divmod(np.arange(k // 4), 32 // bits)
     right = (_MEMBER + word * 4) * (32 // bits) + within, _GROUP.repeat(k // 4, 1)
     layouts = operand_layout(k, bits), right, accumulator_layout(4)
@@ -183,7 +189,7 @@ def operand_layout(k: int, bits: int) -> Layout:
 
 
 def assembled(registers: Value, layout: Layout) -> Value:
-    """Return each warp's matrix."""
+    """Gather the lanes' registers into one matrix for each warp."""
 
     def whole(rows: Array) -> Array:
         shape = len(rows) // WARP, *(axis.max() + 1 for axis in layout)
@@ -195,7 +201,7 @@ def assembled(registers: Value, layout: Layout) -> Value:
 
 
 def scattered(matrices: Value, layout: Layout) -> Value:
-    """Return each lane's registers."""
+    """Distribute each warp's matrix to its lanes' registers. This undoes ``assembled``."""
     return rearranged(matrices, lambda m: m[:, layout[0], layout[1]].reshape(len(m) * WARP, -1))
 
 

@@ -1,1 +1,1 @@
-"""The instructions of ``T.ptx``, with their meanings from the PTX manual."""
+"""Simulates the instructions of ``T.ptx``, as the PTX manual defines them."""

@@ -16,7 +16,7 @@ _HALF = element("uint16")
 
 
 def _elements(given: Operands, kind: Element) -> tuple[Pointer, Array]:
-    """Return the offsets of each thread's vector, which must be aligned as a whole."""
+    """Return the pointer and the offsets of each thread's vector, and check its alignment."""
     block, pointer = given.block, given.pointer("addr")
     starts, size = block.rows(pointer.offset), kind.dtype.itemsize
     count = int(given.modifiers.get("vec", "v1")[1:])
@@ -31,18 +31,22 @@ def _how(given: Operands) -> How:
 
 
 def load(given: Operands) -> None:
-    pointer, offsets = _elements(given, kind := type_of(given.modifiers["type"]))
+    """Run ``ld`` or ``ldu``."""
+    kind = type_of(given.modifiers["type"])
+    pointer, offsets = _elements(given, kind)
     given.assign("d", given.block.read(pointer, given.block.threads, offsets, kind, _how(given)))
 
 
 def store(given: Operands) -> None:
-    pointer, offsets = _elements(given, kind := type_of(given.modifiers["type"]))
+    """Run ``st``."""
+    kind = type_of(given.modifiers["type"])
+    pointer, offsets = _elements(given, kind)
     value = resized(given.values("value"), kind)
     given.block.write(pointer, given.block.threads, offsets, value, _how(given))
 
 
 def atomic(given: Operands) -> None:
-    """``atom`` and ``red``. Each element of a vector is updated by itself."""
+    """Run ``atom`` or ``red``. Each element of a vector is a separate atomic update."""
     block, token, operation = given.block, given.modifiers["type"], given.modifiers["op"]
     updates = {name.lower(): update for name, update in common.ATOMICS.items()}
     if operation not in updates:
@@ -52,7 +56,7 @@ def atomic(given: Operands) -> None:
     operands = [block.spread(convert(given.values(name), kind)) for name in names]
     pointer, olds = _elements(given, kind)[0], []
     for lane in range(operands[0].data.shape[1]):
-        columns = (rearranged(each, lambda rows, at=lane: rows[:, [at]]) for each in operands)
+        columns = (rearranged(operand, lambda rows, at=lane: rows[:, [at]]) for operand in operands)
         place = pointer.moved(np.array([[lane]]), kind.bits)
         olds.append(block.rows(common.atomic(updates[operation])(block, "", place, *columns).data))
     if given.has("d"):
@@ -61,11 +65,14 @@ def atomic(given: Operands) -> None:
 
 
 def _matrix_rows(given: Operands) -> tuple[Pointer, Array, Array, int]:
-    """Lane ``8 * i + r`` names row ``r`` of matrix ``i``."""
+    """Return the pointer, threads, offsets and matrix count of ``ldmatrix`` or ``stmatrix``.
+
+    Lane ``8 * i + r`` supplies the address of row ``r`` of matrix ``i``.
+    """
     block, pointer, count = given.block, given.pointer("p"), int(given.modifiers["num"][1:])
     matrices.whole_warps(block)
-    naming = np.arange(len(block.threads)) % WARP < 8 * count
-    threads, starts = block.threads[naming], block.rows(pointer.offset)[naming]
+    has_address = np.arange(len(block.threads)) % WARP < 8 * count
+    threads, starts = block.threads[has_address], block.rows(pointer.offset)[has_address]
     block.require_aligned(pointer, threads, starts, 16)
     return pointer, threads, starts + np.arange(8) * 2, count
 
@@ -74,7 +81,7 @@ def ldmatrix(given: Operands) -> None:
     pointer, threads, offsets, count = _matrix_rows(given)
     rows = given.block.read(pointer, threads, offsets, _HALF)
     dealt = rearranged(
-        rows, lambda each: matrices.dealt(each, count, bool(given.modifiers["trans"]))
+        rows, lambda array: matrices.dealt(array, count, bool(given.modifiers["trans"]))
     )
     given.assign("r", viewed(dealt, element("uint32")))
     given.block.warps.sync(given.block.threads)
@@ -93,8 +100,9 @@ def stmatrix(given: Operands) -> None:
 
 
 def mma(given: Operands) -> None:
-    shape, layouts = given.modifiers["shape"], (given.modifiers[f"{each}layout"] for each in "ab")
-    if not re.fullmatch(r"m16n8k\d+", shape) or [*layouts] != ["row", "col"]:
+    shape = given.modifiers["shape"]
+    layouts = given.modifiers["alayout"], given.modifiers["blayout"]
+    if not re.fullmatch(r"m16n8k\d+", shape) or layouts != ("row", "col"):
         raise CheckError(f"check does not model mma of shape {shape} with these layouts")
     matrices.whole_warps(given.block)
     a, b, c = (viewed(given.values(x), type_of(given.modifiers[f"{x}type"])) for x in "abc")
@@ -104,16 +112,17 @@ def mma(given: Operands) -> None:
 
 
 def copy(given: Operands) -> None:
-    """``cp.async``, which may read fewer bytes than it writes."""
+    """Run ``cp.async``. If it reads fewer bytes than it writes, the rest are zeros."""
     block, size = given.block, given.number("cp_size")
     wanted = np.array([[size]])
     if given.has("src_size"):
         wanted = block.defined(given.raw("src_size"))
     elif given.has("ignore_src"):
-        wanted = (block.defined(given.raw("ignore_src")) == 0) * size
+        wanted = np.where(block.defined(given.raw("ignore_src")) == 0, size, 0)
     common.start_copy(block, given.pointer("dst_mem"), given.pointer("src_mem"), size, wanted)
 
 
 def wait_all(given: Operands) -> None:
+    """Run ``cp.async.wait_all``."""
     given.block.commit()
     given.block.wait(0)

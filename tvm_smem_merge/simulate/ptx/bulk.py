@@ -1,4 +1,8 @@
-"""Bulk and tensor copies. Their data moves at once, and ``proxy.py`` knows who may rely on that."""
+"""Simulates bulk and tensor (TMA) copies.
+
+The data is moved as soon as a copy starts. ``proxy.py`` reports any thread that touches it without
+having waited for the copy.
+"""
 
 from typing import Any, NamedTuple
 
@@ -19,54 +23,62 @@ _UNMODELLED = "cta_mask", "byte_mask", "ignore_bytes_left"
 
 
 class _Copy(NamedTuple):
-    """Each element's offset in shared and in global memory, where it is ``inside`` its tensor."""
+    """The byte offsets of a copy's elements in shared and in global memory.
+
+    ``inside`` marks the elements within the tensor's bounds. A load gives ``filler`` for the
+    others.
+    """
 
     shared: Pointer
-    near: Array
+    shared_offsets: Array
     tensor: Pointer
-    far: Array
+    global_offsets: Array
     inside: Array
     kind: Element
     filler: float = 0
 
 
 def load(given: Operands) -> None:
+    """Run a bulk copy from global to shared memory, and count its bytes on its mbarrier."""
     block = given.block
     for _ in given.each_thread():
         copy = _copy(given, "dst_mem", "src_mem")
         value = constant(copy.filler, copy.kind.dtype)
         if copy.inside.any():
-            far = np.where(copy.inside, copy.far, copy.far[copy.inside][0])
-            read = block.read(copy.tensor, block.threads, far[None], copy.kind)
+            global_offsets = np.where(
+                copy.inside, copy.global_offsets, copy.global_offsets[copy.inside][0]
+            )
+            read = block.read(copy.tensor, block.threads, global_offsets[None], copy.kind)
             value = chosen(Value(copy.inside[None]), read, value)
         mbarrier = mbarriers.at(block, given.pointer("mbar"))
-        block.write(copy.shared, block.threads, copy.near[None], value, "asynchronous")
+        block.write(copy.shared, block.threads, copy.shared_offsets[None], value, "asynchronous")
         if (proxy := mbarriers.proxy_of(copy.shared)) and proxy.latest:
             proxy.latest.column, proxy.latest.time = mbarrier.column, mbarrier.phase + 1
-        mbarrier.change(expected_bytes=-len(copy.near) * copy.kind.dtype.itemsize)
+        mbarrier.change(expected_bytes=-len(copy.shared_offsets) * copy.kind.dtype.itemsize)
 
 
 def store(given: Operands) -> None:
+    """Run a bulk copy or a bulk reduction from shared to global memory."""
     block, reduction = given.block, given.modifiers.get("redop")
     if reduction and reduction not in _REDUCTIONS:
         raise CheckError(f"check does not model a bulk reduction by {reduction}")
     for _ in given.each_thread():
         copy = _copy(given, "src_mem", "dst_mem")
-        read = block.read(copy.shared, block.threads, copy.near[None], copy.kind, "asynchronous")
-        groups.add(block, "bulk", copy.shared)
-        value, far = (
-            rearranged(read, lambda rows, at=copy.inside: rows[:, at]),
-            copy.far[None, copy.inside],
+        read = block.read(
+            copy.shared, block.threads, copy.shared_offsets[None], copy.kind, "asynchronous"
         )
+        groups.add(block, "bulk", copy.shared)
+        value = rearranged(read, lambda rows, at=copy.inside: rows[:, at])
+        global_offsets = copy.global_offsets[None, copy.inside]
         if reduction:
-            old = block.read(copy.tensor, block.threads, far, copy.kind)
+            old = block.read(copy.tensor, block.threads, global_offsets, copy.kind)
             value = Value(_REDUCTIONS[reduction](old.data, value.data), value.taint)
-        block.write(copy.tensor, block.threads, far, value)
+        block.write(copy.tensor, block.threads, global_offsets, value)
 
 
-def _copy(given: Operands, near: str, far: str) -> _Copy:
-    """``near`` and ``far`` name the operands in shared and in global memory."""
-    block, shared = given.block, given.pointer(near)
+def _copy(given: Operands, shared_operand: str, global_operand: str) -> _Copy:
+    """Decode a copy's addresses and check their alignment, given the names of its two operands."""
+    block, shared = given.block, given.pointer(shared_operand)
     if any(map(given.has, _UNMODELLED)) or given.modifiers.get("load_mode", "") not in ("", "tile"):
         feature = "clusters" if given.has("cta_mask") else "this form of bulk copy"
         raise CheckError(f"check does not model {feature}: {block.site.text}")
@@ -81,12 +93,12 @@ def _copy(given: Operands, near: str, far: str) -> _Copy:
         places = shared.low + tensor_maps.swizzled(dense, tensor.swizzle)
         filler = np.nan if tensor.fills_with_nan else 0
         return _Copy(shared, places, tensor.base, offsets, inside, tensor.kind, filler)
-    other, size = given.pointer(far), given.number("size")
+    global_pointer, size = given.pointer(global_operand), given.number("size")
     kind = type_of(given.modifiers["type"]) if given.modifiers.get("redop") else BYTE
-    for pointer, offset in ((shared, 0), (other, 0), (shared, size)):
+    for pointer, offset in ((shared, 0), (global_pointer, 0), (shared, size)):
         block.require_aligned(
             pointer, block.threads, block.rows(pointer.offset) + offset, _BULK_ALIGNMENT
         )
     steps = np.arange(0, size, kind.dtype.itemsize)
-    far_places = block.rows(other.offset).item() + steps
-    return _Copy(shared, start.item() + steps, other, far_places, steps >= 0, kind)
+    global_offsets = block.rows(global_pointer.offset).item() + steps
+    return _Copy(shared, start.item() + steps, global_pointer, global_offsets, steps >= 0, kind)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from ..block import Block
 from ..memory import Pointer
-from .mbarriers import parts, proxy_of
+from .mbarriers import clocks_and_scheduler, proxy_of
 from .proxy import Operation
 
 
@@ -21,14 +21,18 @@ def add(block: Block, kind: str, pointer: Pointer) -> None:
 
 
 def commit(block: Block, kind: str) -> None:
+    """Close each active thread's open group of this kind, which is "bulk" or "wgmma"."""
     for queue in filter(None, (block.state.get((kind, thread)) for thread in block.threads)):
         queue.committed.append(queue.open)
         queue.open = []
 
 
 def wait(block: Block, kind: str, in_flight: int) -> None:
-    """Only the waiting thread then knows that the groups are over."""
-    now = parts(block)[0].tick(block.threads)
+    """Complete all but the latest ``in_flight`` groups of each active thread.
+
+    Other threads can rely on that only after they synchronise with the thread that waited.
+    """
+    now = clocks_and_scheduler(block)[0].tick(block.threads)
     for queue in filter(None, (block.state.get((kind, thread)) for thread in block.threads)):
         while len(queue.committed) > in_flight:
             for operation in queue.committed.pop(0):

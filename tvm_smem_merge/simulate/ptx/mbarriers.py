@@ -19,10 +19,11 @@ _WARPGROUP = 128
 
 @dataclass
 class Mbarrier:
-    """``pending`` arrivals and ``bytes`` must come for the phase to end.
+    """An mbarrier. A phase ends when ``pending`` arrivals and ``bytes`` both reach zero.
 
-    ``column`` counts its phases in the clocks. ``arrived`` is the clock of the current phase, and
-    ``released`` that of the last.
+    ``count`` is the arrivals that each phase needs. ``column`` is the column of the vector clocks
+    that counts its phases. ``arrived`` joins the clocks of the arrivals so far, and ``released`` is
+    the clock that a waiter acquires when a phase has ended.
     """
 
     column: int
@@ -35,6 +36,7 @@ class Mbarrier:
     expected_at: Site | None = None
 
     def change(self, arrivals: int = 0, expected_bytes: int = 0) -> None:
+        """Count arrivals and add to the expected bytes, and end the phase if it is complete."""
         self.pending, self.bytes = self.pending - arrivals, self.bytes + expected_bytes
         if self.pending <= 0 and self.bytes == 0:
             self.phase, self.pending = self.phase + 1, self.count
@@ -42,30 +44,37 @@ class Mbarrier:
             self.released[self.column] = self.phase
 
 
-def parts(block: Block) -> tuple[Clocks, Scheduler]:
-    """Return what a block has only while it runs by warps."""
+def clocks_and_scheduler(block: Block) -> tuple[Clocks, Scheduler]:
+    """Return the vector clocks and the scheduler of a block that runs warp by warp."""
     assert isinstance(block.warps, Clocks) and block.scheduler
     return block.warps, block.scheduler
 
 
 def proxy_of(pointer: Pointer) -> AsyncProxy | None:
+    """Return the watcher of asynchronous accesses to a pointer's allocation, if it has one."""
     watcher = pointer.memory.hazards and pointer.memory.hazards.watcher
     return watcher if isinstance(watcher, AsyncProxy) else None
 
 
 def at(block: Block, pointer: Pointer) -> Mbarrier:
-    """Return the active threads' mbarrier. One that is not valid is a finding, and never ends."""
+    """Return the mbarrier that the active threads point at.
+
+    Using one that was never initialised is a finding, and its phase never ends.
+    """
     offset, first = block.uniform(Value(pointer.offset), "an mbarrier"), block.threads[:1]
     block.require_aligned(pointer, first, np.array([[offset]]), MBARRIER_BYTES)
     places = block.rows(pointer.offset)
     block.defined(block.spread(block.read(pointer, block.threads, places, _WORD, "atomic")))
     key = Mbarrier, pointer.memory, offset
     if key not in block.state:
-        block.state[key] = Mbarrier(parts(block)[0].new_column(), count=1 << 20, pending=1 << 20)
+        block.state[key] = Mbarrier(
+            clocks_and_scheduler(block)[0].new_column(), count=1 << 20, pending=1 << 20
+        )
     return block.state[key]
 
 
 def initialize(given: Operands) -> None:
+    """Run ``mbarrier.init``."""
     block = given.block
     for _ in given.each_thread():
         pointer, count = given.pointer("addr"), given.number("count")
@@ -73,17 +82,18 @@ def initialize(given: Operands) -> None:
         block.require_aligned(pointer, block.threads, offsets, MBARRIER_BYTES)
         block.write(pointer, block.threads, offsets, Value(np.array([[count]], np.uint64)))
         block.state[Mbarrier, pointer.memory, offsets.item()] = Mbarrier(
-            parts(block)[0].new_column(), count, count
+            clocks_and_scheduler(block)[0].new_column(), count, count
         )
         if proxy := proxy_of(pointer):
             proxy.mbarriers[offsets.item()] = block.site, pointer.buffer
 
 
 def invalidate(given: Operands) -> None:
-    """This counts as a write, so it must follow every other thread's use."""
+    """Run ``mbarrier.inval``. It counts as a write, so it must follow every other thread's use."""
     block = given.block
     for _ in given.each_thread():
-        at(block, pointer := given.pointer("addr"))
+        pointer = given.pointer("addr")
+        at(block, pointer)
         offsets = block.rows(pointer.offset)
         block.write(pointer, block.threads, offsets, Value(np.zeros((1, 1), np.uint64)))
         del block.state[Mbarrier, pointer.memory, offsets.item()]
@@ -92,16 +102,20 @@ def invalidate(given: Operands) -> None:
 
 
 def update(given: Operands) -> None:
-    """``arrive``, ``arrive_drop``, ``expect_tx`` and ``complete_tx``, in all their forms."""
+    """Run any form of ``arrive``, ``arrive_drop``, ``expect_tx`` or ``complete_tx``."""
     block, action, phases = given.block, given.modifiers["action"], []
     for _ in given.each_thread():
         mbarrier = at(block, given.pointer("addr"))
         arrivals = given.number("count") if given.has("count") else int("arrive" in action)
         expected = given.number("tx_count") if given.has("tx_count") else 0
         if arrivals:
-            mbarrier.arrived = parts(block)[0].release(block.threads, mbarrier.arrived)
-        mbarrier.expected_at = block.site if expected else mbarrier.expected_at
-        mbarrier.count -= arrivals * (action == "arrive_drop")
+            mbarrier.arrived = clocks_and_scheduler(block)[0].release(
+                block.threads, mbarrier.arrived
+            )
+        if expected:
+            mbarrier.expected_at = block.site
+        if action == "arrive_drop":
+            mbarrier.count -= arrivals
         phases.append([mbarrier.phase])
         mbarrier.change(arrivals, -expected if action == "complete_tx" else expected)
     if given.has("state"):
@@ -109,31 +123,38 @@ def update(given: Operands) -> None:
 
 
 def arrive_after_copies(given: Operands) -> None:
-    """``cp.async.mbarrier.arrive``. Unless it is ``noinc``, it adds the arrival that it makes."""
+    """Run ``cp.async.mbarrier.arrive``, which arrives once the thread's copies are complete.
+
+    Without ``noinc`` it first raises the pending count by one, so the count does not change.
+    """
     block = given.block
     block.commit()
     block.wait(0)
     for _ in given.each_thread():
         mbarrier = at(block, given.pointer("addr"))
-        mbarrier.arrived = parts(block)[0].release(block.threads, mbarrier.arrived)
-        mbarrier.change(arrivals=int(bool(given.modifiers["noinc"])))
+        mbarrier.arrived = clocks_and_scheduler(block)[0].release(block.threads, mbarrier.arrived)
+        mbarrier.change(arrivals=1 if given.modifiers["noinc"] else 0)
 
 
 def wait(
     block: Block, _: str, address: Pointer | Value, parity: Value, polls: bool = False
 ) -> Array:
-    """Wait until the phase of this parity is over. Return for each thread whether it is."""
+    """Wait for the phase of this parity to end, and return for each thread whether it did.
+
+    With ``polls``, the wait is given up when no other warp can run.
+    """
     pointer, is_over = pointer_at(block, address), np.zeros((block.size, 1), bool)
-    wanted = np.broadcast_to(pointer.offset * 2 + block.defined(parity) % 2, is_over.shape)
-    for each in np.unique(block.rows(wanted)):
-        with block.only(wanted == each):
-            own = replace(pointer, offset=np.array([[each // 2]]))
-            is_over[block.threads] = _wait_for(block, own, each % 2, polls)
+    # Threads may wait for different mbarriers or parities. One key encodes both.
+    keys = np.broadcast_to(pointer.offset * 2 + block.defined(parity) % 2, is_over.shape)
+    for key in np.unique(block.rows(keys)):
+        with block.only(keys == key):
+            mbarrier = replace(pointer, offset=np.array([[key // 2]]))
+            is_over[block.threads] = _wait_for(block, mbarrier, key % 2, polls)
     return is_over
 
 
 def _wait_for(block: Block, pointer: Pointer, parity: int, polls: bool) -> bool:
-    (clocks, scheduler), mbarrier = parts(block), at(block, pointer)
+    (clocks, scheduler), mbarrier = clocks_and_scheduler(block), at(block, pointer)
 
     def give_up() -> bool:
         if polls and scheduler.polls < MAX_POLLS:
@@ -153,7 +174,7 @@ def _wait_for(block: Block, pointer: Pointer, parity: int, polls: bool) -> bool:
 
 
 def poll(given: Operands) -> None:
-    """``test_wait`` and ``try_wait``. Each fails only once no other warp can run."""
+    """Run ``test_wait`` or ``try_wait``. Either returns false only when no other warp can run."""
     phase = given.raw("phase" if given.has("phase") else "state")
     parity = Value(phase.data.astype(np.int64), phase.taint)
     is_over = wait(given.block, "", given.raw("addr"), parity, polls=True)
@@ -161,12 +182,15 @@ def poll(given: Operands) -> None:
 
 
 def named_barrier(given: Operands) -> None:
-    """``bar`` and ``barrier``, with ``sync`` or ``arrive``."""
+    """Run ``bar`` or ``barrier``, with ``sync`` or ``arrive``."""
     block, waits = given.block, given.modifiers["action"] == "sync"
     count = given.number("b") if given.has("b") else block.size
-    parts(block)[1].arrive(block.site, block.threads, given.number("a"), count, waits)
+    clocks_and_scheduler(block)[1].arrive(
+        block.site, block.threads, given.number("a"), count, waits
+    )
 
 
 def warpgroup_barrier(block: Block, _: str, number: Value) -> None:
+    """Run ``warpgroup_sync``, a named barrier for 128 threads."""
     name = block.uniform(number, "a barrier's number")
-    parts(block)[1].arrive(block.site, block.threads, name, _WARPGROUP, waits=True)
+    clocks_and_scheduler(block)[1].arrive(block.site, block.threads, name, _WARPGROUP, waits=True)

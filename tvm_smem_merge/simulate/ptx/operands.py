@@ -1,4 +1,4 @@
-"""One run of an instruction, with its operands by the names that TVM's table gives them."""
+"""Reads and assigns an instruction's operands, by their names in TVM's table of PTX."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ _NAMED_TYPES = {"tf32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2
 
 
 class Register(NamedTuple):
-    """Code for the value of some registers, and if they are assigned, for their place."""
+    """One or more registers: code for their value and, for a result, their address and type."""
 
     value: Code
     place: Code | None
@@ -36,7 +36,7 @@ def type_of(token: str) -> Element:
 
 
 def viewed(value: Value, kind: Element) -> Value:
-    """Return the same bits as other elements, which may be more or fewer."""
+    """Reinterpret a value's bits as another element type, which may change the number of lanes."""
     data = np.ascontiguousarray(value.data)
     new = data.view(kind.dtype)
     if value.taint is None:
@@ -54,25 +54,31 @@ def resized(value: Value, kind: Element) -> Value:
 
 
 def pointer_at(block: Block, address: Pointer | Value) -> Pointer:
-    """A number is looked up among the shared buffers whose address was taken. Of those that
-    overlap, the one that wrote there last is taken, and else the latest."""
+    """Return the pointer that an address stands for.
+
+    An integer is looked up among the shared buffers whose address was taken. If several contain it,
+    the one that last wrote there is chosen, or else the one whose address was taken last.
+    """
     if isinstance(address, Pointer):
         return address
-    numbers, found = block.defined(address).astype(np.int64), []
+    numbers = block.defined(address).astype(np.int64)
     first = block.rows(numbers)[0, 0]
+    candidates = []
     for pointer in reversed(block.addressed.values()):
         hazards, offset = pointer.memory.hazards, first - pointer.memory.address
         if hazards and pointer.low <= offset < pointer.high:
-            is_owner = hazards.owner[offset] == hazards.names.get(pointer.buffer)
-            found.append((not is_owner, replace(pointer, offset=numbers - pointer.memory.address)))
-    if not found:
+            candidate = replace(pointer, offset=numbers - pointer.memory.address)
+            if hazards.owner[offset] == hazards.names.get(pointer.buffer):
+                return candidate
+            candidates.append(candidate)
+    if not candidates:
         raise CheckError(f"check cannot tell what an address points at: {block.site.text}")
-    return min(found, key=lambda each: each[0])[1]
+    return candidates[0]
 
 
 @dataclass(frozen=True)
 class Operands:
-    """Values have a row for each active thread."""
+    """The operands and modifiers of one execution of an instruction."""
 
     block: Block
     modifiers: Mapping[str, str]
@@ -82,15 +88,17 @@ class Operands:
         return bool(self.registers.get(name))
 
     def raw(self, name: str) -> Any:
+        """Evaluate an operand's first register, without selecting the active threads' rows."""
         return self.registers[name][0].value(self.block)
 
     def pointer(self, name: str) -> Pointer:
         return pointer_at(self.block, self.raw(name))
 
     def values(self, name: str) -> Value:
-        """Return a column for each register."""
+        """Return an operand with a row for each active thread and a column for each register."""
         parts = [
-            rearranged(each.value(self.block), self.block.rows) for each in self.registers[name]
+            rearranged(register.value(self.block), self.block.rows)
+            for register in self.registers[name]
         ]
         taints = [np.zeros(p.data.shape, np.uint8) if p.taint is None else p.taint for p in parts]
         is_clean = all(part.taint is None for part in parts)
@@ -98,11 +106,14 @@ class Operands:
         return Value(data, None if is_clean else np.hstack(taints))
 
     def numbers(self, name: str) -> Array:
-        """Return integers that steer the instruction."""
-        columns = (self.block.defined(each.value(self.block)) for each in self.registers[name])
-        return np.hstack([self.block.rows(each).astype(np.int64) for each in columns])
+        """Return an operand's integers for each active thread, and report any undefined one."""
+        columns = (
+            self.block.defined(register.value(self.block)) for register in self.registers[name]
+        )
+        return np.hstack([self.block.rows(column).astype(np.int64) for column in columns])
 
     def number(self, name: str) -> int:
+        """Return an integer operand that must be the same for all active threads."""
         return self.block.uniform(self.raw(name), f"the operand {name}")
 
     def kind(self, name: str) -> Element:
@@ -112,17 +123,18 @@ class Operands:
         return kind
 
     def assign(self, name: str, value: Value) -> None:
-        """``value`` has a column for each register."""
+        """Store a result in an operand's registers. ``value`` has a column for each register."""
         first = 0
         for _, place, kind in self.registers[name]:
             assert place and kind
             base, bits = place(self.block)
-            columns = np.s_[:, first : (first := first + bits.shape[1])]
+            columns = np.s_[:, first : first + bits.shape[1]]
+            first += bits.shape[1]
             part = resized(rearranged(value, lambda rows, at=columns: rows[at]), kind)
             elements.store(self.block, base, self.block.threads, bits, kind, part)
 
     def each_thread(self) -> Iterator[int]:
-        """Make the active threads the only active one in turn."""
+        """Yield each active thread in turn, with only that thread active."""
         for thread in self.block.threads:
             with self.block.only(self.block.everyone[:, None] == thread):
                 yield int(thread)

@@ -17,7 +17,8 @@ MBARRIER_BYTES = 8
 class Operation:
     """An asynchronous access to the bytes of ``mask``, which starts at byte ``low``.
 
-    It is over for a thread whose clock has reached ``time`` in ``column``.
+    A thread may assume that it is complete once the thread's vector clock has reached ``time`` in
+    ``column``.
     """
 
     site: Site
@@ -31,7 +32,11 @@ class Operation:
 
 
 class AsyncProxy:
-    """``latest`` is the operation that was started last. ``mbarriers`` are those that are valid."""
+    """Checks the accesses to one allocation against the asynchronous operations on it.
+
+    ``latest`` is the operation that the last access started, if it started one. ``mbarriers`` has
+    the site and the buffer of each valid mbarrier, by offset.
+    """
 
     def __init__(self, size: int, clocks: Clocks, findings: Findings) -> None:
         self.clocks, self.findings = clocks, findings
@@ -43,17 +48,23 @@ class AsyncProxy:
         self._ordinary = np.full((2, 3, size), -1, np.int32)
 
     def barrier(self) -> None:
+        """Forget the operations that every thread knows to be complete."""
         known = self.clocks.known
         self.operations = [op for op in self.operations if known[:, op.column].min() < op.time]
 
     def check(self, access: ByteAccess) -> None:
+        """Report an access's hazards, and record it for later checks."""
         self.latest = None
         if not len(access.bytes):
             return
         low, high, writes = access.bytes.min(), access.bytes.max() + 1, access.kind != "read"
-        for each in self.operations:
-            if (writes or each.writes) and low < each.low + len(each.mask) and each.low < high:
-                self._check_against(each, access)
+        for operation in self.operations:
+            if (
+                (writes or operation.writes)
+                and low < operation.low + len(operation.mask)
+                and operation.low < high
+            ):
+                self._check_against(operation, access)
         if access.kind == "write":
             self._check_mbarriers(access, low, high)
         if access.is_asynchronous:
@@ -70,28 +81,36 @@ class AsyncProxy:
         meets = (places >= 0) & (places < len(earlier.mask))
         meets[meets] = earlier.mask[places[meets]]
         is_pending = self.clocks.known[access.threads, earlier.column] < earlier.time
-        for i in np.flatnonzero(meets & is_pending)[:1]:
+        is_hazard = meets & is_pending
+        if is_hazard.any():
+            i = int(is_hazard.argmax())
             kind = "pending-copy" if earlier.writes else "pending-read"
             self._report(kind, earlier.site, earlier.buffer, earlier.thread, access, i)
-        if access.kind != "read":  # whatever comes later has to follow this write
+        if access.kind != "read":  # later accesses are checked against this write instead
             earlier.mask[places[meets]] = False
 
     def _check_mbarriers(self, access: ByteAccess, low: int, high: int) -> None:
         for start, (site, buffer) in self.mbarriers.items():
             if buffer != access.buffer and low < start + MBARRIER_BYTES and start < high:
-                for i in np.flatnonzero((access.bytes - start) // MBARRIER_BYTES == 0)[:1]:
+                overwrites = (access.bytes - start) // MBARRIER_BYTES == 0
+                if overwrites.any():
+                    i = int(overwrites.argmax())
                     self._report("live-mbarrier", site, buffer, access.threads[i], access, i)
 
     def _check_fences(self, access: ByteAccess) -> None:
-        """Pipelines commonly refill a stage that was only read, so reads count across buffers."""
+        """Report an asynchronous access that follows an ordinary one with no proxy fence.
+
+        An earlier write always needs a fence. An earlier read needs one only before a write to
+        another buffer, because pipelines commonly refill a stage that was only read without one.
+        """
         sources = list(self._sources)
         is_other = np.array([*(buffer != access.buffer for _, buffer in sources), False])
         for was_write in (0, 1) if access.kind == "write" else (1,):
             threads, times, origins = self._ordinary[was_write][:, access.bytes]
             matters = (threads >= 0) & (is_other[origins] | bool(was_write))
-            for i in np.flatnonzero(matters & self.clocks.unfenced(threads, times, access.threads))[
-                :1
-            ]:
+            lacks_fence = matters & self.clocks.unfenced(threads, times, access.threads)
+            if lacks_fence.any():
+                i = int(lacks_fence.argmax())
                 site, buffer = sources[origins[i]]
                 self._report("missing-proxy-fence", site, buffer, threads[i], access, i)
         if access.kind == "write":
@@ -105,7 +124,11 @@ class AsyncProxy:
         )
 
         def is_superseded(old: Operation) -> bool:
-            """A thread's reads of one kind end in order, so the later of two is enough."""
+            """Return whether an older operation no longer needs to be tracked.
+
+            That is so if its bytes were all overwritten, or if the new operation repeats it: a
+            thread's operations of one kind complete in order.
+            """
             is_same = (old.site, old.thread, old.low) == (access.site, thread, low)
             return not old.mask.any() or (is_same and np.array_equal(old.mask, mask))
 
@@ -114,5 +137,5 @@ class AsyncProxy:
     def _report(
         self, kind: str, site: Site, buffer: str, thread: int, later: ByteAccess, i: int
     ) -> None:
-        place = (thread, later.threads[i]), (buffer, later.buffer), later.bytes[i], later.size
-        self.findings.add(kind, (site, later.site), *place)
+        threads, buffers = (thread, later.threads[i]), (buffer, later.buffer)
+        self.findings.add(kind, (site, later.site), threads, buffers, later.bytes[i], later.size)

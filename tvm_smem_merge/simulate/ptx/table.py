@@ -1,11 +1,11 @@
-"""Which function runs each instruction, and how a call's arguments become its operands."""
+"""Maps each PTX instruction to the function that runs it, and decodes a call's operands."""
 
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tvm import ir, tirx
-from tvm.backend.cuda.ptx import table as tvms
+from tvm.backend.cuda.ptx import table as tvm_table
 
 from ...errors import CheckError
 from ...ir.tree import is_local
@@ -43,13 +43,13 @@ _PATTERNS: dict[str, Run] = {
     r"wgmma_commit_group": lambda given: groups.commit(given.block, "wgmma"),
     r"wgmma_wait_group": wgmma.wait,
     r"fence_proxy": lambda given: _proxy_fence(given),
-    # These change nothing that can be seen here.
+    # These have no effect on anything that is simulated.
     r"fence|fence_mbarrier_init|fence_proxy_tensormap_\w+|wgmma_fence|setmaxnreg|griddepcontrol"
     r"|(cp_async_bulk(_tensor)?_)?prefetchu?": lambda _: None,
 }
 INSTRUCTIONS = {
     name: run
-    for name in tvms.TABLE
+    for name in tvm_table.TABLE
     for pattern, run in _PATTERNS.items()
     if re.fullmatch(pattern, name)
 }
@@ -64,6 +64,8 @@ _PLAIN_FLAG = re.compile(r"|pred|keep|p\d+")
 
 
 class Compiler(Protocol):
+    """The part of ``Expressions`` that is needed here. Importing it would make a cycle."""
+
     def compile(self, expr: Any) -> Code: ...
     def place(self, buffer: Any, indices: Any, value: Any, storing: bool) -> Code: ...
 
@@ -76,16 +78,20 @@ def needs_scheduler(name: str) -> bool:
 
 
 def instruction(call: Any, compiler: Compiler) -> Code:
-    """Its operands come first, then any predicate, its modifiers, and one string of flags."""
+    """Return code for a ``T.ptx`` call.
+
+    The call's arguments are the operands, an optional predicate, the modifiers, and one string of
+    flags.
+    """
     name, args = call.op.name.removeprefix("tirx.ptx."), list(call.args)
-    entry, flags, run = tvms.TABLE[name], args[-1].value.split(","), INSTRUCTIONS[name]
+    entry, flags, run = tvm_table.TABLE[name], args[-1].value.split(","), INSTRUCTIONS[name]
     if not all(map(_PLAIN_FLAG.fullmatch, flags)):
         raise CheckError(f"check does not model T.ptx.{name} with a discarded result")
     count = len(args) - len(entry.slots) - 1
-    modifiers = tvms.mods(entry, [str(each.value) for each in args[count:-1]])
+    modifiers = tvm_table.mods(entry, [str(arg.value) for arg in args[count:-1]])
     registers = {
         slot.name: _registers(args[first : first + lanes], slot.rw != "r", compiler)
-        for slot, first, lanes in tvms.operand_layout(entry, modifiers)
+        for slot, first, lanes in tvm_table.operand_layout(entry, modifiers)
     }
     predicate = compiler.compile(args[count - 1] if "pred" in flags else tirx.const(True))
 
@@ -98,8 +104,12 @@ def instruction(call: Any, compiler: Compiler) -> Code:
 
 
 def _registers(args: Sequence[Any], is_assigned: bool, compiler: Compiler) -> list[Register]:
-    """An accumulator has up to 128 registers, so those that lie side by side are taken as one."""
-    args = [_as_vector(args)] if _are_side_by_side(args) else [*map(_without_cvta, args)]
+    """Compile an operand's registers.
+
+    For speed, consecutive elements of a local buffer become one vector: an accumulator has up to
+    128 registers.
+    """
+    args = [_as_vector(args)] if _are_consecutive(args) else [*map(_without_cvta, args)]
     if not is_assigned:
         return [Register(compiler.compile(arg), None, None) for arg in args]
     if not all(isinstance(arg, ir.TensorLoad) for arg in args):
@@ -108,13 +118,16 @@ def _registers(args: Sequence[Any], is_assigned: bool, compiler: Compiler) -> li
     return [*map(Register, map(compiler.compile, args), places, map(element_of, args))]
 
 
-def _are_side_by_side(args: Sequence[Any]) -> bool:
+def _are_consecutive(args: Sequence[Any]) -> bool:
+    """Return whether these are more than four consecutive elements of one local buffer."""
     if len(args) <= 4 or not all(isinstance(arg, ir.TensorLoad) for arg in args):
         return False
     indices = [getattr(arg.indices[0], "value", None) for arg in args]
-    is_one = all(arg.source.same_as(args[0].source) for arg in args) and is_local(args[0].source)
+    is_one_local = all(arg.source.same_as(args[0].source) for arg in args) and is_local(
+        args[0].source
+    )
     return (
-        is_one
+        is_one_local
         and isinstance(indices[0], int)
         and indices == [*range(indices[0], indices[0] + len(args))]
     )
@@ -125,7 +138,7 @@ def _as_vector(args: Sequence[Any]) -> Any:
 
 
 def _without_cvta(arg: Any) -> Any:
-    """Keep the pointer behind a shared address."""
+    """Strip ``cvta_generic_to_shared`` from an address, so that it stays a ``Pointer``."""
     is_cvta = isinstance(arg, ir.Call) and arg.op.name == "tirx.cuda.cvta_generic_to_shared"
     return arg.args[0] if is_cvta else arg
 

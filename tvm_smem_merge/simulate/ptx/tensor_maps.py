@@ -16,7 +16,11 @@ _FIELDS = "interleave", "swizzle", "l2_promotion", "oob_fill"
 
 @dataclass(init=False)
 class TensorMap:
-    """Dimensions come innermost first. ``strides`` are bytes, and ``swizzle`` is as in CUDA."""
+    """A decoded ``CUtensorMap``.
+
+    Dimensions come innermost first. ``strides`` are in bytes, and ``swizzle`` is a value of
+    ``CUtensorMapSwizzle``.
+    """
 
     base: Pointer
     kind: Element
@@ -39,12 +43,19 @@ class TensorMap:
 
 
 def swizzled(offsets: Array, swizzle: int) -> Array:
-    """Modes 1 to 3 permute the 16-byte pieces of 32, 64 or 128 bytes, by the row of 128."""
+    """Apply a swizzle mode to byte offsets.
+
+    Modes 1 to 3 permute the 16-byte chunks within each 32, 64 or 128 bytes, by XOR with the number
+    of the 128-byte row. Mode 0 changes nothing.
+    """
     return offsets ^ (offsets >> 7 & (1 << swizzle) - 1) << 4
 
 
 def require_aligned(block: Block, pointer: Pointer, swizzle: int) -> None:
-    """A swizzle goes by the address, so a buffer must start where the pattern does."""
+    """Report a swizzled buffer that does not start at a multiple of the pattern's period.
+
+    The hardware swizzles absolute addresses, not offsets in the buffer.
+    """
     if swizzle:
         block.require_aligned(pointer, block.threads[:1], np.array([[pointer.low]]), 128 << swizzle)
 
@@ -52,8 +63,11 @@ def require_aligned(block: Block, pointer: Pointer, swizzle: int) -> None:
 def _encode(
     block: Block, _: str, into: TensorMap, dtype: str, rank: Value, base: Pointer, *rest: Value
 ) -> None:
-    """The arguments are those of ``runtime.cuTensorMapEncodeTiled``."""
-    numbers, n = [block.uniform(each, "a tensor map") for each in rest], int(rank.data.item())
+    """Fill in a tensor map from the arguments of ``runtime.cuTensorMapEncodeTiled``."""
+    numbers, n = (
+        [block.uniform(argument, "a tensor map") for argument in rest],
+        int(rank.data.item()),
+    )
     into.base, into.kind = base, element(dtype)
     into.extents, into.strides = numbers[:n], [into.kind.dtype.itemsize, *numbers[n : 2 * n - 1]]
     into.box, into.steps = numbers[2 * n - 1 : 3 * n - 1], numbers[3 * n - 1 : 4 * n - 1]
@@ -83,4 +97,4 @@ CALLS: dict[str, Callable[..., Any]] = {
     "tensormap": lambda *_: TensorMap(),
     "runtime.cuTensorMapEncodeTiled": _encode,
 }
-"""By the first argument of the host's call."""
+"""The host's calls that make tensor maps, by the name in their first argument."""

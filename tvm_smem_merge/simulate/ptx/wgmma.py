@@ -1,4 +1,4 @@
-"""``wgmma``. Each warp of the warpgroup works out its own 16 rows, at once."""
+"""Simulates ``wgmma``. Each warp computes its own 16 rows as soon as it issues the call."""
 
 import re
 from collections.abc import Mapping
@@ -22,7 +22,7 @@ from .operands import Operands, pointer_at, type_of, viewed
 
 _FIELD = 0x3FFF
 _PIECE = 16
-# A descriptor numbers its swizzles the other way round from a tensor map. This goes both ways.
+# Converts a tensor map's swizzle mode to a descriptor's, and back: they are numbered in reverse.
 _SWIZZLES = 0, 3, 2, 1
 
 
@@ -35,28 +35,31 @@ def describe(
     stride: Value,
     swizzle: Value,
 ) -> None:
-    """``T.cuda.wgmma.encode_matrix_descriptor``."""
+    """Run ``T.cuda.wgmma.encode_matrix_descriptor``."""
     address = FOREIGN_CALLS["__cvta_generic_to_shared"](block, "uint64", matrix).data
     mode = np.array(_SWIZZLES)[block.defined(swizzle)]
     # An address past 256 KiB, in a kernel that is too large to launch, runs into unused bits.
     fields = address >> 4, block.defined(leading) & _FIELD, block.defined(stride) & _FIELD, mode
     shifted = (
-        each.astype(np.uint64) << np.uint64(at)
-        for each, at in zip(fields, (0, 16, 32, 62), strict=True)
+        field.astype(np.uint64) << np.uint64(shift)
+        for field, shift in zip(fields, (0, 16, 32, 62), strict=True)
     )
     block.write(into, block.threads, block.rows(into.offset), Value(block.rows(sum(shifted))))
 
 
 def multiply(given: Operands) -> None:
+    """Run ``wgmma.mma_async`` for one warp."""
     block, modifiers = given.block, given.modifiers
     (warp,) = whole_warps(block)
     n, k = map(int, re.findall(r"[nk](\d+)", modifiers["shape"]))
-    a_kind, b_kind, d_kind = (type_of(modifiers[f"{each}type"]) for each in "abd")
+    a_kind, b_kind, d_kind = (type_of(modifiers[f"{name}type"]) for name in "abd")
     if given.has("a_desc"):
         a = _operand(given, "a", warp % 4 * 16 + np.arange(16), k, a_kind)
     else:
         a = assembled(viewed(given.values("a"), a_kind), operand_layout(k, a_kind.bits))
-    b = rearranged(_operand(given, "b", np.arange(n), k, b_kind), lambda each: each.swapaxes(1, 2))
+    b = rearranged(
+        _operand(given, "b", np.arange(n), k, b_kind), lambda matrices: matrices.swapaxes(1, 2)
+    )
     sign = np.prod([given.number(name) for name in ("scale_a", "scale_b") if given.has(name)])
     layout, total = accumulator_layout(n // 2), Value(np.zeros((1, 16, n), d_kind.dtype))
     if given.number("scale_d"):
@@ -70,14 +73,17 @@ def multiply(given: Operands) -> None:
 
 
 def _exact(data: Array, modifiers: Mapping[str, str]) -> Array:
-    """tf32 ignores the low 13 bits of a float."""
+    """Return an operand as float64, without the low 13 bits that tf32 ignores."""
     if modifiers["atype"] == "tf32":
         data = (data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
     return data.astype(np.float64)
 
 
 def _operand(given: Operands, name: str, rows: Array, k: int, kind: Element) -> Value:
-    """Read ``k`` elements of some rows, by the manual's canonical layouts."""
+    """Read ``k`` elements of each of ``rows`` through operand ``name``'s matrix descriptor.
+
+    The addresses follow the canonical layouts in the PTX manual.
+    """
     block, descriptor = given.block, given.number(f"{name}_desc")
     leading, stride = ((descriptor >> at & _FIELD) * _PIECE for at in (16, 32))
     swizzle, size = _SWIZZLES[descriptor >> 62], kind.dtype.itemsize
@@ -97,10 +103,10 @@ def _operand(given: Operands, name: str, rows: Array, k: int, kind: Element) -> 
         pointer, block.threads[:1], pointer.low + offsets.reshape(1, -1), kind, "asynchronous"
     )
     groups.add(block, "wgmma", pointer)
-    return rearranged(value, lambda each: each.reshape(1, len(rows), k))
+    return rearranged(value, lambda elements: elements.reshape(1, len(rows), k))
 
 
 def wait(given: Operands) -> None:
-    """The warp waits as one."""
+    """Run ``wgmma.wait_group``, which also synchronises the warp."""
     groups.wait(given.block, "wgmma", given.number("group"))
     given.block.warps.sync(given.block.threads)
