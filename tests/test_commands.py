@@ -204,7 +204,7 @@ def test_check_gives_lines_json_and_what_it_did_not_reach(run):
     ("arrays", "cause"),
     [
         ({"Trip": [1]}, "Did you mean 'Trips'?"),
-        ({"Trips": [1.5]}, "has values that are no int32"),
+        ({"Trips": [1.5]}, "has values that int32 cannot hold"),
         ({"Trips": [1, 2]}, "must have shape (1)"),
         ({"Trips": np.array([None])}, "cannot read in.npz"),
     ],

@@ -217,8 +217,9 @@ def test_a_broken_rule_is_caught(rule, monkeypatch):
     assert caught and caught.fault() == ""
 
 
-def test_the_verifier_misses_no_proxy_fence(monkeypatch):
-    monkeypatch.setattr("tvm_smem_merge.planner.barriers.order", lambda _: [])
+@pytest.mark.parametrize(("step", "result"), [("barriers.order", []), ("proxies.ordering", None)])
+def test_the_verifier_misses_no_proxy_fence(step, result, monkeypatch):
+    monkeypatch.setattr(f"tvm_smem_merge.planner.{step}", lambda *_: result)
     with pytest.warns(UserWarning, match="lacks its proxy fence"):
         assert (
             plan(program("other init expect512 load wait read"), "sm_90a").kernels[0].bytes > 1024

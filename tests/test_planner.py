@@ -15,8 +15,10 @@ from tvm_smem_merge.planner.model import (
     Buffer,
     Commit,
     Exit,
+    Kernel,
     Kill,
     Loop,
+    Plan,
     Use,
     Wait,
 )
@@ -198,6 +200,30 @@ def test_no_path_races_or_reads_a_clobbered_buffer(kernel, rng):
             _Run(kernel, plan, rng).run(kernel.body)
         except _Jump as jump:
             assert jump.args == ("return",)
+
+
+BULK_B = Use(writes=frozenset({B}), bulk=frozenset({B}))
+ONE, TWO = Barrier("one"), Barrier("two")
+# For two buffers in the same bytes: the body, fences that suffice, and fences that do not.
+FENCES = {
+    "no fence": ((read(A), ONE, BULK_B), ["one"], []),
+    "before the use": ((ONE, read(A), TWO, BULK_B), ["two"], ["one"]),
+    "after the bulk write": ((read(A), ONE, BULK_B, TWO), ["one"], ["two"]),
+    "with no barrier": ((read(A), BarrierSite("site"), ONE, BULK_B), ["one"], ["site"]),
+    "in one arm": ((read(A), Branch((ONE,), (TWO,)), BULK_B), ["one", "two"], ["one"]),
+    "round a loop": ((Loop((BULK_B, ONE, read(A), TWO)),), ["two"], ["one"]),
+    "before a copy lands": ((copy(A), Commit(), ONE, Wait(0), TWO, BULK_B), ["two"], ["one"]),
+}
+
+
+@pytest.mark.parametrize("case", FENCES)
+def test_a_bulk_write_into_used_bytes_needs_a_fenced_barrier(case):
+    body, enough, too_few = FENCES[case]
+    kernel = Kernel("k", (Buffer("a", 100), Buffer("b", 100)), body)
+    assert objections(kernel, Plan((0, 0), 100, fences=tuple(enough))) == []
+    assert objections(kernel, Plan((0, 0), 100, fences=tuple(too_few))) == [
+        "a bulk copy into 'b' lacks its proxy fence after 'a'"
+    ]
 
 
 def test_the_planner_never_imports_tvm():

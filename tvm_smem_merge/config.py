@@ -9,26 +9,24 @@ OPTIONS = "tir.MergeSharedMemory"
 STOCK_FLAG = "tirx.merge_static_smem"
 LOGGER = "tvm_smem_merge"
 
-# For each distribution, the releases that work: from the first, up to the second.
+# For each distribution, the first release that works and the first later one that does not.
 SUPPORTED = {"apache-tvm": ((0, 27), (0, 28)), "apache-tvm-ffi": ((0, 1, 14), (0, 1, 15))}
 
 
 class Scale(NamedTuple):
-    """For made-up inputs: what an integer is by default, and the most elements in an array."""
+    """The scale of generated inputs: an integer's default value, and an array's largest size."""
 
     size: int
     max_elements: int
 
 
-FOR_CHECKING, FOR_SAMPLING, FOR_TIMING = (
-    Scale(64, 1 << 26),
-    Scale(64, 1 << 29),
-    Scale(1024, 1 << 30),
-)
+FOR_CHECKING = Scale(64, 1 << 26)
+FOR_SAMPLING = Scale(64, 1 << 29)
+FOR_TIMING = Scale(1024, 1 << 30)
 
 
 def unsupported() -> str:
-    """Return which installed version cannot be used, if any."""
+    """Return an error message if the installed TVM or tvm-ffi is unsupported, and otherwise ""."""
     import tvm
     import tvm_ffi
 

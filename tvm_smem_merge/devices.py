@@ -1,4 +1,4 @@
-"""What each kind of GPU allows, and how many blocks one of its SMs holds."""
+"""The limits, the occupancy model and the memory model of each kind of GPU."""
 
 import re
 from collections.abc import Mapping
@@ -21,13 +21,19 @@ class Multiprocessor:
     warp: int = 32
 
     def blocks(self, size: int, threads: int | None, registers: int | None = None) -> int:
-        """Return how many blocks are resident. ``registers`` are a thread's, on NVIDIA's GPUs."""
+        """Return how many blocks fit on the SM at once, if each has ``size`` shared bytes.
+
+        ``registers`` is the count for one thread, and applies only to NVIDIA's GPUs.
+        """
         taken = -(-(size + self.reserved) // self.granule) * self.granule
         by_bytes = self.shared_bytes // taken if taken else self.max_blocks
         warps = self.max_threads // self.warp
-        if registers:  # each quarter of an SM has 512 for each lane, and hands them out in eights
-            warps = min(warps, 4 * (512 // (registers + -registers % 8)))
-        return min(self.max_blocks, by_bytes, warps // -(-(threads or 1) // self.warp))
+        if registers:
+            # Each quarter of an SM has 512 registers for each lane, allocated eight at a time.
+            allocated = -(-registers // 8) * 8
+            warps = min(warps, 4 * (512 // allocated))
+        warps_per_block = -(-(threads or 1) // self.warp)
+        return min(self.max_blocks, by_bytes, warps // warps_per_block)
 
     def room(self, blocks: int) -> int:
         """Return the most bytes that each of ``blocks`` blocks can have."""
@@ -38,11 +44,13 @@ class Multiprocessor:
 class MemoryModel:
     """How memory serves a warp. All sizes are in bytes.
 
-    Shared memory has ``banks`` banks of one ``word``, and a lane asks for at most ``widest``.
-    Global memory is read a ``sector`` at a time. ``direct_copy`` is the instruction that copies
-    from global to shared memory without registers, in one of ``direct_sizes``. If it
-    ``lands_by_lane``, a wave names one place, and its lanes land side by side from there.
-    ``wide_reads`` is the order in which fours of lanes are served, when each reads ``widest``.
+    - Shared memory has ``banks`` banks, each one ``word`` wide.
+    - ``widest`` is the most that one lane can access with one instruction.
+    - Global memory is read one ``sector`` at a time.
+    - ``direct_copy`` names the instruction that copies from global to shared memory without going
+      through registers, and ``direct_sizes`` are the sizes that it supports.
+    - ``wide_reads`` is the order in which groups of four lanes are served, when each lane reads
+      ``widest`` bytes.
     """
 
     warp: int = 32
@@ -52,7 +60,6 @@ class MemoryModel:
     sector: int = 32
     direct_copy: str = ""
     direct_sizes: tuple[int, ...] = ()
-    lands_by_lane: bool = False
     wide_reads: tuple[int, ...] = (0,)
 
     @property
@@ -63,15 +70,19 @@ class MemoryModel:
 
 @dataclass(frozen=True)
 class Backend:
-    """What a code generator can do with a pool.
+    """What one of TVM's code generators can do with a pool.
 
-    ``dynamic`` says when a pool is dynamic: if any of its buffers is, only if it must be, or never.
-    ``access`` says how a buffer reaches the pool: as a typed pointer into it, by indexing its
-    words, or by indexing like elements. In the last two cases the pool may have several arrays.
-    One that declares no alignment gets a pool of vectors, at most ``widest_word`` bytes each.
-    One that ``pads_triples`` gives a vector of three the room of four. One that
-    ``proves_uniformity`` refuses a barrier that rests on ``tvm_thread_invariant`` alone. One that
-    ``lacks_nibbles`` cannot declare a pointer to a 4-bit type.
+    - ``dynamic`` says when a pool is dynamic: if any of its buffers was declared so, only if it has
+      to be, or never.
+    - ``access`` says how a buffer reaches the pool: through a typed pointer, by indexing the pool's
+      words, or by indexing an array of its own element type. In the last two cases the pool may
+      consist of several arrays.
+    - ``widest_word`` is the most bytes in an element of the pool. A back end that emits no
+      alignment gets wide elements, which align the pool.
+    - ``pads_triples``: a vector of three lanes takes the room of four.
+    - ``proves_uniformity``: its compiler checks that barriers are in uniform control flow, and does
+      not accept ``tvm_thread_invariant`` as proof.
+    - ``lacks_nibbles``: it cannot declare a pointer to a 4-bit type.
     """
 
     dynamic: Literal["as-declared", "if-needed", "never"]
@@ -84,7 +95,11 @@ class Backend:
 
 @dataclass(frozen=True)
 class Device:
-    """``limit`` is the most that a block may use; past ``static_limit`` it must be dynamic."""
+    """One kind of GPU.
+
+    ``limit`` is the most shared bytes that a block may use. A pool above ``static_limit`` must be
+    dynamic.
+    """
 
     name: str
     backend: Backend
@@ -92,12 +107,12 @@ class Device:
     static_limit: int
     multiprocessor: Multiprocessor | None = None
     known: bool = True
-    """Otherwise ``limit`` is only assumed."""
+    """Whether ``limit`` is known for this device, and not just assumed."""
     generation: int | None = None
-    """As in sm_80. Only NVIDIA's devices have one."""
+    """The compute capability, such as 80 for sm_80. Only NVIDIA's devices have one."""
     memory: MemoryModel = MemoryModel()
     fence: tuple[str, int, str] | None = None
-    """Where a barrier orders no memory: the intrinsic that does, its operand, and its type."""
+    """If a barrier orders no memory: the intrinsic to run before it, its operand and its type."""
     max_threads: int | None = 1024
 
 
@@ -132,7 +147,7 @@ _CUDA = {
 }
 _AMPERE = MemoryModel(direct_copy="cp.async", direct_sizes=(4, 8, 16))
 GUESSED_ARCH = "sm_50"
-"""What TVM takes with neither a GPU nor an ``arch``."""
+"""The architecture that TVM assumes when it has neither a GPU nor an ``arch``."""
 _OPENCL_DEFAULT = 16 * KIB
 _ROCM = {
     "gfx90a": Multiprocessor(64 * KIB, 512, 0, 32, 2048, warp=64),
@@ -142,14 +157,13 @@ _ROCM = {
 # Banks and phases are from AMD's guide to Composable Kernel, and its measurements of each chip.
 _PAIRED = 0, 5, 1, 4, 2, 7, 3, 6
 _CDNA = MemoryModel(warp=64, sector=64, wide_reads=_PAIRED)
-_CDNA3 = replace(
-    _CDNA, sector=128, direct_copy="global_load_lds", direct_sizes=(4,), lands_by_lane=True
-)
+_CDNA3 = replace(_CDNA, sector=128, direct_copy="global_load_lds", direct_sizes=(4,))
 _CDNA4 = replace(_CDNA3, banks=64, direct_sizes=(4, 16), wide_reads=(0, 3, 5, 6, 1, 2, 4, 7))
 _RDNA, _RDNA4 = MemoryModel(sector=128, wide_reads=_PAIRED), MemoryModel(sector=128)
 ASSUMED_MEMORY = "metal", "opencl", "webgpu"
-"""The targets that do not say what chip they are."""
-# By generation: wait for LDS accesses alone. The counters' bits are those of LLVM's AMDGPUBaseInfo.
+"""The targets that do not name their chip, so their memory model is only assumed."""
+# For each generation, the instruction that waits for LDS accesses and nothing else. The encoding of
+# the counters is from LLVM's AMDGPUBaseInfo.
 _LDS_FENCES = {
     **dict.fromkeys((6, 7, 8), ("llvm.amdgcn.s.waitcnt", 0x007F, "int32")),
     **dict.fromkeys((9, 10), ("llvm.amdgcn.s.waitcnt", 0xC07F, "int32")),
@@ -159,7 +173,7 @@ _LDS_FENCES = {
 
 
 def device(kind: str, attributes: Mapping[str, Any]) -> Device | None:
-    """Return the device of a target, or None if we do not serve its kind."""
+    """Return the device of a target, or None if its kind is not supported."""
     if kind not in BACKENDS:
         return None
     if kind == "cuda":
@@ -175,8 +189,12 @@ def device(kind: str, attributes: Mapping[str, Any]) -> Device | None:
 
 @cache
 def _nvidia(arch: str) -> Device:
-    """The target's max_shared_memory_per_block is usually the static limit, so it is not read."""
-    sm, generation = _CUDA.get(re.sub("[af]$", "", arch)), int(re.sub(r"\D", "", arch) or 0)
+    """Return the device for a CUDA architecture.
+
+    The target's max_shared_memory_per_block is ignored, as it is usually just the static limit.
+    """
+    sm = _CUDA.get(re.sub("[af]$", "", arch))
+    generation = int(re.sub(r"\D", "", arch) or 0)
     limit = sm.room(1) if sm else OPT_IN_BYTES
     known = sm is not None or 0 < generation < 70  # before Volta, no block can opt in to more
     memory = _AMPERE if generation >= 80 else MemoryModel()
@@ -184,9 +202,19 @@ def _nvidia(arch: str) -> Device:
 
 
 def _amd(chip: str, stated_limit: int) -> Device:
-    unit, generation = _ROCM.get(chip), int(re.findall(r"gfx(1\d|\d)|$", chip)[0] or 9)
-    limit, fence = unit.room(1) if unit else stated_limit, _LDS_FENCES[max(6, min(generation, 12))]
+    """Return the device for an AMD chip. One that is not in our table gets ``stated_limit``."""
+    unit = _ROCM.get(chip)
+    match = re.search(r"gfx(1\d|\d)", chip)
+    generation = int(match[1]) if match else 9
+    limit = unit.room(1) if unit else stated_limit
+    fence = _LDS_FENCES[max(6, min(generation, 12))]
     known = unit is not None or generation < 12 or chip.startswith("gfx120")
-    memory = _CDNA if generation < 10 else _RDNA if generation < 12 else _RDNA4
-    memory = {"gfx942": _CDNA3, "gfx950": _CDNA4}.get(chip, memory)
+    if chip == "gfx942":
+        memory = _CDNA3
+    elif chip == "gfx950":
+        memory = _CDNA4
+    elif generation < 10:
+        memory = _CDNA
+    else:
+        memory = _RDNA if generation < 12 else _RDNA4
     return Device(chip, BACKENDS["rocm"], limit, limit, unit, known, memory=memory, fence=fence)

@@ -1,4 +1,4 @@
-"""What the pass raises, and what it warns with."""
+"""The package's exceptions and its warning."""
 
 import warnings
 from collections.abc import Iterable
@@ -10,7 +10,7 @@ class SharedMemoryLimitError(RuntimeError):
 
 
 class CheckError(RuntimeError):
-    """``check`` can give no verdict: it met something that it does not model, or ran too long."""
+    """``check`` has no verdict, because it met something that it does not model or ran too long."""
 
 
 class CannotPool(ValueError):
@@ -22,7 +22,7 @@ class Unprovable(Exception):
 
 
 class Unverified(RuntimeError):
-    """The verifier objects to an optimisation's barriers or waits, so it is not made."""
+    """The verifier rejected an optimisation's barriers or waits, so the optimisation is dropped."""
 
 
 class MergeWarning(UserWarning):
@@ -30,6 +30,7 @@ class MergeWarning(UserWarning):
 
 
 def warn(message: str) -> None:
+    """Issue a ``MergeWarning``."""
     warnings.warn(message, MergeWarning, stacklevel=2)
 
 

@@ -1,4 +1,4 @@
-"""Makes a function's arguments from those that are given, and seeded values for the rest."""
+"""Builds a function's arguments, generating seeded values for those that the user omits."""
 
 import math
 from collections.abc import Mapping
@@ -17,9 +17,9 @@ DISTINCT_VALUES = 8
 
 
 def seeded_arguments(func: Any, seed: int, given: Mapping[str, Any], scale: Scale) -> list[Any]:
-    """Return an argument for each parameter, making up those that are not in ``given``.
+    """Return an argument for each parameter, generating those that are not in ``given``.
 
-    ``given`` has scalars and arrays by name. Symbolic sizes follow from the arrays' shapes.
+    ``given`` maps names to scalars and arrays. Symbolic sizes are inferred from the arrays' shapes.
     """
     arrays = {
         p: _converted(p, given[p.name]) for p in func.params if is_buffer(p) and p.name in given
@@ -38,18 +38,15 @@ def _converted(parameter: Any, array: Any) -> Any:
     numpy makes 64-bit arrays unless it is told otherwise, and saves narrow floats as raw bytes.
     """
     kind, array = element(str(parameter.ty.dtype.dtype)), np.asarray(array)
-    if (
-        array.dtype.kind == "V"
-        and array.dtype.itemsize == kind.dtype.itemsize
-        and not array.dtype.names
-    ):
+    is_raw_bytes = array.dtype.kind == "V" and not array.dtype.names
+    if is_raw_bytes and array.dtype.itemsize == kind.dtype.itemsize:
         return array.view(kind.dtype)
     if kind.bits < 8:
         return array
     with np.errstate(all="ignore"):
         converted = array.astype(kind.dtype) if array.dtype.kind in "biuf" else None
     if converted is None or (kind.dtype.kind in "biu" and not np.array_equal(converted, array)):
-        raise ValueError(f"the input {parameter.name!r} has values that are no {kind.dtype}")
+        raise ValueError(f"the input {parameter.name!r} has values that {kind.dtype} cannot hold")
     return converted
 
 
@@ -69,7 +66,7 @@ def _scalar(var: Any, given: Mapping[str, Any], scale: Scale) -> Any:
     if "int" in dtype and not isinstance(value, int):
         raise ValueError(f"{var.name!r} must be an integer, not {value}")
     if "int" in dtype and not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
-        raise ValueError(f"{var.name!r} is {value}, which is no {dtype}")
+        raise ValueError(f"{var.name!r} is {value}, which {dtype} cannot hold")
     return value
 
 

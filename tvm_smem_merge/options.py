@@ -19,7 +19,10 @@ MAX_STAGES = 16
 
 @dataclass(frozen=True)
 class Options:
-    """See docs/options.md. An optimisation that is None was not given, and follows ``optimize``."""
+    """The options that docs/options.md describes.
+
+    An optimisation whose value is None was not set by the user, and follows ``optimize``.
+    """
 
     policy: str = "smallest"
     scope: str = "auto"
@@ -56,18 +59,20 @@ class Options:
             _require("limit_bytes", limit, _is_whole(limit), "an integer")
             if limit <= 0:
                 raise ValueError(f"{OPTIONS}: limit_bytes must be positive, not {limit}")
-        names = isinstance(self.pools, Mapping) and all(
+        are_names = isinstance(self.pools, Mapping) and all(
             isinstance(name, str) for pair in self.pools.items() for name in pair
         )
-        _require("pools", self.pools, names, "a dict from buffer names to group names")
-        globs = isinstance(self.kernels, Mapping) and all(isinstance(g, str) for g in self.kernels)
-        _require("kernels", self.kernels, globs, "a dict from globs of kernel names to options")
-        for glob, own in self.kernels.items():
-            if Options.parse(own, f"{OPTIONS}: kernels[{glob!r}]").kernels:
+        _require("pools", self.pools, are_names, "a dict from buffer names to group names")
+        are_globs = isinstance(self.kernels, Mapping) and all(
+            isinstance(g, str) for g in self.kernels
+        )
+        _require("kernels", self.kernels, are_globs, "a dict from globs of kernel names to options")
+        for glob, overrides in self.kernels.items():
+            if Options.parse(overrides, f"{OPTIONS}: kernels[{glob!r}]").kernels:
                 raise ValueError(f"{OPTIONS}: kernels[{glob!r}] cannot have kernels of its own")
 
     def demands(self, optimization: str) -> bool:
-        """Return whether a change is to be made even if it is not expected to pay."""
+        """Return whether the user asked for an optimisation, so it is applied even with no gain."""
         if optimization == "pipeline_stages":
             return self.pipeline_stages not in (None, 1)
         if optimization == "direct_copies" and self.direct_copies is None:
@@ -75,22 +80,28 @@ class Options:
         return bool(getattr(self, optimization))
 
     def allows(self, optimization: str) -> bool:
-        """Return whether a change is to be considered."""
+        """Return whether an optimisation may be applied, by its own option or by ``optimize``."""
         return self.demands(optimization) or (self.optimize and getattr(self, optimization) is None)
 
     def of_function(self, attributes: Mapping[str, Any]) -> Options:
-        """Return the options with those of a function's attribute laid over them."""
-        if (own := attributes.get(OPTIONS)) is None:
+        """Return these options, overridden by those in a function's attribute."""
+        if (overrides := attributes.get(OPTIONS)) is None:
             return self
-        kernels = {**Options.parse(own, f"the attribute {OPTIONS}").kernels, **self.kernels}
-        return replace(self, **{**own, "kernels": kernels})
+        kernels = {**Options.parse(overrides, f"the attribute {OPTIONS}").kernels, **self.kernels}
+        return replace(self, **{**overrides, "kernels": kernels})
 
     def of_kernel(self, name: str) -> Options:
-        """Later globs win over earlier ones, and the kernel's own name over any."""
-        given: dict[str, Any] = {"kernels": {}}
-        for glob in sorted(self.kernels, key=name.__eq__):
-            given |= self.kernels[glob] if matches(name, glob) else {}
-        return replace(self, **given) if self.kernels else self
+        """Return the options for one kernel.
+
+        Later globs override earlier ones, and the kernel's exact name overrides every glob.
+        """
+        if not self.kernels:
+            return self
+        overrides: dict[str, Any] = {"kernels": {}}
+        for glob in sorted(self.kernels, key=lambda glob: glob == name):  # the exact name is last
+            if matches(name, glob):
+                overrides |= self.kernels[glob]
+        return replace(self, **overrides)
 
     @classmethod
     def parse(cls, given: Any, where: str = OPTIONS) -> Options:
@@ -110,12 +121,12 @@ class Options:
 
 
 def matches(name: str, glob: str) -> bool:
-    """Return whether a kernel's name is meant by a glob, as the shell would read it."""
+    """Return whether a kernel's name equals a shell-style glob or matches it."""
     return name == glob or fnmatchcase(name, glob)
 
 
 def plain(value: Any) -> Any:
-    """Return an option's value with TVM's containers as Python's, fit for JSON."""
+    """Convert TVM's maps in an option's value to dicts, so it can be written as JSON."""
     return {str(k): plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
 
 

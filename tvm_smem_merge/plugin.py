@@ -1,4 +1,7 @@
-"""The only file that changes anything in TVM. It loads the pass only once the flag is used."""
+"""Hooks the pass into TVM. No other file changes TVM.
+
+The pass itself is imported only once the flag is used, which keeps ``import tvm`` fast.
+"""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -7,7 +10,6 @@ from contextvars import ContextVar
 from typing import Any
 
 from .config import FLAG, OPTIONS, STOCK_FLAG, unsupported
-from .config import SUPPORTED as SUPPORTED
 
 _STOCK_MERGE = "s_tir.MergeSharedMemoryAllocations"
 _installed = False
@@ -15,7 +17,7 @@ _inherited: ContextVar[Mapping[str, Any] | None] = ContextVar("inherited", defau
 
 
 def install() -> None:
-    """Teach ``PassContext`` our keys, and TVM's pipelines our pass. TVM calls this on import."""
+    """Add our keys to ``PassContext`` and our pass to TVM's pipelines. TVM calls this on import."""
     global _installed
     if _installed:
         return
@@ -33,6 +35,7 @@ def install() -> None:
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
+    """Replace a TVM function with ``wrapper``, which gets the original as its first argument."""
     stock = getattr(owner, name)
 
     @functools.wraps(stock)
@@ -73,27 +76,30 @@ def _make_context(
     instruments: Any = None,
     config: Mapping[str, Any] | None = None,
 ) -> None:
-    theirs = {**(_inherited.get() or {}), **(config or {})}
-    ours = {key: theirs.pop(key) for key in (FLAG, OPTIONS) if key in theirs}
-    _refuse_misspelt(theirs)
-    if ours:
-        _validate(ours)
-        if ours.get(FLAG) and OPTIONS not in (disabled_pass or ()):
+    """Initialise a ``PassContext``, validating our keys here and leaving the others to TVM."""
+    tvm_config = {**(_inherited.get() or {}), **(config or {})}
+    our_config = {key: tvm_config.pop(key) for key in (FLAG, OPTIONS) if key in tvm_config}
+    _refuse_misspelt(tvm_config)
+    if our_config:
+        _validate(our_config)
+        if our_config.get(FLAG) and OPTIONS not in (disabled_pass or ()):
             # The stock flag would also stop StorageRewrite's reuse in every other scope.
-            theirs.pop(STOCK_FLAG, None)
-    if not ours.get(FLAG) and unsupported():
-        ours = {}
-    if not ours:
-        stock(self, opt_level, required_pass, disabled_pass, instruments, theirs)
+            tvm_config.pop(STOCK_FLAG, None)
+    if not our_config.get(FLAG) and unsupported():
+        our_config = {}
+    if not our_config:
+        stock(self, opt_level, required_pass, disabled_pass, instruments, tvm_config)
         return
     import tvm
 
     # Python cannot register a config key, but make_node does not check keys.
     checked = tvm.ir.transform.PassContext.__new__(tvm.ir.transform.PassContext)
-    stock(checked, opt_level, required_pass, disabled_pass, instruments, theirs)
+    stock(checked, opt_level, required_pass, disabled_pass, instruments, tvm_config)
     names = "opt_level", "required_pass", "disabled_pass", "instruments"
     fields = {name: getattr(checked, name) for name in names}
-    made = tvm.ir.make_node("transform.PassContext", config={**checked.config, **ours}, **fields)
+    made = tvm.ir.make_node(
+        "transform.PassContext", config={**checked.config, **our_config}, **fields
+    )
     self.__move_handle_from__(made)
 
 
@@ -108,7 +114,10 @@ def _validate(ours: Mapping[str, Any]) -> None:
 
 
 def _refuse_misspelt(config: Mapping[str, Any]) -> None:
-    """TVM's own error would list every key but ours."""
+    """Raise an error with a suggestion for a key that looks like a misspelling of ours.
+
+    TVM's own error would list every valid key except ours.
+    """
     import tvm
 
     for key in config:
@@ -129,7 +138,10 @@ def _list_configs(stock: Callable[[], Any]) -> Any:
 
 @contextmanager
 def inheriting(config: Mapping[str, Any]) -> Iterator[None]:
-    """Meanwhile each new context starts from ``config``. Some of TVM's functions open their own."""
+    """Make every ``PassContext`` that is created inside this context start from ``config``.
+
+    Some of TVM's functions open a context of their own, which would drop the flag.
+    """
     token = _inherited.set(config)
     try:
         yield
@@ -145,14 +157,20 @@ def _options_in(context: Any) -> Mapping[str, Any] | None:
 
 
 def _in_place_of(stock: Any, run: Callable[[Any, Any], Any]) -> Any:
-    """Return a pass that decides when it runs, and that ``disabled_pass`` knows by TVM's name."""
+    """Return a pass that calls ``run``, with the name and the level of TVM's pass ``stock``.
+
+    ``disabled_pass`` therefore still works on it. ``run`` reads the flag each time that it runs.
+    """
     import tvm
 
     return tvm.transform.module_pass(run, stock.info.opt_level, stock.info.name)
 
 
 def _local_stages(make_stock: Callable[[], Any]) -> Any:
-    """This is the first of the passes that build a schedule's own pipeline."""
+    """Wrap ManifestSharedMemoryLocalStage to first remove the pipelines that ours replace.
+
+    It is the first of TVM's passes that build a schedule's software pipeline.
+    """
     stock = make_stock()
 
     def run(mod: Any, context: Any) -> Any:
@@ -166,13 +184,18 @@ def _local_stages(make_stock: Callable[[], Any]) -> Any:
 
 
 def _storage_rewrite(make_stock: Callable[[], Any]) -> Any:
-    """One made under the flag may serve a custom pipeline that runs with no flag."""
+    """Wrap StorageRewrite so that it does not reuse shared buffers under the flag.
+
+    If the context at run time does not mention the flag, the context in which the pass was created
+    decides. A custom pipeline may be created under the flag and run outside it.
+    """
     import tvm
 
     stock, when_made = make_stock(), _options_in(tvm.transform.PassContext.current())
 
     def run(mod: Any, context: Any) -> Any:
-        if (options := _options_in(context) if FLAG in context.config else when_made) is None:
+        options = _options_in(context) if FLAG in context.config else when_made
+        if options is None:
             return stock(mod)
         from .pipeline.passes import without_shared_reuse
 
@@ -182,6 +205,7 @@ def _storage_rewrite(make_stock: Callable[[], Any]) -> Any:
 
 
 def _merge(make_stock: Callable[[], Any]) -> Any:
+    """Wrap MergeSharedMemoryAllocations so that our pass runs instead under the flag."""
     stock = make_stock()
 
     def run(mod: Any, context: Any) -> Any:
@@ -192,7 +216,10 @@ def _merge(make_stock: Callable[[], Any]) -> Any:
 
 
 def _split(make_stock: Callable[[], Any]) -> Any:
-    """Some pipelines, TIRx's among them, have no merge to replace. No function is merged twice."""
+    """Wrap SplitHostDevice to first merge any function that has not been merged yet.
+
+    Some pipelines, such as TIRx's, have no merge pass for us to replace.
+    """
     stock = make_stock()
 
     def run(mod: Any, context: Any) -> Any:

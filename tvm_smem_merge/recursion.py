@@ -1,4 +1,4 @@
-"""Room on Python's stack for walking kernels that nest as deeply as TVM allows."""
+"""Raises Python's recursion limit, for walking deeply nested kernels."""
 
 import sys
 import threading
@@ -13,7 +13,10 @@ _usual_limits: list[int] = []
 
 @contextmanager
 def deep_recursion() -> Iterator[None]:
-    """The limit belongs to the process, so the last thread to leave restores it."""
+    """Raise the recursion limit inside this context.
+
+    The limit is shared by the whole process, so the last thread to leave restores the original.
+    """
     with _lock:
         _usual_limits.append(sys.getrecursionlimit())
         sys.setrecursionlimit(max(FRAMES, _usual_limits[-1]))

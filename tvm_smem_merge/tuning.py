@@ -26,8 +26,8 @@ def postprocs(target: Any, config: Mapping[str, Any] | None = None, **options: A
     target, config = as_local_target(target), _with_flag(config, options)
     usual = ms.TuneContext(tvm.IRModule({}), target=target, space_generator="post-order-apply")
     kept = [
-        _AllButSharedMemory() if isinstance(each, ms.postproc.VerifyGPUCode) else each
-        for each in usual.space_generator.postprocs
+        _AllButSharedMemory() if isinstance(postproc, ms.postproc.VerifyGPUCode) else postproc
+        for postproc in usual.space_generator.postprocs
     ]
     # Last, as the steps before it may still tensorize the kernel.
     return [*kept, _FitsWhenMerged(target, config)]
@@ -59,7 +59,7 @@ def compile_relax(
 ) -> Any:
     """Call MetaSchedule's ``compile_relax`` under the flag, which it would otherwise drop.
 
-    ``config`` adds to the current context's.
+    ``config`` is added to the current context's configuration.
     """
     given = {**tvm.transform.PassContext.current().config, **(config or {})}
     with inheriting(_with_flag(given, options)):
@@ -67,6 +67,7 @@ def compile_relax(
 
 
 def _with_flag(config: Mapping[str, Any] | None, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return ``config`` with the flag on and ``options`` added, after validating it."""
     given = dict(config or {})
     merged = {**given, FLAG: True, OPTIONS: {**given.get(OPTIONS, {}), **options}}
     tvm.transform.PassContext(config=merged)  # refuses a wrong option now, not in each candidate

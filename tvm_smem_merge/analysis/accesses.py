@@ -29,7 +29,10 @@ _Where = tuple[Buffer, Path, Scope, bool]
 
 
 class Origin(NamedTuple):
-    """Where a buffer, a view or a bound pointer starts. ``position`` is None in global memory."""
+    """Where a buffer, a view or a bound pointer starts: ``offset`` bytes into ``root``.
+
+    ``position`` is the root's index among the shared allocations, or None for global memory.
+    """
 
     root: Buffer
     position: int | None
@@ -37,9 +40,10 @@ class Origin(NamedTuple):
 
 
 class AccessFinder:
-    """Is called back by ``visit`` for each load, call and variable of the statement at ``path``.
+    """Collects the memory effects of the statement at ``path``.
 
-    With a ``table``, it also lists each access there, those to global memory among them.
+    ``visit`` calls it back for each load, call and variable. If it has a ``table``, it also lists
+    every access there, including those to global memory.
     """
 
     def __init__(self, allocations: list[Allocation], table: AccessTable | None) -> None:
@@ -53,12 +57,15 @@ class AccessFinder:
         self.scalars: dict[int, ScalarLocal] = {}
 
     def callbacks(self, variables: bool) -> list[tuple[type, Callable[..., None]]]:
-        """Variables are many, and matter outside calls only if they are bound to pointers."""
+        """Return the callbacks for ``visit``, with one for every variable if ``variables``.
+
+        That one is slow, and is needed only if the kernel binds a pointer to a variable.
+        """
         always: list[Any] = [(ir.TensorLoad, self._load), (ir.Call, self._nested_call)]
         return [*always, (Var, self._variable)] if variables else always
 
     def element(self, buffer: Buffer, indices: Sequence[Expr], value: Expr, kind: Kind) -> None:
-        """Note a load or a store of ``value``, and visit its indices."""
+        """Record a load or a store of ``value``, and visit its indices."""
         if origin := self._origin(buffer):
             where = origin.root, self.path, self.scope, kind != "read"
             access = partial(_plain_access, where, origin.offset, buffer, indices)
@@ -68,17 +75,17 @@ class AccessFinder:
         self.visit(indices)
 
     def name(self, var: Var, value: Expr) -> Origin | None:
-        """Visit ``value``. If it points into shared memory, ``var`` now stands for that place."""
-        if not (found := self._pointer_or_value(value)):
+        """Visit ``value``. If it points into shared memory, record ``var`` as an alias for it."""
+        if not (resolved := self._pointer_or_value(value)):
             return None
-        origin, is_view = found[0], tree.is_buffer(var)
+        origin, is_view = resolved[0], tree.is_buffer(var)
         if not is_view or origin.offset != ():
             self._obstruct(origin, "a pointer into it is kept")
         if origin.position is None:
             return None
         self.allocations[origin.position].addressed = True
         if (earlier := self.shared.setdefault(key(var), origin)) is not origin:
-            # A name with two meanings: its offset is unknown, and so maybe is its buffer.
+            # The variable is defined twice, so its offset is unknown, and perhaps its buffer too.
             self.shared[key(var)] = origin._replace(offset=None) if origin.offset else origin
             if earlier.position != origin.position:
                 self._escape(earlier)
@@ -86,18 +93,18 @@ class AccessFinder:
         return origin
 
     def call(self, name: str, args: Arguments, result_is_used: bool) -> None:
-        """Note what a call does through its pointers, and visit its other arguments."""
+        """Record what a call does through its pointers, and visit its other arguments."""
         step = None if result_is_used else ptx.operation(name, args)
         self.partial_sync |= not step and effects.syncs_part_of_a_block(name, args, result_is_used)
         for element in effects.assigned_operands(name, args):
             if origin := self._origin(element.source):
                 self._add(origin, ["write"], 1)
                 self._obstruct(origin, f"an element is handed to {name or 'a function'}")
-        found: dict[int | None, tuple[Origin, Pointer]] = {}
+        pointer_args: dict[int | None, tuple[Origin, Pointer]] = {}
         for position, arg in enumerate(args):
             if not (resolved := self._pointer_or_value(arg)):
                 continue
-            origin, pointer = found[position] = resolved
+            origin, pointer = pointer_args[position] = resolved
             is_scalar = pointer.dtype is not None and pointer.dtype.lanes == 1
             scalar = whole_bytes(pointer.dtype) if pointer.dtype and is_scalar else 0
             if step:
@@ -107,57 +114,67 @@ class AccessFinder:
             where = origin.root, self.path, self.scope, operand.writes
             access = partial(_call_access, where, origin.offset, pointer, operand, args, scalar)
             is_copy = operand.completion == "group" and not operand.reads
-            write: Kind = (
-                "copy" if is_copy else "bulk" if operand.completion == "token" else "write"
-            )
-            kinds: list[Kind] = ["read"] * operand.reads
-            # Within an expression, the call may stand in an arm that is not evaluated.
-            known = no_access if result_is_used else access
-            self._add(origin, kinds + [write] * operand.writes, operand.alignment, known)
+            kinds: list[Kind] = ["read"] if operand.reads else []
+            if operand.writes:
+                if is_copy:
+                    kinds.append("copy")
+                else:
+                    kinds.append("bulk" if operand.completion == "token" else "write")
+            # A call inside an expression may be in an arm that is not evaluated.
+            self._add(origin, kinds, operand.alignment, no_access if result_is_used else access)
             if operand.completion in ("group", "unknown") and not is_copy:
                 self._pin(origin, effects.why_unknown(name, args))
-            is_listed = origin.position is not None or operand.completion == "group"
-            is_listed = not step and (is_listed or effects.ignores_pointer_types(name))
-            is_listed &= self.table is not None and pointer.element_index is not None
-            reason = f"its pointer is handed to {name or 'a function'}"
-            self._list(origin, access if is_listed else no_access, reason)
-        if step or (found and ptx.is_tensor_copy(name)):
-            self.async_calls += self._async_calls(name, args, step, found)
+            if self.table is not None:
+                is_followed = (
+                    origin.position is not None
+                    or operand.completion == "group"
+                    or effects.ignores_pointer_types(name)
+                )
+                is_listed = is_followed and not step and pointer.element_index is not None
+                reason = f"its pointer is handed to {name or 'a function'}"
+                self._list(origin, access if is_listed else no_access, reason)
+        if step or (pointer_args and ptx.is_tensor_copy(name)):
+            self.async_calls += self._async_calls(name, args, step, pointer_args)
 
     def _async_calls(
         self,
         name: str,
         args: Arguments,
         step: ptx.Operation | None,
-        found: dict[int | None, tuple[Origin, Pointer]],
+        pointer_args: dict[int | None, tuple[Origin, Pointer]],
     ) -> list[AsyncCall]:
-        """A tensor copy that is not understood still needs its alignment."""
+        """Return the records of an asynchronous call, given its pointer arguments by position.
+
+        A tensor copy that is not understood is recorded too, because its buffer must still be
+        aligned.
+        """
         if step is None:
-            given = ptx.decoded(name, args)
-            places = (
-                (given.positions.get(each) for each in ("dst_mem", "src_mem")) if given else found
-            )
-            tensor_map = given and ptx.tensor_map_of(given)
-            boxes = (found[at][0].position for at in places if at in found)
+            instruction = ptx.decoded(name, args)
+            positions, tensor_map = list(pointer_args), None
+            if instruction:
+                positions = [instruction.positions.get(side) for side in ("dst_mem", "src_mem")]
+                tensor_map = ptx.tensor_map_of(instruction)
+            boxes = (pointer_args[at][0].position for at in positions if at in pointer_args)
             return [
                 AsyncCall(name, None, self.path, self.scope, b, tensor_map=tensor_map)
                 for b in boxes
             ]
         scope = self.scope if step.predicate is None else self.scope.under(step.predicate)
-        memory = found[step.memory][0].position if step.memory in found else None
+        memory = pointer_args[step.memory][0].position if step.memory in pointer_args else None
         call = AsyncCall(name, step, self.path, scope, memory, tensor_map=step.tensor_map)
-        if step.mbarrier not in found:
+        if step.mbarrier not in pointer_args:
             return [call]
-        origin, pointer = found[step.mbarrier]
-        # A pointer that was bound earlier has the values that locals had then.
-        earlier = (origin.offset or ())[: len(origin.offset or ()) - len(pointer.offset or ())]
-        is_current = not any(tree.find_all(count, ir.TensorLoad) for count, _ in earlier)
-        return [
-            call._replace(mbarrier=origin.position, offset=origin.offset if is_current else None)
-        ]
+        origin, pointer = pointer_args[step.mbarrier]
+        # The leading terms of the offset come from a pointer that was bound earlier. If they load
+        # a local, it may have changed since, so the offset cannot be evaluated here.
+        terms = origin.offset or ()
+        bound_earlier = terms[: len(terms) - len(pointer.offset or ())]
+        is_current = not any(tree.find_all(count, ir.TensorLoad) for count, _ in bound_earlier)
+        offset = origin.offset if is_current else None
+        return [call._replace(mbarrier=origin.position, offset=offset)]
 
     def note_side_effects(self, call: ir.Call, name: str) -> None:
-        """Note in the table what a call may do besides giving a value."""
+        """Record in the table whether a call has side effects, and whether it may synchronise."""
         if not self.table or effects.is_function(call):
             return
         self.table.side_effects.append(self.path)
@@ -187,19 +204,20 @@ class AccessFinder:
             self.visit(load.indices)
 
     def _nested_call(self, call: ir.Call, _: Any) -> None:
-        if found := self._pointer_or_value(call):
-            self._escape(found[0])
+        if resolved := self._pointer_or_value(call):
+            self._escape(resolved[0])
 
     def _pointer_or_value(self, expr: Expr) -> tuple[Origin, Pointer] | None:
         """Visit an expression. Return where it points, if it is a pointer that we follow."""
         if type(expr) is not ir.Call and type(expr) is not Var:
             return None if type(expr) in _CONSTANTS else self.visit(expr)
-        if not (found := self._resolved(expr)) and type(expr) is ir.Call:
+        if not (resolved := self._resolved(expr)) and type(expr) is ir.Call:
             self._call_for_value(expr)
-        return found
+        return resolved
 
     def _call_for_value(self, call: ir.Call) -> None:
-        self.note_side_effects(call, name := effects.name_of(call))
+        name = effects.name_of(call)
+        self.note_side_effects(call, name)
         if name == "tirx.buffer_data":  # of a buffer that we do not follow, such as a fragment
             return None
         args = list(call.args)
@@ -217,6 +235,7 @@ class AccessFinder:
             self._escape(origin)
 
     def _origin(self, var: Var) -> Origin | None:
+        """Return where a variable points: into shared memory or, with a table, global memory."""
         if (origin := self.shared.get(key(var))) or not self.table:
             return origin
         is_global = tree.is_buffer(var) and tree.is_global(root := self.table.root(var))
@@ -240,6 +259,7 @@ class AccessFinder:
     def _add(
         self, origin: Origin, kinds: Sequence[Kind], alignment: int, access: _LazyAccess = no_access
     ) -> None:
+        """Record effects on a shared buffer, and the alignment that they need."""
         if origin.position is not None:
             for kind in kinds:
                 self.effects.append(MemoryEffect(origin.position, kind, access))
@@ -247,21 +267,25 @@ class AccessFinder:
             allocation.used, allocation.alignment = True, max(allocation.alignment, alignment)
 
     def _list(self, origin: Origin, access: _LazyAccess, otherwise: str) -> None:
+        """Add an access to the table, or else record ``otherwise`` as the reason why not."""
         if self.table and (known := access()) and not known.base:
             self.table.add(known)
         else:
             self._obstruct(origin, otherwise)
 
     def _obstruct(self, origin: Origin, reason: str) -> None:
+        """Record in the table a use of a buffer that the optimisations cannot follow."""
         if self.table:
             self.table.obstruct(origin.root, self.path, reason)
 
     def _pin(self, origin: Origin, reason: str) -> None:
+        """Keep a shared buffer live throughout the kernel. The first reason is kept."""
         if origin.position is not None:
             allocation = self.allocations[origin.position]
             allocation.pinned = allocation.pinned or reason
 
     def _escape(self, origin: Origin) -> None:
+        """Record that a pointer is no longer tracked, so anything may use its buffer."""
         self._pin(origin, "its pointer escapes")
         self._obstruct(origin, "its pointer escapes")
         self._add(origin, ["read", "write"], STOCK_ALIGNMENT)
@@ -270,6 +294,7 @@ class AccessFinder:
 def _plain_access(
     where: _Where, base: Offset | None, buffer: Buffer, indices: Sequence[Expr]
 ) -> Access | None:
+    """Return the access of a load or a store, or None if its bytes are unknown."""
     unit, index = whole_bytes(buffer.ty.dtype.dtype), indices[0]
     if base is None or not unit or len(indices) != 1:
         return None
@@ -284,10 +309,14 @@ def _plain_access(
 def _call_access(
     where: _Where, base: Offset | None, pointer: Pointer, op: Operand, args: Arguments, scalar: int
 ) -> Access | None:
-    """Unless the pointer is to scalars, there is no telling what a call's own counts count."""
+    """Return the access that a call makes through a pointer, or None if its bytes are unknown.
+
+    ``scalar`` is the bytes in the pointee, or 0 if that is not a scalar. In that case the unit of
+    the call's offset and stride is unknown, so both must be zero.
+    """
     skip, pitch = (ZERO if at is None else args[at] for at in (op.skip, op.stride))
-    counts = not (tree.is_constant(skip, 0) and tree.is_constant(pitch, 0))
-    if base is None or not op.width or (counts and not scalar):
+    has_offsets = not (tree.is_constant(skip, 0) and tree.is_constant(pitch, 0))
+    if base is None or not op.width or (has_offsets and not scalar):
         return None
     unit, index = (pointer.dtype and whole_bytes(pointer.dtype)) or 1, skip
     while base and base[-1][1] == unit:

@@ -20,7 +20,7 @@ from .indices import Grid, IndexExpr, IndexExprs
 from .outline import Access, Block, IfStatement, LoopStatement, Statement
 
 Mask = int
-"""A bit for each byte of a buffer."""
+"""A set of a buffer's bytes, with one bit for each."""
 Iteration = tuple[tuple[IndexExpr, int], ...]
 """Loop variables that are held at one value."""
 
@@ -28,9 +28,10 @@ MAX_POINTS = 1 << 18
 
 
 class Footprint(NamedTuple):
-    """``width`` bytes at each value of ``start``, or an unknown set if that is None.
+    """A set of bytes: ``width`` of them at each value of ``start``, or unknown if that is None.
 
-    It happens only where all ``guards`` hold, and inside ``loops``, which may not run at all.
+    The access happens only where all ``guards`` hold. ``loops`` has the counters of the enclosing
+    loops that may not run at all.
     """
 
     start: IndexExpr | None
@@ -43,7 +44,7 @@ class Footprint(NamedTuple):
         return frozenset().union(*(part.variables for part in parts if part))
 
     def includes(self, other: Footprint) -> bool:
-        """Return whether it has the other's bytes wherever the other happens, for any size."""
+        """Return whether this covers ``other`` whenever that happens, without evaluating either."""
         same_bytes = (self.start, self.width) == (other.start, other.width)
         return same_bytes and self.guards <= other.guards and self.loops <= other.loops
 
@@ -67,18 +68,19 @@ class FootprintAnalysis:
     def __init__(self, indices: IndexExprs) -> None:
         self.indices = indices
         self.work = 0
-        self._found: dict[tuple[Statement, int, bool], set[Footprint]] = {}
+        self._footprints: dict[tuple[Statement, int, bool], set[Footprint]] = {}
         self._masks: dict[tuple[Footprint, int, Iteration], Mask | None] = {}
 
     def of(self, item: Statement, buffer: int, writing: bool) -> set[Footprint]:
         """Return the item's writes or reads of a buffer, under the guards within the item."""
         if buffer not in (item.writes if writing else item.reads):
             return set()
-        if (item, buffer, writing) not in self._found:
-            self._found[item, buffer, writing] = set(self._find(item, buffer, writing))
-        return self._found[item, buffer, writing]
+        if (item, buffer, writing) not in self._footprints:
+            self._footprints[item, buffer, writing] = set(self._find(item, buffer, writing))
+        return self._footprints[item, buffer, writing]
 
     def of_all(self, block: Block, buffer: int, writing: bool) -> set[Footprint]:
+        """Return the writes or reads of a buffer by all the items of a block."""
         users = block.users.get(buffer, ())
         return set().union(*(self.of(block.items[i], buffer, writing) for i in users))
 
@@ -88,19 +90,23 @@ class FootprintAnalysis:
                 yield self._of_access(effect.access())
         blocks = [self.of_all(block, buffer, writing) for block in item.blocks]
         if isinstance(item, IfStatement):
-            in_both = set.intersection(*blocks) if blocks[1:] else set()
+            in_both = set.intersection(*blocks) if len(blocks) > 1 else set()
             yield from in_both
             condition = self.indices.of(item.condition)
             guards = condition, self.indices.make(np.logical_not, condition)
             for guard, arm in zip(guards, blocks, strict=False):
-                yield from (each._replace(guards=each.guards | {guard}) for each in arm - in_both)
+                for footprint in arm - in_both:
+                    yield footprint._replace(guards=footprint.guards | {guard})
         elif isinstance(item, LoopStatement):
-            if item.variable is None or any(each.jumps for each in item.blocks[0].items):
+            if item.variable is None or any(inner.jumps for inner in item.blocks[0].items):
                 counter = self.indices.unknown()
             else:
                 counter = self.indices.of(item.variable)
-            for each in blocks[0]:
-                yield each if counter.values else each._replace(loops=each.loops | {counter})
+            for footprint in blocks[0]:
+                if counter.values:  # the loop has a constant range, and runs at least once
+                    yield footprint
+                else:
+                    yield footprint._replace(loops=footprint.loops | {counter})
 
     def _of_access(self, access: Access | None) -> Footprint:
         if access is None:
@@ -109,19 +115,19 @@ class FootprintAnalysis:
         start = indices.offset((*access.base, (access.index, access.unit)))
         if access.rows > 1:
             pitch = indices.offset(((access.pitch, access.unit),))
-            down = indices.make(operator.mul, indices.lane("row", access.rows), pitch)
-            start = indices.make(operator.add, start, down)
+            row_offset = indices.make(operator.mul, indices.lane("row", access.rows), pitch)
+            start = indices.make(operator.add, start, row_offset)
         guards = () if access.predicate is None else [indices.of(access.predicate)]
         return Footprint(start, access.width, frozenset(guards))
 
     def must(self, footprint: Footprint, size: int, iteration: Iteration) -> Mask | None:
-        """Return exactly the bytes of the footprint, if they can be worked out."""
+        """Return the bytes that are certainly accessed, or None if they cannot be computed."""
         if footprint.loops or not all(guard.exact for guard in footprint.guards):
             return None
         return self.may(footprint, size, iteration)
 
     def may(self, footprint: Footprint, size: int, iteration: Iteration = ()) -> Mask | None:
-        """Return at least the bytes of the footprint, or None if they may be any."""
+        """Return a superset of the bytes that are accessed, or None if any byte may be."""
         if (footprint, size, iteration) not in self._masks:
             self._masks[footprint, size, iteration] = self._mask(footprint, size, iteration)
         return self._masks[footprint, size, iteration]
@@ -131,7 +137,7 @@ class FootprintAnalysis:
             return None
         guards = [guard for guard in footprint.guards if guard.exact]
         variables = footprint.start.variables.union(*(guard.variables for guard in guards))
-        axes = {each: each.values or range(0) for each in variables - dict(iteration).keys()}
+        axes = {var: var.values or range(0) for var in variables - dict(iteration).keys()}
         if (points := math.prod(map(len, axes.values()))) > MAX_POINTS:
             return None
         self.work += 1 + (points + size) // 4096
@@ -140,7 +146,7 @@ class FootprintAnalysis:
         is_start = np.zeros(size, bool)
         is_start[starts] = True
         mask, width = int.from_bytes(np.packbits(is_start, bitorder="little"), "little"), 1
-        while width < footprint.width:
+        while width < footprint.width:  # extend each start to the full width, by doubling
             step = min(width, footprint.width - width)
             mask, width = mask | mask << step, width + step
         return mask

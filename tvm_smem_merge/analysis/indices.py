@@ -48,7 +48,7 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Or: np.logical_or,
 }
 _INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
-# C widens narrower operands and LLVM does not, so their arithmetic has no one meaning.
+# C widens narrower operands and LLVM does not, so arithmetic on them depends on the back end.
 _ARITHMETIC = {"bool", "int32", "uint32", "int64", "uint64"}
 
 
@@ -67,7 +67,7 @@ class LaunchVariable(NamedTuple):
 
 
 Definition = Expr | LoopVariable | LaunchVariable | None
-"""None for a variable that is defined more than once."""
+"""What defines a variable, or None if it is defined more than once."""
 
 
 def defining_value(expr: Expr, definitions: Mapping[int, Definition]) -> Expr | None:
@@ -99,11 +99,12 @@ def _scalar(dtype: Any) -> str:
 
 
 class IndexExpr:
-    """An operation, a constant, or a variable. Equal expressions are one object.
+    """An operation, a constant, or a variable. Equal expressions are the same object.
 
-    ``uniform``: all threads that evaluate it together agree. ``variables``: those that it uses,
-    and that their ranges use. A variable with ``values`` takes each of them.
-    ``exact``: it can be evaluated, given its variables.
+    - ``uniform``: all threads that evaluate it together get the same value.
+    - ``variables``: the variables that it uses, and those that their bounds use.
+    - ``values``: for a variable with a constant range, that range.
+    - ``exact``: it can be evaluated, given values for its variables.
     """
 
     __slots__ = ("args", "depth", "exact", "op", "uniform", "values", "variables")
@@ -121,7 +122,7 @@ class IndexExpr:
         """For a loop's variable, the number of loops around that loop; -1 for an unknown value."""
 
     def is_function_of(self, variables: Container[IndexExpr]) -> bool:
-        """Return whether it can be evaluated once these have values, whatever their own ranges."""
+        """Return whether values for ``variables`` suffice to evaluate it, ignoring their bounds."""
         pending, seen = [self], {self}
         while pending:
             if (part := pending.pop()) not in variables:
@@ -142,7 +143,7 @@ class Grid:
         self, axes: Mapping[IndexExpr, range], known: Iterable[tuple[IndexExpr, Any]] = ()
     ) -> None:
         self.shape = [*map(len, axes.values())]
-        values = np.ix_(*(np.arange(each.start, each.stop, each.step) for each in axes.values()))
+        values = np.ix_(*(np.arange(axis.start, axis.stop, axis.step) for axis in axes.values()))
         self.known = dict(known) | dict(zip(axes, values, strict=True))
 
     def at(self, expr: IndexExpr) -> Any:
@@ -158,7 +159,11 @@ class Grid:
 
 
 class IndexExprs:
-    """Translates one kernel's expressions. If ``trusting``, it believes tvm_thread_invariant."""
+    """Translates one kernel's expressions into ``IndexExpr``.
+
+    If ``trusting``, a value counts as uniform when ``tvm_thread_invariant`` says so, as does the
+    index of a thread axis of extent 1. WGSL's compiler accepts neither.
+    """
 
     def __init__(self, definitions: Mapping[int, Definition], trusting: bool = True) -> None:
         self._definitions, self.trusting = definitions, trusting
@@ -166,7 +171,10 @@ class IndexExprs:
         self._variables: dict[int, IndexExpr] = {}
 
     def make(self, op: Any, *args: IndexExpr) -> IndexExpr:
-        """``op`` is an integer, a function, or a name for something that cannot be evaluated."""
+        """Return the unique expression for ``op`` applied to ``args``.
+
+        ``op`` is an integer, a function, or a name for something that cannot be evaluated.
+        """
         return self._made.get((op, args)) or self._made.setdefault((op, args), IndexExpr(op, args))
 
     def lane(self, axis: str, count: int) -> IndexExpr:
@@ -174,7 +182,7 @@ class IndexExprs:
         return self._variable((axis, count), values=range(count), uniform=True)
 
     def offset(self, terms: Offset) -> IndexExpr:
-        """Return a sum of bytes, which does not wrap."""
+        """Return a byte offset as a sum in 64 bits, so that it does not wrap."""
         multiply, add = (in_types(op, "int64", "int64") for op in (operator.mul, operator.add))
         scaled = [self.make(multiply, self.of(count), self.make(unit)) for count, unit in terms]
         return reduce(partial(self.make, add), scaled or [self.make(0)])
@@ -197,7 +205,7 @@ class IndexExprs:
         return function, *dtypes
 
     def of(self, expr: Expr) -> IndexExpr:
-        """Return the index expression of one of TVM's."""
+        """Translate a TIR expression."""
         if binary := _BINARY.get(type(expr)):
             left, right = cast(tirx.Add, expr).a, cast(tirx.Add, expr).b
             return self._apply(binary, _scalar(left.ty.dtype), self.of(left), self.of(right))
@@ -263,8 +271,11 @@ class IndexExprs:
                 return self.of(value)
 
     def _loop(self, depth: int, first: IndexExpr, extent: IndexExpr, step: IndexExpr) -> IndexExpr:
-        """Loops of one range at one depth share a variable, so their footprints compare equal."""
-        is_constant = all(isinstance(each.op, int) for each in (first, extent, step)) and step.op
+        """Return the variable for a loop's counter.
+
+        Loops with the same range and depth share one variable, so their footprints compare equal.
+        """
+        is_constant = all(isinstance(bound.op, int) for bound in (first, extent, step)) and step.op
         values = range(first.op, first.op + extent.op, step.op) if is_constant else None
         uniform, bounds = first.uniform and step.uniform, (first, extent, step)
         return self._variable(("loop", depth), *bounds, uniform=uniform, values=values, depth=depth)

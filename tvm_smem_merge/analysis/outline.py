@@ -1,4 +1,4 @@
-"""What the walk makes of a kernel: the statements that matter to shared memory, and their accesses.
+"""A kernel's outline: the statements that matter to shared memory, and their accesses.
 
 for k in range(8):            LoopStatement, which reads and writes {a}
     acc[0] = 0.0                  left out
@@ -27,36 +27,43 @@ from ..ir.tree import ZERO, Path
 from .indices import Definition
 
 Kind = Literal["read", "write", "copy", "bulk"]
-"""A copy is a write that ends with its group, and a bulk one is in the asynchronous proxy."""
+"""A "copy" is a write that completes with its commit group. "bulk" uses the asynchronous proxy."""
 
 
 class Scope(NamedTuple):
-    """What surrounds a statement: threads by tag, loops by path, and conditions by outcome."""
+    """The thread bindings, loops and conditions around a statement, outermost first.
+
+    Each thread variable comes with its tag, each loop with its path, and each condition with
+    whether it holds.
+    """
 
     threads: tuple[tuple[str, Var], ...] = ()
     loops: tuple[tuple[Path, tirx.For | tirx.While], ...] = ()
     conditions: tuple[tuple[Expr, bool], ...] = ()
 
     def under(self, condition: Expr, holds: bool = True) -> Scope:
+        """Return the scope inside one arm of a branch."""
         return Scope(self.threads, self.loops, (*self.conditions, (condition, holds)))
 
     def inside(self, path: Path, loop: tirx.For | tirx.While) -> Scope:
+        """Return the scope inside a loop."""
         return Scope(self.threads, (*self.loops, (path, loop)), self.conditions)
 
 
 def as_guard(condition: Expr, holds: bool = True) -> Expr:
-    """Return the boolean that says that a condition, which may be an integer, holds or fails."""
+    """Return a condition as a boolean, negated unless ``holds``. It may have been an integer."""
     boolean = condition if condition.ty.dtype == "bool" else tirx.Cast("bool", condition)
     return boolean if holds else tirx.Not(boolean)
 
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """``width`` bytes at ``index``, and again on each of ``rows`` rows, ``pitch`` apart.
+    """An access to ``width`` bytes at ``index``, on each of ``rows`` rows ``pitch`` apart.
 
-    ``index`` and ``pitch`` count elements of ``unit`` bytes, from ``base``. ``form`` is "plain",
-    "call" for an instruction that demands alignment to its width, or "fragment" for a tile that a
-    warp takes as one. ``lanes`` and ``predicate`` are those of the instruction.
+    ``index`` and ``pitch`` count elements of ``unit`` bytes, from ``base``. ``form`` is "plain" for
+    a load or a store, "call" for an instruction that must be aligned to its width, or "fragment"
+    for a tile that a warp accesses as a whole. ``lanes`` is how many threads of a warp supply an
+    address, and ``predicate`` is the instruction's own guard.
     """
 
     buffer: Buffer
@@ -77,26 +84,27 @@ class Access:
     def guards(self) -> list[Expr]:
         """All that must hold for the access to happen, outermost first."""
         scope = self.scope if self.predicate is None else self.scope.under(self.predicate)
-        return [as_guard(*each) for each in scope.conditions]
+        return [as_guard(condition, holds) for condition, holds in scope.conditions]
 
 
 def no_access() -> None:
-    """Stands for an access that cannot be worked out."""
+    """Return None, as the ``access`` of an effect whose bytes are unknown."""
 
 
 class MemoryEffect(NamedTuple):
-    """What a statement does to a shared buffer. With no access, it may be anywhere or nowhere."""
+    """What a statement does to a shared buffer. With no access, it may touch any bytes or none."""
 
     buffer: int
     kind: Kind
     access: Callable[[], Access | None] = no_access
-    """Worked out on demand, as a plain build needs few."""
+    """Computes the access on demand, because a build with the flag alone needs few of them."""
 
 
 class AsyncCall(NamedTuple):
-    """A step of an asynchronous protocol, with the positions of the buffers that it is given.
+    """A step of an asynchronous protocol, such as a bulk copy or a wait on an mbarrier.
 
-    ``offset`` is the mbarrier's, in its buffer. ``operation`` is None if it is not understood.
+    ``memory`` and ``mbarrier`` are positions of shared buffers, and ``offset`` is the mbarrier's
+    offset in its buffer. ``operation`` is None if the call is not understood.
     """
 
     name: str
@@ -111,7 +119,11 @@ class AsyncCall(NamedTuple):
 
 @dataclass
 class Allocation:
-    """A shared buffer, and what its uses ask of it."""
+    """A shared buffer, and what its uses require of it.
+
+    ``paths`` are those of its allocation statements. ``pinned`` is the reason why it must stay live
+    throughout, or "" if it need not.
+    """
 
     buffer: Buffer
     volatile: bool
@@ -130,12 +142,18 @@ class Allocation:
 def _by_kind(effects: frozenset[tuple[int, Kind]]) -> tuple[frozenset[int], ...]:
     """Return the buffers that are read, written in any way, copied into, and written in bulk."""
     kinds = ["read"], ["write", "copy", "bulk"], ["copy"], ["bulk"]
-    return tuple(frozenset(buffer for buffer, kind in effects if kind in each) for each in kinds)
+    return tuple(
+        frozenset(buffer for buffer, kind in effects if kind in wanted) for wanted in kinds
+    )
 
 
 @dataclass(eq=False)
 class Statement:
-    """A statement. ``effects`` are those of its own expressions; the sets include its blocks."""
+    """A statement of the outline.
+
+    ``effects`` are those of its own expressions. The sets of buffers ``reads``, ``writes``,
+    ``copies`` and ``bulk`` also include the statements nested in it.
+    """
 
     path: Path
     effects: tuple[MemoryEffect, ...] = ()
@@ -146,8 +164,8 @@ class Statement:
     blocks: tuple[Block, ...] = ()
 
     def __post_init__(self) -> None:
-        own = _by_kind(frozenset([effect[:2] for effect in self.effects]))
-        self.reads, self.writes, self.copies, self.bulk = own
+        by_kind = _by_kind(frozenset([effect[:2] for effect in self.effects]))
+        self.reads, self.writes, self.copies, self.bulk = by_kind
         self.only_accesses = self.event is None
         self.jumps: frozenset[Jump] = frozenset([self.jump]) if self.jump else frozenset()
         for block in self.blocks:
@@ -162,7 +180,11 @@ class Statement:
 
     @property
     def is_one_access(self) -> bool:
-        """A loop that rewrites nothing that it reads keeps all its buffers live together anyway."""
+        """Whether the planner may treat the whole statement as a single access.
+
+        That holds for a simple statement, and for a loop of plain accesses that writes no buffer
+        that it reads, because all of such a loop's buffers are live together anyway.
+        """
         if self.jumps or not self.only_accesses or isinstance(self, IfStatement):
             return False
         return not self.blocks or self.reads.isdisjoint(self.writes)
@@ -170,7 +192,7 @@ class Statement:
 
 @dataclass(eq=False)
 class Block:
-    """The statement at ``path``, as a flat list."""
+    """The body of a kernel, a loop or an arm, at ``path``, as a flat list of statements."""
 
     path: Path
     items: list[Statement] = field(default_factory=list)
@@ -183,14 +205,14 @@ class Block:
                 yield from block.walk()
 
     def companions(self, buffer: int) -> set[int]:
-        """Return buffers that some one access in the block uses along with ``buffer``."""
-        found: set[int] = set()
+        """Return the buffers that are used in the same access as ``buffer``, somewhere in here."""
+        companions: set[int] = set()
         for item in (self.items[i] for i in self.users.get(buffer, ())):
             if item.is_one_access:
-                found |= item.reads | item.writes
+                companions |= item.reads | item.writes
             else:
-                found = found.union(*(block.companions(buffer) for block in item.blocks))
-        return found
+                companions = companions.union(*(block.companions(buffer) for block in item.blocks))
+        return companions
 
     @cached_property
     def positions(self) -> dict[Statement, int]:
@@ -199,11 +221,11 @@ class Block:
     @cached_property
     def users(self) -> dict[int, list[int]]:
         """For each buffer, the positions of the items that use it."""
-        found: dict[int, list[int]] = {}
+        users: dict[int, list[int]] = {}
         for position, item in enumerate(self.items):
             for buffer in item.reads | item.writes:
-                found.setdefault(buffer, []).append(position)
-        return found
+                users.setdefault(buffer, []).append(position)
+        return users
 
 
 @dataclass(eq=False, kw_only=True)
@@ -228,18 +250,18 @@ class LoopStatement(Statement):
 
 @dataclass
 class Outline:
-    """One kernel. Shared buffers are known by their position in ``allocations``."""
+    """The outline of one kernel. A shared buffer is identified by its index in ``allocations``."""
 
     allocations: list[Allocation] = field(default_factory=list)
     body: Block = field(default_factory=lambda: Block((0,)))
     definitions: dict[int, Definition] = field(default_factory=dict)
-    """By the key of a variable, or of a local that is assigned once."""
+    """The definition of each variable, and of each local that is assigned once, by its key."""
     defined_at: dict[int, Path] = field(default_factory=dict)
     """Where each of those is bound or assigned."""
     direct_copies: list[Path] = field(default_factory=list)
     """The direct copies that the optimisations have marked."""
     extents: dict[str, Expr] = field(default_factory=dict)
-    """By thread tag."""
+    """The extent of each thread or block axis, by its tag."""
     dynamic_barriers: list[Path] = field(default_factory=list)
     volatile_users: list[Path] = field(default_factory=list)
     own_bytes: int | None = None

@@ -23,7 +23,7 @@ from .kills import KillAnalysis
 from .outline import Block, IfStatement, LoopStatement, Outline, Statement
 from .uniformity import Uniformity
 
-# What a symbolic size is taken to be, when buffers are ordered.
+# The number of elements that is assumed for a symbolic size, to order the buffers in the pool.
 TYPICAL_ELEMENTS = 1024
 
 
@@ -41,7 +41,10 @@ class Site:
 
 @dataclass(frozen=True)
 class PlannerInput:
-    """``sizes`` are in bytes, and expressions where they are symbolic."""
+    """A kernel's outline and the planner's model of it.
+
+    ``sizes`` has each buffer's bytes, as an expression if the size is symbolic.
+    """
 
     outline: Outline
     sizes: list[int | Expr]
@@ -51,7 +54,7 @@ class PlannerInput:
 def planner_input(
     name: str, stmt: Stmt, outline: Outline, groups: list[Hashable], reuse: bool, backend: Backend
 ) -> PlannerInput:
-    """Without ``reuse``, no time is spent on proving buffers dead."""
+    """Build the planner's model of a kernel. Without ``reuse``, kill analysis is skipped."""
     allocations = outline.allocations
     sizes = [
         size_in_bytes(a.buffer, stmt, backend.pads_triples) if a.used else 0 for a in allocations
@@ -60,44 +63,57 @@ def planner_input(
         sizes = [*map(constant_if_bounded, sizes)]
     constant = [size if isinstance(size, int) else None for size in sizes]
     indices = IndexExprs(outline.definitions, trusting=not backend.proves_uniformity)
-    analysis = KillAnalysis(outline, constant, indices) if reuse and allocations[1:] else None
-    pinned = "specialised warps have barriers of their own" * _has_split_barriers(outline, indices)
+    analysis = None
+    if reuse and len(allocations) > 1:
+        analysis = KillAnalysis(outline, constant, indices)
+    pinned = ""
+    if _has_split_barriers(outline, indices):
+        pinned = "specialised warps have barriers of their own"
     body = _ModelBuilder(Uniformity(indices), analysis).body(outline.body, _Context(together=True))
     buffers = tuple(
         model.Buffer(
-            name=str(each.buffer.name),
-            size=TYPICAL_ELEMENTS * each.alignment if size is None else size,
-            alignment=each.alignment if each.used else 1,
-            dtype=str(each.buffer.ty.dtype.dtype),
+            name=str(allocation.buffer.name),
+            size=TYPICAL_ELEMENTS * allocation.alignment if size is None else size,
+            alignment=allocation.alignment if allocation.used else 1,
+            dtype=str(allocation.buffer.ty.dtype.dtype),
             symbolic=size is None,
-            pinned=each.pinned or pinned,
+            pinned=allocation.pinned or pinned,
             group=groups[index],
         )
-        for index, (each, size) in enumerate(zip(allocations, constant, strict=True))
+        for index, (allocation, size) in enumerate(zip(allocations, constant, strict=True))
     )
     return PlannerInput(outline, sizes, model.Kernel(name, buffers, body))
 
 
 def _has_split_barriers(outline: Outline, indices: IndexExprs) -> bool:
-    """Specialised warps may each come to the block's barrier in an arm of their own. CUDA does not
-    define that, but it works, and such a barrier is then no sign that all threads are there."""
+    """Return whether specialised warps reach block-wide barriers in divergent arms.
+
+    CUDA leaves that undefined, but it works in practice. Such a barrier does not prove that all
+    threads are at the same place.
+    """
     if not any(item.partial_sync for item in outline.body.items):
         return False
-    for item in (each for each in outline.body.walk() if isinstance(each, IfStatement)):
-        inside = (each for arm in item.blocks for each in arm.walk())
-        if not indices.of(item.condition).uniform and any(
-            each.event == model.Barrier() for each in inside
-        ):
-            return True
+    for item in outline.body.walk():
+        if isinstance(item, IfStatement) and not indices.of(item.condition).uniform:
+            events = (inner.event for arm in item.blocks for inner in arm.walk())
+            if model.Barrier() in events:
+                return True
     return False
 
 
 class _Context(NamedTuple):
-    """``quiet``: a barrier could deadlock here, with a partial synchronisation before and after."""
+    """What is known on entering a block.
+
+    - ``together``: all threads arrive here.
+    - ``all_alive``: no thread has returned.
+    - ``may_deadlock``: part of the block synchronises both before and after this place, so an added
+      barrier could deadlock.
+    - ``depth``: the number of enclosing loops.
+    """
 
     together: bool
     all_alive: bool = True
-    quiet: bool = False
+    may_deadlock: bool = False
     depth: int = 0
 
 
@@ -108,6 +124,7 @@ class _ModelBuilder:
         self.harmless = {"continue"} if uniformity.indices.trusting else set()
 
     def body(self, block: Block, context: _Context) -> model.Body:
+        """Return the model of a block, with its kills and the sites where a barrier may go."""
         together = self.uniformity.positions(block, context.together, context.all_alive)
         kills = self.analysis.kills(block, context.depth) if self.analysis and any(together) else {}
         syncing = [position for position, item in enumerate(block.items) if item.partial_sync]
@@ -115,23 +132,23 @@ class _ModelBuilder:
         nodes: list[model.Node] = []
         all_alive = context.all_alive
         for position, item in enumerate(block.items):
-            here = together[position]
+            all_arrive = together[position]
             if item.event:
                 if not isinstance(item.event, model.Barrier):
                     nodes.append(item.event)
-                elif here:
+                elif all_arrive:
                     nodes.append(model.Barrier(Site(item.path)))
                 continue
-            if here and item in kills:
+            if all_arrive and item in kills:
                 nodes += map(model.Kill, kills[item])
             elif nodes and item.is_one_access and nodes[-1] == _whole(item):
-                continue  # a barrier between two like accesses could serve no better than one after
-            if here and not context.quiet and not first_sync < position <= last_sync:
+                continue  # it repeats the previous access, so a site between them is of no use
+            if all_arrive and not context.may_deadlock and not first_sync < position <= last_sync:
                 nodes.append(model.BarrierSite(Site(item.path)))
-            quiet = context.quiet or first_sync <= position <= last_sync
-            nodes += self._nodes(item, _Context(here, all_alive, quiet, context.depth))
+            may_deadlock = context.may_deadlock or first_sync <= position <= last_sync
+            nodes += self._nodes(item, _Context(all_arrive, all_alive, may_deadlock, context.depth))
             all_alive &= "return" not in self.uniformity.divergent_exits(item)
-        if together[-1] and not context.quiet and block.items:
+        if together[-1] and not context.may_deadlock and block.items:
             nodes.append(model.BarrierSite(Site(block.path, after=True)))
         return tuple(nodes)
 
@@ -144,9 +161,9 @@ class _ModelBuilder:
             return [self._loop(item, context)]
         assert isinstance(item, IfStatement)
         together = context.together and self.uniformity.is_uniform(item)
-        inside = _Context(together, context.all_alive, context.quiet, context.depth)
+        inside = _Context(together, context.all_alive, context.may_deadlock, context.depth)
         arms = [self.body(block, inside) for block in item.blocks]
-        branch = model.Branch(arms[0], arms[1] if arms[1:] else (), together)
+        branch = model.Branch(arms[0], arms[1] if len(arms) > 1 else (), together)
         return [_header(item), branch] if item.effects else [branch]
 
     def _loop(self, loop: LoopStatement, context: _Context) -> model.Loop:
@@ -155,7 +172,9 @@ class _ModelBuilder:
         together = context.together and divergent_exits <= self.harmless
         together = together and uniformity.is_uniform(loop)
         all_alive = context.all_alive and "return" not in uniformity.divergent_exits(loop)
-        body = self.body(block, _Context(together, all_alive, context.quiet, context.depth + 1))
+        body = self.body(
+            block, _Context(together, all_alive, context.may_deadlock, context.depth + 1)
+        )
         if loop.variable is not None:
             runs = bool(uniformity.indices.of(loop.variable).values)
             return model.Loop(body, _header(loop), may_skip=not runs)
@@ -163,11 +182,12 @@ class _ModelBuilder:
         ends_at_site = bool(body) and isinstance(body[-1], model.BarrierSite)
         at_end = ends_at_site and "continue" not in divergent_exits
         at_start = uniformity.positions(block, together, all_alive)[0] and context.together
-        guardable = at_end or (at_start and not context.quiet and not loop.effects)
+        guardable = at_end or (at_start and not context.may_deadlock and not loop.effects)
         return model.Loop(body, _header(loop), unguarded=guardable)
 
 
 def _whole(item: Statement) -> model.Use:
+    """Return all the accesses of a statement, including nested ones, as one use."""
     return _use(item.reads, item.writes, item.copies, item.bulk)
 
 
@@ -179,4 +199,5 @@ def _use(
 
 
 def _header(item: Statement) -> model.Use:
+    """Return the accesses in a branch's condition or a loop's header as one use."""
     return _whole(Statement(item.path, item.effects)) if item.effects else model.Use()

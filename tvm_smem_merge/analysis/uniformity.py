@@ -15,18 +15,22 @@ from .outline import Block, IfStatement, LoopStatement, Statement
 
 
 class Uniformity:
-    """An exit is divergent if only some of the threads that came to its target may take it."""
+    """Decides which branches, loops and jumps all threads of a block take alike.
+
+    A jump is divergent if it may be taken by only some of the threads that entered the loop or the
+    kernel that it leaves.
+    """
 
     def __init__(self, indices: IndexExprs) -> None:
         self.indices = indices
         self._exits: dict[Statement | Block, set[Jump]] = {}
 
     def positions(self, block: Block, entered_together: bool, all_alive: bool) -> list[bool]:
-        """Return whether the whole block arrives before each item, and after the last.
+        """Return whether all threads arrive before each item, and after the last one.
 
-        It does if it came to the start or to a barrier, and no exit has diverged since. It also
-        does where it is sure to come to a barrier next, with no jump on the way. Once some threads
-        may have returned, it never does.
+        They do if all of them reached the block's start or an earlier barrier, and no divergent
+        jump came since. They also do if a barrier follows with no jump in between. Once some
+        threads may have returned, which ``all_alive`` tracks, they never do.
         """
         together = [entered_together and all_alive]
         unproved = 0
@@ -52,8 +56,8 @@ class Uniformity:
                     yield from self.run_by_all(inner)
 
     def is_uniform(self, item: IfStatement | LoopStatement) -> bool:
-        """Return whether threads that come to a branch or a loop together also decide alike."""
-        if any(map(self._has_barrier, item.blocks)):  # the author's own barrier says that they do
+        """Return whether threads that reach a branch or a loop together all take the same path."""
+        if any(map(self._has_barrier, item.blocks)):  # a barrier inside is valid only if they do
             return True
         if item.condition is not None:
             return self.indices.of(item.condition).uniform
@@ -64,15 +68,12 @@ class Uniformity:
 
     def _has_barrier(self, block: Block) -> bool:
         """Return whether a thread that enters the block is sure to come to a barrier in it."""
-        for item in takewhile(lambda each: not each.jumps, block.items):
+        for item in takewhile(lambda stmt: not stmt.jumps, block.items):
             if isinstance(item.event, model.Barrier):
                 return True
             counter = item.variable if isinstance(item, LoopStatement) else None
-            if (
-                counter is not None
-                and self.indices.of(counter).values
-                and self._has_barrier(item.blocks[0])
-            ):
+            always_runs = counter is not None and self.indices.of(counter).values
+            if always_runs and self._has_barrier(item.blocks[0]):
                 return True
         return False
 
@@ -85,13 +86,14 @@ class Uniformity:
         return self._exits[part]
 
     def _find_exits(self, part: Statement | Block) -> set[Jump]:
-        found: set[Jump] = set()
+        exits: set[Jump] = set()
         if isinstance(part, Block):
             for item in part.items:
-                found |= item.jumps if found else self.divergent_exits(item)
-            return found
+                # After one divergent jump, every later jump is divergent too.
+                exits |= item.jumps if exits else self.divergent_exits(item)
+            return exits
         assert isinstance(part, IfStatement | LoopStatement)
-        found = found.union(*map(self.divergent_exits, part.blocks))
-        if not self.is_uniform(part) or (found and isinstance(part, LoopStatement)):
+        exits = exits.union(*map(self.divergent_exits, part.blocks))
+        if not self.is_uniform(part) or (exits and isinstance(part, LoopStatement)):
             return {*part.jumps}
-        return found
+        return exits

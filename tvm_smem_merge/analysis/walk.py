@@ -1,4 +1,4 @@
-"""The one walk over a kernel's statements. It fills an outline, and on request an access table."""
+"""Walks a kernel's statements to build its outline, and on request its access table."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -39,26 +39,36 @@ MAX_DEPTH = 2_000
 
 
 def outline_of(kernel: Stmt, aliases: Callable[[], Aliases] | None = None) -> Outline:
-    """Paths in the outline start at ``kernel``. Without ``aliases``, no tensor map is known."""
+    """Return a kernel's outline, with paths that start at ``kernel``.
+
+    ``aliases`` supplies the function's tensor maps. Without it, none of them is known.
+    """
     return _walked(kernel, None, lambda: aliases().tensor_maps if aliases else {}).outline
 
 
 def outline_and_table_of(kernel: Stmt, aliases: Aliases) -> tuple[Outline, AccessTable]:
-    """Here an ``if`` whose arms store to one element counts as one store."""
+    """Return a kernel's outline and the table of its accesses, for the optimisations.
+
+    Here an ``if`` whose two arms store to the same element counts as one store.
+    """
     walker = _walked(kernel, aliases, lambda: aliases.tensor_maps)
     outline, table = walker.outline, walker.finder.table
     assert table
-    for each in outline.allocations:
-        if each.pinned or each.volatile or is_symbolic(each.buffer):
-            other = "it is volatile" if each.volatile else "its size is symbolic"
-            table.obstacles[each.buffer] = each.pinned or other
+    for allocation in outline.allocations:
+        if allocation.pinned or allocation.volatile or is_symbolic(allocation.buffer):
+            other = "it is volatile" if allocation.volatile else "its size is symbolic"
+            table.obstacles[allocation.buffer] = allocation.pinned or other
     return outline, table
 
 
 def _walked(
     kernel: Stmt, aliases: Aliases | None, tensor_maps: Callable[[], Mapping[Var, TensorMap]]
 ) -> "_Walker":
-    """Most kernels take one pass. What a pass finds may call for another."""
+    """Walk a kernel, and return the walker with its results.
+
+    Most kernels take one walk. Another is needed if the first finds a bound pointer or a pool laid
+    out by the author, and another to record where asynchronous operations complete.
+    """
 
     def run(scopes: tuple[str, ...], variables: bool, ends: Completion) -> _Walker:
         walker = _Walker(scopes, aliases and AccessTable(aliases), ends)
@@ -85,6 +95,12 @@ _Items = list[Statement]
 
 
 class _Walker:
+    """One walk over a kernel.
+
+    Only buffers in ``scopes`` are pooled. ``ends`` says where asynchronous operations complete, if
+    an earlier walk found any.
+    """
+
     def __init__(
         self, scopes: tuple[str, ...], table: AccessTable | None, ends: Completion
     ) -> None:
@@ -100,20 +116,24 @@ class _Walker:
         self.finder.path, self.finder.scope = path, scope
         _READERS.get(type(stmt), _Walker._other)(self, stmt, path, items)
 
-    def _own(self, path: Path) -> dict[str, Any]:
-        """Return the fields of an item for the expressions just visited."""
+    def _take_fields(self, path: Path) -> dict[str, Any]:
+        """Return the ``Statement`` fields for the expressions just visited, and start afresh."""
         finder = self.finder
-        own = {"path": path, "effects": tuple(finder.effects), "partial_sync": finder.partial_sync}
+        fields = {
+            "path": path,
+            "effects": tuple(finder.effects),
+            "partial_sync": finder.partial_sync,
+        }
         for effect in finder.effects:
             if self.outline.allocations[effect.buffer].volatile:
                 self.outline.volatile_users.append(path)
                 break
         finder.effects, finder.partial_sync = [], False
-        return own
+        return fields
 
     def _add_simple(self, path: Path, items: _Items) -> None:
         if self.finder.effects or self.finder.partial_sync:
-            items.append(Statement(**self._own(path)))
+            items.append(Statement(**self._take_fields(path)))
 
     def _add_compound(self, item: Statement, items: _Items) -> None:
         if item.effects or item.partial_sync or any(block.items for block in item.blocks):
@@ -162,15 +182,15 @@ class _Walker:
         if not (control := effects.control_effects(name, args)):
             self.finder.call(name, args, result_is_used=False)
             self.finder.effects += (
-                MemoryEffect(each, "read") for each in self.ends.reads.get(path, ())
+                MemoryEffect(buffer, "read") for buffer in self.ends.reads.get(path, ())
             )
             self.finder.partial_sync |= path in self.ends.partial_syncs
             return self._add_simple(path, items)
-        for each in control:
-            if isinstance(each, str):
-                self._jump(each, path, items)
+        for effect in control:
+            if isinstance(effect, str):
+                self._jump(effect, path, items)
             else:
-                items.append(Statement(path, event=each))
+                items.append(Statement(path, event=effect))
         if name == "tirx.tvm_storage_sync" and args[0].value == "shared.dyn":
             self.outline.dynamic_barriers.append(path)
 
@@ -182,23 +202,24 @@ class _Walker:
         self._add_simple(path, items)
 
     def _unshuffled(self, value: Expr) -> Expr:
-        """TIRx takes a warp's index from its first lane, where it is the same as in any other."""
+        """Return ``threadIdx.x // 32`` for a warp shuffle of it, and any other value unchanged.
+
+        TIRx broadcasts a warp's index from its first lane, although every lane has the same value.
+        """
         if type(value) is not ir.Call or effects.name_of(value) != "tirx.tvm_warp_shuffle":
             return value
         tags = [tag for tag, _ in self.finder.scope.threads if tag.startswith("threadIdx")]
         index = value.args[1]
-        while isinstance(index, Var) and isinstance(
-            bound := self.outline.definitions.get(key(index)), Expr
-        ):
+        while isinstance(index, Var):
+            bound = self.outline.definitions.get(key(index))
+            if not isinstance(bound, Expr):
+                break
             index = bound
-        if (
-            tags == ["threadIdx.x"]
-            and isinstance(index, tirx.FloorDiv)
-            and tree.is_constant(index.b, 32)
-        ):
-            is_thread = index.a.same_as(dict(self.finder.scope.threads)["threadIdx.x"])
-            return index if is_thread and tree.is_constant(value.args[4], 32) else value
-        return value
+        if tags != ["threadIdx.x"] or not isinstance(index, tirx.FloorDiv):
+            return value
+        is_thread = index.a.same_as(dict(self.finder.scope.threads)["threadIdx.x"])
+        is_warp_index = is_thread and tree.is_constant(index.b, 32)
+        return index if is_warp_index and tree.is_constant(value.args[4], 32) else value
 
     def _allocate(self, stmt: tirx.AllocBuffer, path: Path, _: _Items) -> None:
         buffer, allocations = stmt.buffer, self.outline.allocations
@@ -258,9 +279,9 @@ class _Walker:
         self.is_asynchronous = was_asynchronous
         if name == "async_commit_queue_scope":
             items.append(Statement(path, event=model.Commit()))
-        elif "unroll" in name and isinstance(body, tirx.For) and items[first:]:
+        elif "unroll" in name and isinstance(body, tirx.For) and len(items) > first:
             items[-1].path = path  # nothing may come between a pragma and its loop
-        elif name.startswith(effects.OWN_ATTRIBUTE) and items[first:]:
+        elif name.startswith(effects.OWN_ATTRIBUTE) and len(items) > first:
             items[first].path = path  # nor between a mark and its copy
 
     def _if(self, stmt: tirx.IfThenElse, path: Path, items: _Items) -> None:
@@ -268,12 +289,12 @@ class _Walker:
             return self._store(store, path, items)
         condition, scope = stmt.condition, self.finder.scope
         self.finder.visit(condition)
-        own = self._own(path)
+        fields = self._take_fields(path)
         scopes = scope.under(condition), scope.under(condition, holds=False)
         arms = (
             self._block(arm, (*path, i), scopes[i]) for i, arm in enumerate(tree.children(stmt))
         )
-        self._add_compound(IfStatement(**own, blocks=(*arms,), condition=condition), items)
+        self._add_compound(IfStatement(**fields, blocks=(*arms,), condition=condition), items)
 
     def _loop(self, stmt: tirx.For | tirx.While, path: Path, items: _Items) -> None:
         scope, header = self.finder.scope, dict[str, Any]()
@@ -286,9 +307,9 @@ class _Walker:
                 self.finder.table.external_syncs.append(path)
         for test in tree.loop_header(stmt):
             self.finder.visit(test)
-        own = self._own(path)
+        fields = self._take_fields(path)
         body = self._block(stmt.body, (*path, 0), scope.inside(path, stmt))
-        self._add_compound(LoopStatement(**own, blocks=(body,), **header), items)
+        self._add_compound(LoopStatement(**fields, blocks=(body,), **header), items)
 
     def _other(self, stmt: Stmt, path: Path, items: _Items) -> None:
         tree.require_lowered(stmt)
@@ -307,6 +328,7 @@ def _may_poll(loop: tirx.While) -> bool:
 
 
 def _as_one_store(branch: tirx.IfThenElse) -> tirx.BufferStore | None:
+    """Return an ``if`` whose arms store to the same element as one store, or else None."""
     a, b = branch.then_case, branch.else_case
     if not (isinstance(a, tirx.BufferStore) and isinstance(b, tirx.BufferStore)):
         return None

@@ -7,7 +7,7 @@ from tvm.ir import Expr, Var
 from ..errors import warn
 from .tree import Node, find_all, key, mapped
 
-# A chain of bindings can double in size with each link.
+# Inlining is limited, because an expression can double in size with each binding in a chain.
 MAX_INLINED_NODES = 500
 
 

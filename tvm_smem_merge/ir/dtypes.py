@@ -1,4 +1,4 @@
-"""The room that a value of each dtype takes in memory."""
+"""The size and the alignment of each dtype in memory."""
 
 from functools import cache
 
@@ -10,8 +10,11 @@ PACKED_WORD_BITS = 32
 
 @cache
 def element_bits(dtype: DataType) -> int:
-    """Return the room that one element takes. Narrow floats are stored a byte each, but for
-    vectors of 4-bit ones."""
+    """Return the bits that one element takes in memory.
+
+    Integers narrower than a byte are packed, as are 4-bit floats in a vector with an even number of
+    lanes. Other narrow types take a byte for each lane.
+    """
     is_integer = str(dtype).startswith(("int", "uint"))
     packed = dtype.bits < 8 and (is_integer or (dtype.bits == 4 and dtype.lanes % 2 == 0))
     return (dtype.bits if packed else max(dtype.bits, 8)) * dtype.lanes
@@ -19,7 +22,7 @@ def element_bits(dtype: DataType) -> int:
 
 @cache
 def whole_bytes(dtype: DataType) -> int:
-    """Return the bytes in a scalar or vector, or 0 if its lanes do not start on bytes."""
+    """Return the bytes in an element, or 0 if it has sub-byte lanes or exactly three lanes."""
     return element_bits(dtype) // 8 if dtype.bits >= 8 and dtype.lanes != 3 else 0
 
 

@@ -1,8 +1,14 @@
-"""The table of what each intrinsic does through each pointer operand, and to synchronisation.
+"""Describes what calls do to memory and to synchronisation.
 
-``ptx.py`` decodes calls of ``T.ptx``, and adds the rows for Hopper's asynchronous instructions.
-A call that is in neither file is unknown, and costs bytes. ``pointers.py`` knows the calls that
-compute addresses.
+``_TABLE`` lists the intrinsics whose accesses we know, by pointer operand. ``ptx.py`` decodes calls
+of ``T.ptx`` and describes Hopper's asynchronous instructions, and ``pointers.py`` knows the calls
+that only compute addresses. Any other call that is given a pointer is assumed to read and write
+through it at any time, so its buffer shares no bytes.
+
+The table covers accesses only. Other questions, such as whether a call shuffles or synchronises
+part of a block, are answered by matching its name, or a foreign function's source. Those patterns
+can miss a new intrinsic. A few calls are also recognised by name where they matter, as in
+``analysis/indices.py`` and ``analysis/walk.py``.
 """
 
 import re
@@ -20,12 +26,12 @@ from .dtypes import natural_alignment
 from .tree import find_all
 
 STOCK_ALIGNMENT = 64
-"""What a buffer had before it was pooled, which foreign code may rely on."""
+"""TVM's default alignment of a buffer, which foreign code may rely on."""
 
 OWN_ATTRIBUTE = "tvm_smem_merge."
-"""Starts the key of each attribute that an optimisation leaves for after all analysis."""
+"""The prefix of the attributes that optimisations add, which are lowered after all analysis."""
 KILL = f"{OWN_ATTRIBUTE}kill"
-"""An attribute by which an optimisation says that the buffer at some position is dead."""
+"""An attribute that marks a buffer's contents as dead. Its value is the buffer's position."""
 DIRECT_COPY, COMMIT, WAIT = (f"{OWN_ATTRIBUTE}{name}" for name in ("direct_copy", "commit", "wait"))
 """The attributes that stand for direct copies and their groups. See optimize/copies/marks.py."""
 THREAD_INVARIANT = "tirx.tvm_thread_invariant"
@@ -36,17 +42,18 @@ Arguments = Sequence[Any]
 Event = model.Barrier | model.Commit | model.Wait | model.Kill
 Jump = Literal["break", "continue", "return"]
 Completion = Literal["return", "group", "token", "unknown"]
-"""What ends an access: the call's return, the wait for its commit group, a wait on a token such
-as an mbarrier, or nothing that we know of."""
+"""When an access is complete: when the call returns, at the wait for its commit group, at a wait
+on a token such as an mbarrier, or at an unknown time."""
 
 
 @dataclass(frozen=True)
 class Operand:
     """What a call does through one pointer.
 
-    With a ``width``, it accesses that many bytes on each of ``rows`` rows, where ``guard`` holds.
-    ``skip`` and ``stride`` are the positions of the arguments that count elements to the first row
-    and between rows. ``lanes``, if given, is how many threads of a warp supply an address.
+    If ``width`` is not 0, the call accesses that many bytes on each of ``rows`` rows, provided that
+    ``guard`` holds. ``skip`` is the position of the argument that gives the first row's offset in
+    elements, and ``stride`` that of the argument that gives the elements between rows. ``lanes``,
+    if given, is how many threads of a warp supply an address.
     """
 
     reads: bool = False
@@ -62,14 +69,17 @@ class Operand:
 
 
 _Rule = Callable[[Arguments, int], Operand]
-"""Given the call's arguments and the bytes in an element, or 0 if they are not known."""
+"""Makes an Operand from a call's arguments and the bytes in an element, which is 0 if unknown."""
 _READ, _WRITE, _UPDATE = Operand(reads=True), Operand(writes=True), Operand(True, True)
-_ASYNC_READ, _ASYNC_WRITE = (replace(each, completion="group") for each in (_READ, _WRITE))
+_ASYNC_READ = replace(_READ, completion="group")
+_ASYNC_WRITE = replace(_WRITE, completion="group")
 _ANY = -1
-"""Stands for every position."""
+"""In a row of the table, the key of a rule that applies to every argument."""
 
 
 def _fragment(effect: Operand) -> _Rule:
+    """Return the rule for a load or a store of a wmma fragment."""
+
     def rule(args: Arguments, element: int) -> Operand:
         m, n, k = (size.value for size in args[1:4])
         shapes = {"wmma.matrix_a": (m, k), "wmma.matrix_b": (k, n)}
@@ -82,45 +92,58 @@ def _fragment(effect: Operand) -> _Rule:
 
 
 def _ldmatrix(args: Arguments, element: int) -> Operand:
-    # To transpose elements of other sizes, TVM gathers them singly instead.
+    # To transpose elements that are not 16 bits wide, TVM loads them one by one instead.
     width = 16 if element == 2 or not args[0].value else 0
     return replace(_READ, alignment=16, width=width, skip=6, lanes=8 * args[1].value)
 
 
 def _raw_copy(effect: Operand, skip: int) -> _Rule:
-    """Where its predicate fails it reads nothing, and writes zeros."""
+    """Return the rule for one side of ``cp_async_raw``.
+
+    If its predicate is false, the copy reads nothing but still writes zeros. So only the read has a
+    guard.
+    """
 
     def rule(args: Arguments, _: int) -> Operand:
-        guard = args[5] if effect.reads and args[5:] else None
+        guard = args[5] if effect.reads and len(args) > 5 else None
         return replace(effect, alignment=args[4].value, width=args[4].value, skip=skip, guard=guard)
 
     return rule
 
 
 def _ptx_copy(name: str, effect: Operand) -> _Rule:
+    """Return the rule for one side of a ``cp.async`` that is written with ``T.ptx``."""
     return lambda args, _: replace(
         effect, alignment=args[2].value, width=args[2].value, guard=_predicate(name, args)
     )
 
 
 def _ptx_access(name: str, effect: Operand) -> _Rule:
-    """``ld`` and ``st`` move their type's vector, and ``ldmatrix`` and ``stmatrix`` rows of 16."""
+    """Return the rule for ``ld``, ``st``, ``ldmatrix`` or ``stmatrix``.
+
+    The first two move one vector of their type, and the others move rows of 16 bytes.
+    """
 
     def rule(args: Arguments, _: int) -> Operand:
-        given = ptx.decoded(f"tirx.ptx.{name}", args)
-        if not given or given.has_sinks:
+        instruction = ptx.decoded(f"tirx.ptx.{name}", args)
+        if not instruction or instruction.has_sinks:
             return _somewhere(effect)(args, 0)
-        modifiers, lanes = given.modifiers, None
+        modifiers, lanes = instruction.modifiers, None
         width = int(re.sub(r"\D", "", modifiers["type"])) // 8 * int(modifiers.get("vec", "v1")[1:])
         if "num" in modifiers:
             width, lanes = 16, 8 * int(modifiers["num"][1:])
-        return replace(effect, alignment=width, width=width, lanes=lanes, guard=given.predicate)
+        return replace(
+            effect, alignment=width, width=width, lanes=lanes, guard=instruction.predicate
+        )
 
     return rule
 
 
 def _somewhere(effect: Operand, alignment: int = 16) -> _Rule:
-    """An atomic or a masked access is as wide as its values, whatever its pointer's type."""
+    """Return the rule for an access whose bytes are unknown, such as an atomic or a masked one.
+
+    It is aligned for the widest value among its arguments, whatever the type of its pointer.
+    """
 
     def rule(args: Arguments, _: int) -> Operand:
         values = (arg.ty.dtype for arg in args if isinstance(arg.ty, ir.PrimType))
@@ -130,6 +153,7 @@ def _somewhere(effect: Operand, alignment: int = 16) -> _Rule:
 
 
 def _rows(names: str, rules: dict[int, _Rule]) -> dict[str, dict[int, _Rule]]:
+    """Return the same row of the table for each of some space-separated names."""
     return {f"tirx.{name}": rules for name in names.split()}
 
 
@@ -170,7 +194,7 @@ _SYNCS_PART_OF_A_BLOCK = re.compile(
     r"mbarrier|\bbar(rier)?[._](sync|arrive|red|cluster)|warpgroup_sync|cluster_sync|wait_until"
     r"|setmaxnreg"
 )
-# The calls that cannot wait for, or signal to, another block, unless they are given global memory.
+# The calls that cannot wait for, or signal to, another block. A global barrier is the exception.
 _STAYS_IN_THE_BLOCK = re.compile(
     r"tvm_(storage_sync|warp_\w+|b?mma_sync|fill_fragment|access_ptr|(load|store)_matrix_sync)"
     r"|cuda\.(cta_sync|warp_sync|warp_reduce|cta_reduce|thread_rank|elect_sync|__shfl\w*)"
@@ -187,7 +211,7 @@ _JUMPS: dict[str, Jump] = {
 
 
 def name_of(call: ir.Call) -> str:
-    """Return the intrinsic's name, or nothing for a call of another function."""
+    """Return the name of the intrinsic that is called, or "" if the callee is not an intrinsic."""
     return _name(op) if type(op := call.op) is ir.Op else ""
 
 
@@ -197,12 +221,16 @@ def _name(op: ir.Op) -> str:
 
 
 def is_pure(node: ir.Node | Sequence[ir.Node]) -> bool:
-    """Return whether each call in ``node`` depends on its arguments alone, and does nothing."""
+    """Return whether every call in ``node`` is a pure function of its arguments."""
     return all(map(is_function, find_all(node, ir.Call)))
 
 
 def is_function(call: ir.Call) -> bool:
-    """TVM also calls pure a device's own effects, such as one that gives the thread's rank."""
+    """Return whether a call has no side effects and depends only on its arguments.
+
+    TVM's purity attribute is not enough: it is also set on target-specific intrinsics that read the
+    device's state, such as the thread's rank.
+    """
     name = name_of(call)
     if moves_pointer(name, call.args) or is_opaque(name, call.args):
         return True
@@ -233,7 +261,8 @@ def moves_registers(name: str) -> bool:
 def may_sync_externally(name: str, args: Arguments, uses_global_memory: bool) -> bool:
     """Return whether a call with side effects may wait for, or signal to, another block.
 
-    Fences and unknown calls may. A known access may if it is to global memory, as a flag is.
+    Fences and unknown calls may. A known access may only if it is to global memory, where it could
+    be reading or setting a flag.
     """
     if _STAYS_IN_THE_BLOCK.fullmatch(name.removeprefix("tirx.")) or name == _PURE_FOREIGN:
         return name == "tirx.tvm_storage_sync" and args[0].value == "global"
@@ -242,7 +271,10 @@ def may_sync_externally(name: str, args: Arguments, uses_global_memory: bool) ->
 
 
 def operand_at(position: int, name: str, args: Arguments, element: int) -> Operand:
-    """Return what a call does through one pointer. What we do not know may use it at any time."""
+    """Return what a call does through the pointer at ``position``.
+
+    An unknown call is assumed to read and write through it at any later time.
+    """
     if _is_built_in_atomic(name, args):
         return _ATOMIC(args, element)
     rules = _TABLE.get(name, {})
@@ -253,26 +285,32 @@ def operand_at(position: int, name: str, args: Arguments, element: int) -> Opera
 
 
 def operand_of(step: ptx.Operation, position: int, name: str, args: Arguments) -> Operand:
-    """Return what a step of an asynchronous protocol starts to do through one pointer."""
+    """Return what an asynchronous operation does through the pointer at ``position``."""
     alignment = ptx.alignment_at(position, name, args) or 1
     if position == step.mbarrier:
-        return Operand(step.kind != "init", True, alignment=alignment)
+        return Operand(reads=step.kind != "init", writes=True, alignment=alignment)
     if position != step.memory:
         return operand_at(position, name, args, 0)
     width = step.bytes.value if isinstance(step.bytes, tirx.IntImm) else 0
-    effect = Operand(step.kind == "store", step.kind == "load", "token", alignment, width)
-    return replace(effect, guard=step.predicate)
+    return Operand(
+        reads=step.kind == "store",
+        writes=step.kind == "load",
+        completion="token",
+        alignment=alignment,
+        width=width,
+        guard=step.predicate,
+    )
 
 
 def why_unknown(name: str, args: Arguments) -> str:
-    """Return, for users, what a call does with a pointer that we then lose track of."""
+    """Return the reason, for the report, why a pointer given to this call cannot be tracked."""
     if name in _FOREIGN:
         return f"its pointer escapes through {next(iter(_texts(args)), 'a function')}"
     return f"its pointer is handed to {script_name(name)}"
 
 
 def script_name(name: str) -> str:
-    """Return an intrinsic's name about as TVMScript has it."""
+    """Return an intrinsic's name roughly as it is spelled in TVMScript."""
     return f"T.{name.removeprefix('tirx.')}"
 
 
@@ -299,7 +337,10 @@ def is_matrix_product(name: str) -> bool:
 
 
 def assigned_operands(name: str, args: Arguments) -> list[ir.TensorLoad]:
-    """Return the elements that the call may write, as C++ hands them over by reference."""
+    """Return the buffer elements among the arguments that the call may assign to.
+
+    C++ may take an element by reference, and PTX may use it as an output register.
+    """
     if name.startswith("tirx.ptx."):
         writes = ptx.may_assign_operands(name)
     else:
@@ -309,7 +350,12 @@ def assigned_operands(name: str, args: Arguments) -> list[ir.TensorLoad]:
 
 
 def syncs_part_of_a_block(name: str, args: Arguments, result_is_used: bool) -> bool:
-    """A foreign function is judged by its source. With none, all but plain arithmetic may."""
+    """Return whether a call may synchronise only some of the block's threads.
+
+    An intrinsic is judged by its name, and a foreign function by its source. One with no source is
+    assumed to synchronise, unless it is pure, is a built-in atomic, or looks like arithmetic: its
+    result is used and it takes no pointer.
+    """
     if name not in _FOREIGN:
         is_known = name not in _TABLE or _is_understood(name, args)
         return not is_known or _mentions_partial_sync(name)
@@ -335,20 +381,23 @@ def _is_understood(name: str, args: Arguments) -> bool:
     """Return whether a call has only the operands and the modifiers that its row allows for."""
     if not name.startswith("tirx.ptx."):
         return len(args) <= _MAX_OPERANDS.get(name, len(args))
-    given = ptx.decoded(name, args)
-    return given is not None and all(map(_PLAIN_MODIFIER.fullmatch, given.modifiers.values()))
+    instruction = ptx.decoded(name, args)
+    return instruction is not None and all(
+        map(_PLAIN_MODIFIER.fullmatch, instruction.modifiers.values())
+    )
 
 
 def _predicate(name: str, args: Arguments) -> Expr | None:
     """Return the ``pred=`` of a call of T.ptx."""
-    given = ptx.decoded(name, args)
-    return given.predicate if given else None
+    instruction = ptx.decoded(name, args)
+    return instruction.predicate if instruction else None
 
 
 def control_effects(name: str, args: Arguments) -> list[Event | Jump]:
-    """Return what a call that stands alone means for control and synchronisation, if anything.
+    """Return the barriers, commits, waits or jumps that a call statement amounts to.
 
-    A commit or a wait that may not happen is not counted, which keeps copies in flight for longer.
+    A predicated commit or wait is ignored. That is safe, as its copies then count as in flight for
+    longer.
     """
     is_ptx = name.startswith("tirx.ptx.cp_async")
     if is_ptx and (not _is_understood(name, args) or _predicate(name, args) is not None):

@@ -18,7 +18,8 @@ from tvm.tirx import Stmt
 from . import tree
 from .effects import OPAQUE, THREAD_INVARIANT, is_opaque, name_of
 
-# C widens narrower integers until they are assigned, so an expression cannot replace their variable.
+# C promotes narrower integers to int, and truncates them only on assignment. So an expression of
+# such a type may not equal the variable that holds it.
 _WRAPPABLE = {"bool", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"}
 
 
@@ -41,10 +42,10 @@ def wrapped_value(expr: Expr) -> Expr | None:
 
 
 def lower_wrappers(kernel: Stmt) -> Stmt:
-    """Replace each wrapper with ``tvm_thread_invariant``, which every back end emits as its operand.
+    """Replace each wrapper with ``tvm_thread_invariant``, which back ends emit as its operand.
 
-    Only ThreadSync gives that call a meaning, and it has already run. Our uniformity analysis gives
-    it the same meaning, so this must come after all analysis.
+    In TVM only ThreadSync interprets that call, and it has already run. Our uniformity analysis
+    interprets it too, so this must come after all analysis.
     """
 
     def lower(call: ir.Call) -> Expr:

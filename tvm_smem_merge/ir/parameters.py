@@ -1,4 +1,4 @@
-"""The scalars that a caller gives a function, by its parameters or by their shapes."""
+"""Finds a function's scalar inputs: its scalar parameters, and the sizes in its shapes."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -17,11 +17,11 @@ def scalars_of(func: Any) -> list[Var]:
 
 
 def require_known(given: Iterable[str], funcs: Iterable[Any]) -> None:
-    """Refuse a name that none of the functions has."""
+    """Raise ValueError if a name is not a scalar input of any of the functions."""
     names = [var.name for func in funcs for var in scalars_of(func)]
     for name in given:
         if name not in names:
             hint = f" Did you mean {nearest(name, names)!r}?" if names else ""
             raise ValueError(
-                f"a value is set for {name!r}, which is no scalar parameter or size.{hint}"
+                f"a value is set for {name!r}, which is not a scalar parameter or a size.{hint}"
             )

@@ -26,10 +26,12 @@ _TO_SHARED = "tirx.cuda.cvta_generic_to_shared"
 
 
 class Pointer(NamedTuple):
-    """An address that is ``offset`` past ``base``, a buffer or a bound pointer.
+    """An address that is ``offset`` bytes past ``base``, which is a buffer or a bound pointer.
 
-    ``offset`` and ``dtype``, what it points at, are None if they are not known. ``operands`` are
-    the expressions that it evaluates, and ``alignment`` is what its types need of ``base``.
+    ``dtype`` is the type that it points at. It and ``offset`` are None if they are unknown.
+    ``operands`` are the expressions that computing the address evaluates, and ``alignment`` is what
+    the types on the way require of ``base``. ``is_through_element`` says that it comes from
+    ``address_of`` an element, and not from the buffer's data pointer.
     """
 
     base: Var
@@ -41,16 +43,19 @@ class Pointer(NamedTuple):
 
     @property
     def element_index(self) -> Expr | None:
-        """The index, if this is plainly the address of an element of a buffer."""
+        """The index of the buffer element that this points at, or None if that is not evident."""
         base, offset = self.base, self.offset
         if not is_buffer(base) or self.dtype != base.ty.dtype.dtype or offset is None:
             return None
-        if offset[1:] and any(unit != whole_bytes(base.ty.dtype.dtype) for _, unit in offset):
+        if len(offset) > 1 and any(unit != whole_bytes(base.ty.dtype.dtype) for _, unit in offset):
             return None
         return reduce(operator.add, (count for count, _ in offset)) if offset else ZERO
 
     def moved(self, count: Expr, unit: int, dtype: DataType | None) -> Pointer:
-        """Return the pointer to ``dtype`` that is ``count`` times ``unit`` bytes further on."""
+        """Return the pointer to ``dtype`` that is ``count`` times ``unit`` bytes further on.
+
+        A ``unit`` of 0 makes the offset unknown.
+        """
         first = count.base if isinstance(count, tirx.Ramp) else count
         is_known = unit and first.ty.dtype.lanes == 1
         offset = (*self.offset, (first, unit)) if self.offset is not None and is_known else None
@@ -79,8 +84,12 @@ def in_place_of(pointer: Expr, element: ir.TensorLoad) -> Expr:
 
 
 def _pointee(expr: Expr) -> DataType | None:
+    """Return the type that a buffer or a typed pointer points at, or None if it has none."""
     kind = expr.ty.dtype if is_buffer(expr) else getattr(expr.ty, "element_type", None)
-    return dtype if type(kind) is ir.PrimType and (dtype := kind.dtype).bits else None
+    if type(kind) is not ir.PrimType:
+        return None
+    dtype = kind.dtype
+    return dtype if dtype.bits else None  # void has no bits
 
 
 def _of_call(call: ir.Call, is_wanted: Callable[[Var], object]) -> Pointer | None:
@@ -91,8 +100,9 @@ def _of_call(call: ir.Call, is_wanted: Callable[[Var], object]) -> Pointer | Non
             if is_wanted(load.source):
                 indices, dtype = list(load.indices), load.source.ty.dtype.dtype
                 pointer = Pointer(load.source, dtype, is_through_element=True)
+                unit = whole_bytes(dtype) if len(indices) == 1 else 0  # 0: the offset is unknown
                 for index in indices:
-                    pointer = pointer.moved(index, 0 if indices[1:] else whole_bytes(dtype), dtype)
+                    pointer = pointer.moved(index, unit, dtype)
                 return pointer
         case "tirx.tvm_access_ptr":
             if start := resolve(call.args[1], is_wanted):
@@ -103,7 +113,7 @@ def _of_call(call: ir.Call, is_wanted: Callable[[Var], object]) -> Pointer | Non
                 return start.moved(call.args[1], 1, None)
         case "tirx.cuda.func_call" if moves_pointer(name_of(call), call.args):
             if start := resolve(call.args[1], is_wanted):
-                # The helper is a template, and counts what its argument points at.
+                # The helper is a C++ template, so its offset counts elements of the pointee type.
                 kind = start.dtype if start.is_through_element else None
                 return start.moved(call.args[2], whole_bytes(kind) if kind else 0, kind)
         case "tirx.reinterpret" if isinstance(call.ty, ir.PointerType):

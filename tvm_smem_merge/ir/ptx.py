@@ -1,6 +1,6 @@
-"""Reads a call of ``T.ptx`` by TVM's table, and knows the asynchronous instructions of Hopper.
+"""Decodes calls of ``T.ptx`` with TVM's table, and describes Hopper's asynchronous instructions.
 
-These are rows of the table in ``effects.py``. The facts are from the PTX manual.
+It complements the table in ``effects.py``. The facts are from the PTX manual.
 """
 
 import re
@@ -8,19 +8,25 @@ from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 from tvm import ir, tirx
-from tvm.backend.cuda.ptx import table as tvms
+from tvm.backend.cuda.ptx import table as tvm_table
 from tvm.ir import Expr, Var
 
 from .tree import ZERO, find_all
 
-MBARRIER_ALIGNMENT, BULK_ALIGNMENT, TENSOR_ALIGNMENT, WIDEST_SWIZZLE = 8, 16, 128, 1024
+MBARRIER_ALIGNMENT = 8
+BULK_ALIGNMENT = 16
+TENSOR_ALIGNMENT = 128
+WIDEST_SWIZZLE = 1024
 _PLAIN_FLAG = re.compile(r"|pred|keep|[ps]\d+")
 _MAY_BE_A_STEP = re.compile("bulk|mbarrier|wgmma")
 _ONE = tirx.const(1, "int32")
 
 
 class Instruction(NamedTuple):
-    """``positions`` has each operand's first argument, by the name that TVM gives it."""
+    """A decoded call of ``T.ptx``.
+
+    ``positions`` maps each operand's name in TVM's table to the position of its first argument.
+    """
 
     name: str
     args: Sequence[Any]
@@ -28,18 +34,21 @@ class Instruction(NamedTuple):
     positions: dict[str, int]
     predicate: Expr | None
     has_sinks: bool
-    """Whether some results are discarded. Those have no argument, so ``positions`` are not valid."""
+    """Whether some results are discarded. They have no argument, so ``positions`` is invalid."""
 
     def get(self, operand: str, default: Any = None) -> Any:
+        """Return an operand's first argument, or ``default`` if there is no such operand."""
         return self.args[self.positions[operand]] if operand in self.positions else default
 
 
 class Operation(NamedTuple):
-    """A step of an asynchronous protocol. ``memory`` and ``mbarrier`` are arguments' positions.
+    """One step of an asynchronous protocol, such as a bulk copy, an arrival or a wait.
 
-    ``number`` is an mbarrier's threads, the arrivals, a wait's parity, or the groups that a wait
-    leaves in flight. ``bytes`` are expected or copied, unless a ``tensor_map`` knows them.
-    ``descriptors`` are read by a wgmma, or written by "describe".
+    - ``memory`` and ``mbarrier`` are the positions of the arguments that point at them.
+    - ``number`` depends on the kind: the expected arrivals for "init", the arrivals for "arrive",
+      the parity for "wait", and the groups left in flight for "wait_group".
+    - ``bytes`` is how many are expected or copied. A tensor copy has them in its ``tensor_map``.
+    - ``descriptors`` are the matrix descriptors that a "wgmma" reads or a "describe" writes.
     """
 
     kind: Literal[
@@ -65,14 +74,22 @@ class Operation(NamedTuple):
 
 
 def decoded(name: str, args: Sequence[Any]) -> Instruction | None:
-    """A call has operands, maybe a predicate, modifiers, and one string of flags."""
-    entry = tvms.TABLE.get(name.removeprefix("tirx.ptx.")) if name.startswith("tirx.ptx.") else None
-    if entry is None or not all(map(_PLAIN_FLAG.fullmatch, flags := args[-1].value.split(","))):
+    """Decode a call of ``T.ptx``, or return None for another call or one with unknown flags.
+
+    Its arguments are the operands, an optional predicate, the modifiers, and one string of flags.
+    """
+    if not name.startswith("tirx.ptx."):
+        return None
+    entry = tvm_table.TABLE.get(name.removeprefix("tirx.ptx."))
+    if entry is None:
+        return None
+    flags = args[-1].value.split(",")
+    if not all(map(_PLAIN_FLAG.fullmatch, flags)):
         return None
     count = len(args) - len(entry.slots) - 1
-    modifiers = tvms.mods(entry, [str(each.value) for each in args[count:-1]])
+    modifiers = tvm_table.mods(entry, [str(modifier.value) for modifier in args[count:-1]])
     positions = {
-        slot.name: at for slot, at, lanes in tvms.operand_layout(entry, modifiers) if lanes
+        slot.name: at for slot, at, lanes in tvm_table.operand_layout(entry, modifiers) if lanes
     }
     predicate = args[count - 1] if "pred" in flags else None
     has_sinks = any(flag.startswith("s") for flag in flags)
@@ -81,7 +98,7 @@ def decoded(name: str, args: Sequence[Any]) -> Instruction | None:
 
 def may_assign_operands(name: str) -> bool:
     """Return whether an instruction may write any of the registers that it is given."""
-    entry = tvms.TABLE.get(name.removeprefix("tirx.ptx."))
+    entry = tvm_table.TABLE.get(name.removeprefix("tirx.ptx."))
     return entry is None or any(operand.rw != "r" for operand in entry.operands)
 
 
@@ -91,82 +108,99 @@ def is_tensor_copy(name: str) -> bool:
 
 
 def operation(name: str, args: Sequence[Any]) -> Operation | None:
-    """Return what a call is, unless it may reach another block or is not understood."""
+    """Return the asynchronous operation that a call performs.
+
+    Return None if it is not one, if it may reach another block, or if it is not understood.
+    """
     if name == "tirx.cuda.mbarrier_wait":
         return Operation("wait", mbarrier=0, number=args[1])
     if name == "tirx.cuda.wgmma_encode_matrix_descriptor":
         return Operation("describe", memory=1, descriptors=(args[0],))
-    if not _MAY_BE_A_STEP.search(name) or not (given := decoded(name, args)) or given.has_sinks:
+    instruction = decoded(name, args) if _MAY_BE_A_STEP.search(name) else None
+    if instruction is None or instruction.has_sinks:
         return None
-    known = _of_mbarrier(given) or _of_copy(given) or _of_group(given)
-    return known and known._replace(predicate=given.predicate)
+    known = _of_mbarrier(instruction) or _of_copy(instruction) or _of_group(instruction)
+    return known and known._replace(predicate=instruction.predicate)
 
 
-def _of_mbarrier(given: Instruction) -> Operation | None:
-    at, size = given.positions.get("addr"), given.get("tx_count", ZERO)
-    if given.name == "mbarrier_init":
-        return Operation("init", mbarrier=at, number=given.get("count"))
-    if given.name == "mbarrier_inval":
+def _of_mbarrier(instruction: Instruction) -> Operation | None:
+    at, size = instruction.positions.get("addr"), instruction.get("tx_count", ZERO)
+    if instruction.name == "mbarrier_init":
+        return Operation("init", mbarrier=at, number=instruction.get("count"))
+    if instruction.name == "mbarrier_inval":
         return Operation("inval", mbarrier=at)
-    if given.name == "mbarrier_expect_tx":
+    if instruction.name == "mbarrier_expect_tx":
         return Operation("arrive", mbarrier=at, bytes=size)
-    if re.fullmatch(r"mbarrier_arrive(_nocount|_count|_expect_tx)?(_state)?", given.name):
-        return Operation("arrive", mbarrier=at, number=given.get("count", _ONE), bytes=size)
+    if re.fullmatch(r"mbarrier_arrive(_nocount|_count|_expect_tx)?(_state)?", instruction.name):
+        return Operation("arrive", mbarrier=at, number=instruction.get("count", _ONE), bytes=size)
     return None
 
 
-def _of_copy(given: Instruction) -> Operation | None:
-    modifiers, at = given.modifiers, given.positions
+def _of_copy(instruction: Instruction) -> Operation | None:
+    modifiers, at = instruction.modifiers, instruction.positions
     is_special = at.keys() & {"cta_mask", "byte_mask", "ignore_bytes_left"}
     if is_special or modifiers.get("load_mode", "") not in ("", "tile"):
         return None
-    size, tensor_map = given.get("size", ZERO), tensor_map_of(given)
+    size, tensor_map = instruction.get("size", ZERO), tensor_map_of(instruction)
     if "tmap" in at and tensor_map is None:
         return None
-    if re.fullmatch(r"cp_async_bulk(_tensor)?_g2s_(cta|cluster)", given.name):
+    if re.fullmatch(r"cp_async_bulk(_tensor)?_g2s_(cta|cluster)", instruction.name):
         load = Operation("load", at["dst_mem"], at["mbar"], bytes=size, tensor_map=tensor_map)
         return None if modifiers.get("cta_group") == "cta_group::2" else load
     if re.fullmatch(
-        r"cp(_reduce)?_async_bulk(_tensor)?_s2g|cp_reduce_async_bulk_tensor", given.name
+        r"cp(_reduce)?_async_bulk(_tensor)?_s2g|cp_reduce_async_bulk_tensor", instruction.name
     ):
         return Operation("store", at["src_mem"], bytes=size, tensor_map=tensor_map, group="bulk")
     return None
 
 
-def _of_group(given: Instruction) -> Operation | None:
-    """A wait with ``.read`` is enough for a store's source."""
-    group: Any = "wgmma" if given.name.startswith("wgmma") else "bulk"
-    if given.name.endswith("commit_group"):
+def _of_group(instruction: Instruction) -> Operation | None:
+    """Return the operation for a wgmma, or for a commit or a wait of a bulk or wgmma group.
+
+    A wait with ``.read`` counts as a full wait, since only a store's source matters here.
+    """
+    group: Any = "wgmma" if instruction.name.startswith("wgmma") else "bulk"
+    if instruction.name.endswith("commit_group"):
         return Operation("commit", group=group)
-    if given.name.endswith("wait_group"):
-        return Operation("wait_group", number=given.get("group"), group=group)
-    if "b_desc" in given.positions:
-        descriptors = (given.get(each) for each in ("a_desc", "b_desc") if each in given.positions)
+    if instruction.name.endswith("wait_group"):
+        return Operation("wait_group", number=instruction.get("group"), group=group)
+    if "b_desc" in instruction.positions:
+        descriptors = (
+            instruction.get(operand)
+            for operand in ("a_desc", "b_desc")
+            if operand in instruction.positions
+        )
         return Operation("wgmma", descriptors=tuple(descriptors), group=group)
     return None
 
 
-def tensor_map_of(given: Instruction) -> Var | None:
-    """Return the variable that holds an instruction's tensor map, if it is plainly one."""
-    if (address := given.get("tmap")) is None or find_all(address, ir.TensorLoad):
+def tensor_map_of(instruction: Instruction) -> Var | None:
+    """Return the variable that holds an instruction's tensor map, or None if that is unclear."""
+    if (address := instruction.get("tmap")) is None or find_all(address, ir.TensorLoad):
         return None
     variables = find_all(address, Var)
     return variables[0] if len(variables) == 1 else None
 
 
 def swizzle_alignment(mode: Any) -> int:
-    """A swizzle goes by the address, and repeats after 8 rows of 32, 64 or 128 bytes."""
+    """Return the alignment that a swizzle mode needs.
+
+    The swizzle is a function of the address, and repeats after 8 rows of 32, 64 or 128 bytes.
+    """
     return {0: BULK_ALIGNMENT, 1: 256, 2: 512}.get(getattr(mode, "value", mode), WIDEST_SWIZZLE)
 
 
 def alignment_at(position: int, name: str, args: Sequence[Any]) -> int | None:
-    """Return what an instruction needs of a pointer, short of a tensor map's swizzle."""
+    """Return the alignment that an instruction needs of a pointer, or None if it is unknown.
+
+    A tensor map's swizzle may need more, which ``tensor_maps.py`` works out.
+    """
     if name.endswith("encode_matrix_descriptor"):
         return swizzle_alignment(args[4])
     if name.startswith("tirx.cuda.mbarrier_wait"):
         return MBARRIER_ALIGNMENT
-    if not (given := decoded(name, args)) or given.has_sinks:
+    if not (instruction := decoded(name, args)) or instruction.has_sinks:
         return None
-    if given.name.startswith("mbarrier") or position == given.positions.get("mbar"):
+    if instruction.name.startswith("mbarrier") or position == instruction.positions.get("mbar"):
         return MBARRIER_ALIGNMENT
-    return TENSOR_ALIGNMENT if is_tensor_copy(given.name) else BULK_ALIGNMENT
+    return TENSOR_ALIGNMENT if is_tensor_copy(instruction.name) else BULK_ALIGNMENT

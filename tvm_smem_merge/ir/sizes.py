@@ -15,7 +15,10 @@ _MORE_THAN_ANY_GPU_HAS = 1 << 20
 
 
 def size_in_bytes(buffer: Buffer, kernel: Stmt, pads_triples: bool = False) -> int | Expr:
-    """Return the most bytes that a buffer of the kernel takes."""
+    """Return an upper bound on the bytes that a buffer of the kernel takes.
+
+    With ``pads_triples``, a vector of three lanes takes the room of four, as in OpenCL.
+    """
     dtype = buffer.ty.dtype.dtype
     if pads_triples and dtype.lanes == 3:
         dtype = dtype.with_lanes(4)
@@ -28,9 +31,12 @@ def size_in_bytes(buffer: Buffer, kernel: Stmt, pads_triples: bool = False) -> i
 
 
 def constant_if_bounded(size: int | Expr) -> int | Expr:
-    """A size such as ``min(n, 64)`` can be static after all."""
-    most = size if isinstance(size, int) else tvm.sym.Analyzer().const_int_bound(size).max_value
-    return most if most <= _MORE_THAN_ANY_GPU_HAS else size
+    """Replace a symbolic size such as ``min(n, 64)`` with its upper bound, if that is small.
+
+    The buffer can then be static.
+    """
+    bound = size if isinstance(size, int) else tvm.sym.Analyzer().const_int_bound(size).max_value
+    return bound if bound <= _MORE_THAN_ANY_GPU_HAS else size
 
 
 def element_bytes(buffer: Buffer) -> int:
@@ -49,7 +55,7 @@ def declared_bytes(body: Stmt, pads_triples: bool = False) -> int | Expr:
 
 
 def element_count(buffer: Buffer, kernel: Stmt) -> int | Expr:
-    """Return the most elements that the buffer has, free of the kernel's own variables."""
+    """Return an upper bound on a buffer's elements that uses no variable defined in the kernel."""
     shape = list(buffer.ty.shape)
     constants = [extent.value for extent in shape if isinstance(extent, tirx.IntImm)]
     if len(constants) == len(shape):
@@ -63,11 +69,15 @@ def element_count(buffer: Buffer, kernel: Stmt) -> int | Expr:
 
 
 def _at_least_zero(count: Expr) -> Expr:
-    """TVM trims a buffer to the extent of its loop, which is negative if the loop does not run."""
+    """Clamp a count at zero.
+
+    TVM trims a buffer to the extent of its loop, which may be negative if the loop does not run.
+    """
     return tvm.sym.Analyzer().simplify(tirx.max(count, 0))
 
 
 def _upper_bound(expr: Expr, kernel: Stmt) -> Expr | None:
+    """Return the maximum of ``expr`` over the kernel's loops and threads, or None if unknown."""
     values = {bind.var: bind.value for bind in find_all(kernel, tirx.Bind)}
     ranges = {loop.loop_var: (loop.min, loop.extent) for loop in find_all(kernel, tirx.For)}
     for attr in find_all(kernel, tirx.AttrStmt):

@@ -1,4 +1,4 @@
-"""What the host's code says of the tensor maps that it hands to kernels."""
+"""Reads the properties of TMA tensor maps from the host code that encodes them."""
 
 import math
 from collections import Counter
@@ -21,24 +21,31 @@ class TensorMap(NamedTuple):
 
 
 def tensor_maps_in(host: Stmt) -> dict[Var, TensorMap]:
-    """A map that is encoded twice is left out."""
-    maps = [each for each in map(_encoded, find_all(host, ir.Call)) if each]
+    """Return the tensor maps that host code encodes, by variable.
+
+    A variable that is encoded more than once is left out, as either encoding may reach a kernel.
+    """
+    maps = [encoded for encoded in map(_encoded, find_all(host, ir.Call)) if encoded]
     counts = Counter(var for var, _ in maps)
-    return {var: each for var, each in maps if counts[var] == 1}
+    return {var: tensor_map for var, tensor_map in maps if counts[var] == 1}
 
 
 def _encoded(call: ir.Call) -> tuple[Var, TensorMap] | None:
+    """Return the variable and the tensor map that a call encodes, or None for any other call."""
     name = name_of(call)
     if name == "tirx.tensormap_encode_tiled":
-        (var, _, *sizes), given = list(call.args), call.attrs
-        dtype, rank, modes = given.descriptor_dtype, given.rank, [given.interleave, given.swizzle]
+        var, _, *sizes = list(call.args)
+        dtype, rank = call.attrs.descriptor_dtype, call.attrs.rank
+        modes = [call.attrs.interleave, call.attrs.swizzle]
     elif name == "tirx.tvm_call_packed" and call.args[0].value == "runtime.cuTensorMapEncodeTiled":
         _, var, text, count, _, *sizes = list(call.args)
         dtype, rank = text.value, count.value
         modes = [*map(_constant, sizes[4 * rank - 1 : 4 * rank + 1])]
     else:
         return None
-    box, steps = ([*map(_constant, sizes[n * rank - 1 :][:rank])] for n in (2, 3))
+    # The sizes are the tensor's shape, its rank - 1 strides, the box's shape and the box's steps.
+    box = [_constant(size) for size in sizes[2 * rank - 1 : 3 * rank - 1]]
+    steps = [_constant(size) for size in sizes[3 * rank - 1 : 4 * rank - 1]]
     bits = DataType(str(dtype)).bits
     is_plain = all(box) and set(steps) == {1} and modes[0] == 0 and bits >= 8
     alignment = max(TENSOR_ALIGNMENT, swizzle_alignment(modes[1]))

@@ -1,6 +1,7 @@
-"""Finding statements by their position, and editing them there.
+"""Helpers to build, search and edit TIR.
 
-Positions stand in for identity, as TVM may use one statement object in several places.
+A statement is identified by its path from the root, because TVM may use one statement object in
+several places.
 """
 
 import re
@@ -21,9 +22,9 @@ Callback = tuple[Any, Callable[..., Any]]
 Path = tuple[int, ...]
 """The position of each statement among its parent's children, from the root down."""
 Edit = Callable[[Stmt], Sequence[Stmt]]
-"""Gives the statements that take one's place."""
+"""Maps a statement to the statements that replace it."""
 Move = Callable[[Expr], ir.TensorLoad]
-"""Gives the element that takes the place of the one at an index."""
+"""Maps an index of a buffer to the element that replaces the one at that index."""
 
 ZERO: Expr = tirx.const(0, "int32")
 SHARED_SCOPES = ("shared", "shared.dyn")
@@ -32,12 +33,12 @@ _NOT_IN_NAMES = re.compile(r"\W", re.ASCII)
 
 
 def key(var: Var) -> int:
-    """Return what identifies a variable. Comparing variables themselves builds an expression."""
+    """Return an integer that identifies a variable. Using ``==`` on variables builds IR."""
     return var.__chandle__()
 
 
 def declared(name: str, count: Any, dtype: Any, scope: str, alignment: int = -1) -> Buffer:
-    """Return a flat buffer."""
+    """Return a new buffer of ``count`` elements, with no layout."""
     buffer: Buffer = tirx.decl_buffer(
         count, dtype, name, scope=scope, data_alignment=alignment, layout=None
     )
@@ -67,13 +68,13 @@ def cast(value: Expr, dtype: DataType | str) -> Expr:
 
 
 def identifier(name: str, suffix: str) -> str:
-    """Return a name that is valid in the source. A bare one may be a keyword or a function."""
+    """Return a valid C identifier. The suffix keeps it from being a keyword or a function name."""
     plain = _NOT_IN_NAMES.sub("_", name)
     return ("v" if plain[:1].isdigit() else "") + plain + suffix
 
 
 def mapped(node: Node, *callbacks: Callback) -> Node:
-    """Return ``node`` with parts replaced by what their callbacks give, inner ones first."""
+    """Return ``node`` with each matching part replaced by its callback's result, inner first."""
     changed: Node = tvm_ffi.structural_map(node, list(callbacks))
     return changed
 
@@ -84,12 +85,12 @@ def substituted(node: Node, values: Mapping[Any, Expr]) -> Node:
 
 
 def renewed(stmt: Node) -> Node:
-    """Return a copy with variables of its own, which can stand beside the original."""
+    """Return a copy that defines fresh variables, so it can be used beside the original."""
     defined = [loop.loop_var for loop in find_all(stmt, tirx.For)]
-    defined += [each.var for each in find_all(stmt, tirx.Bind)]
-    defined += [each.var for each in find_all(stmt, tirx.Let)]
-    defined += [each.buffer for each in find_all(stmt, tirx.DeclBuffer)]
-    defined += [each.buffer for each in find_all(stmt, tirx.AllocBuffer)]
+    defined += [definition.var for definition in find_all(stmt, tirx.Bind)]
+    defined += [definition.var for definition in find_all(stmt, tirx.Let)]
+    defined += [definition.buffer for definition in find_all(stmt, tirx.DeclBuffer)]
+    defined += [definition.buffer for definition in find_all(stmt, tirx.AllocBuffer)]
     return substituted(stmt, {var: Var(var.name, var.ty) for var in defined})
 
 
@@ -117,9 +118,9 @@ def reindexed(node: Node, moves: Mapping[Buffer, Move]) -> Node:
 
 
 def with_visitor(root: Stmt, borrower: Any, callbacks: list[Any], walk: Callable[[], None]) -> None:
-    """Run ``walk``, during which ``borrower.visit`` runs the callbacks on a part of ``root``.
+    """Call ``walk``, lending ``borrower`` a ``visit`` method that runs ``callbacks`` on a node.
 
-    One visitor serves a whole kernel, as making one costs more than visiting a statement.
+    One visitor serves the whole kernel, because making one costs more than visiting a statement.
     """
 
     def start(_: Stmt, visitor: Any) -> None:
@@ -163,13 +164,14 @@ def thread_axis(attr: tirx.AttrStmt) -> tuple[str, Var]:
 def location(stmt: Stmt) -> str | None:
     """Return the file and line of a statement, or of the first in it that has them."""
     span: Any = stmt.span
-    for each in getattr(span, "spans", [span] if span else []):
-        if "tile_primitive" not in (file := each.source_name.name):  # TVM's own expansion
-            return f"{file}:{each.line}"
+    for part in getattr(span, "spans", [span] if span else []):
+        if "tile_primitive" not in (file := part.source_name.name):  # TVM's own expansion
+            return f"{file}:{part.line}"
     return next(filter(None, map(location, children(stmt))), None)
 
 
 def require_lowered(stmt: Stmt) -> None:
+    """Raise ValueError for a statement that TVM should have lowered before the merge."""
     if isinstance(stmt, UNLOWERED):
         raise ValueError(
             f"MergeSharedMemory needs lowered TIR, but met a {type(stmt).__name__}. "
@@ -178,7 +180,7 @@ def require_lowered(stmt: Stmt) -> None:
 
 
 def children(stmt: Stmt) -> Sequence[Stmt]:
-    """Return the statements directly inside one. Paths count them."""
+    """Return the statements directly inside one. A path holds indices into this list."""
     if type(stmt) is tirx.SeqStmt:
         return list(stmt.seq)
     if type(stmt) is tirx.For or type(stmt) is tirx.AttrStmt or type(stmt) is tirx.While:
@@ -209,7 +211,7 @@ def operands(expr: Expr) -> list[Expr]:
             return [expr.condition, expr.true_value, expr.false_value]
         case tirx.Let():
             return [expr.value, expr.body]
-    return find_all(expr, Expr)[:-1]  # for a rarer node, everything below it will do
+    return find_all(expr, Expr)[:-1]  # for other nodes, return all descendants
 
 
 def loop_header(loop: tirx.For | tirx.While) -> list[Expr]:
@@ -225,7 +227,7 @@ def counts_from_zero(loop: tirx.For) -> bool:
 
 
 def is_no_op(stmt: Stmt) -> bool:
-    """Return whether a statement only stands where another was removed."""
+    """Return whether a statement is a no-op, such as TVM leaves in place of a removed one."""
     return isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, tirx.IntImm)
 
 
@@ -242,6 +244,7 @@ def walk(stmt: Stmt, path: Path = ()) -> Iterator[tuple[Path, Stmt]]:
 
 
 def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
+    """Return a copy of a statement with ``new`` in place of its children."""
     if isinstance(stmt, tirx.SeqStmt):
         return sequence(new)
     if isinstance(stmt, tirx.AttrStmt):
@@ -249,7 +252,8 @@ def with_children(stmt: Stmt, new: Sequence[Stmt]) -> Stmt:
     if isinstance(stmt, tirx.While):
         return tirx.While(stmt.condition, new[0], stmt.span)
     if isinstance(stmt, tirx.IfThenElse):
-        return tirx.IfThenElse(stmt.condition, new[0], new[1] if new[1:] else None, stmt.span)
+        else_case = new[1] if len(new) > 1 else None
+        return tirx.IfThenElse(stmt.condition, new[0], else_case, stmt.span)
     assert isinstance(stmt, tirx.For)
     header = stmt.loop_var, stmt.min, stmt.extent, stmt.kind
     return tirx.For(*header, new[0], stmt.thread_binding, stmt.annotations, stmt.step, stmt.span)
@@ -263,12 +267,13 @@ def at(root: Stmt, path: Path) -> Stmt:
 
 
 def common_depth(first: Path, second: Path) -> int:
-    """Return the length of the path to the innermost statement that holds both others."""
+    """Return the length of the longest common prefix of two paths."""
     differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
 
 def is_within(path: Path, outer: Path) -> bool:
+    """Return whether the statement at ``path`` is the one at ``outer``, or is inside it."""
     return path[: len(outer)] == outer
 
 
@@ -277,13 +282,13 @@ def sequence(statements: Sequence[Stmt]) -> Stmt:
     if len(statements) == 1:
         return statements[0]
     flat: list[Stmt] = []
-    for each in statements:
-        flat += list(each.seq) if type(each) is tirx.SeqStmt else (each,)
+    for stmt in statements:
+        flat += list(stmt.seq) if type(stmt) is tirx.SeqStmt else (stmt,)
     return tirx.SeqStmt(flat) if flat else tirx.Evaluate(0)
 
 
 def map_kernels(func: tirx.PrimFunc, change: Callable[[Stmt], Stmt]) -> tirx.PrimFunc:
-    """Change each outermost thread binding, in order. TVM makes a kernel of each."""
+    """Apply ``change`` to each kernel in order. A kernel is an outermost thread binding."""
     if (body := _map_kernels(func.body, change)).same_as(func.body):
         return func
     # with_body would walk the whole function to work its type out again.
@@ -302,7 +307,10 @@ def is_kernel(stmt: Stmt) -> bool:
 
 
 def _map_kernels(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
-    """Host code is short, so walking it here costs less than setting up one of TVM's mutators."""
+    """Apply ``change`` to each kernel in a statement.
+
+    Host code is short, so walking it in Python costs less than setting up one of TVM's mutators.
+    """
     if is_kernel(stmt):
         return change(stmt)
     require_lowered(stmt)
@@ -312,7 +320,7 @@ def _map_kernels(stmt: Stmt, change: Callable[[Stmt], Stmt]) -> Stmt:
 
 
 def replacing(path: Path, *new: Stmt) -> tuple[Path, Edit]:
-    """Return the edit that replaces a statement, or with nothing, removes it."""
+    """Return the edit that replaces a statement with ``new``, or removes it if ``new`` is empty."""
     return path, lambda _: new
 
 

@@ -1,1 +1,1 @@
-"""One kernel's way through the merge, the passes, and lowering."""
+"""Runs the merge on one kernel, wraps it in TVM passes, and lowers modules."""

@@ -25,10 +25,10 @@ _environment_lock = threading.RLock()
 
 
 def as_target(target: Any) -> Any:
-    """Return a ``Target`` that is the same on every machine.
+    """Return a ``Target`` that does not depend on this machine's GPU.
 
-    It takes whatever TVM takes, and also a bare architecture, such as "sm_80" or "gfx90a".
-    A target with no architecture gets the one that TVM assumes when there is no GPU.
+    Accept anything that TVM accepts, and also a bare architecture such as "sm_80" or "gfx90a". A
+    target with no architecture gets the one that TVM assumes when there is no GPU.
     """
     target = _expanded(target)
     if isinstance(target, Mapping) and target.get("kind") in _DEFAULT_ARCHS:
@@ -84,7 +84,7 @@ def helpers_of(funcs: Iterable[Any], mod: Any) -> dict[Any, Any]:
 
 
 def with_helpers(func: Any, mod: Any) -> Any:
-    """Return a function that can be lowered without its module, as it carries those it calls."""
+    """Attach the functions that ``func`` calls to it, so it can be lowered without its module."""
     helpers = helpers_of([func], mod)
     return func.with_attr(_HELPERS, tvm.IRModule(helpers)) if helpers else func
 
@@ -100,7 +100,7 @@ def _entry_points(mod: Any) -> dict[Any, Any]:
 
 
 def entry_name(mod: Any) -> str:
-    """Return the name of the function that a caller of the module means."""
+    """Return the name of the module's entry point: "main", or else the only one."""
     if is_model(mod):
         raise ValueError("check runs one PrimFunc, not a Relax model: give it a scheduled function")
     names = [var.name_hint for var in _entry_points(mod)]
@@ -121,9 +121,10 @@ def lower(
     options: Mapping[str, Any] | None = None,
     instruments: Sequence[Any] = (),
 ) -> Any:
-    """Return the host functions and their kernels.
+    """Lower a module as a build would, and return its host functions and kernels.
 
-    ``config`` adds to the current context's, and ``options`` to the merge's options there.
+    ``config`` is added to the current context's configuration, and ``options`` to the merge's
+    options in it.
     """
     mod, target = as_module(mod), as_target(target)
     host = target.host or tvm.target.Target("llvm" if tvm.runtime.enabled("llvm") else "c")
@@ -135,9 +136,10 @@ def lower(
 
 
 def build(mod: Any, target: Any, config: Mapping[str, Any]) -> Any:
-    """Return the runtime module of some PrimFuncs. ``config`` adds to the current context's."""
+    """Build PrimFuncs into a runtime module, with ``config`` added to the current context's."""
     with context(config):
-        return tirx.build(mod := as_module(mod), as_target(target), _pipeline_for(mod))
+        mod = as_module(mod)
+        return tirx.build(mod, as_target(target), _pipeline_for(mod))
 
 
 @contextmanager
@@ -170,7 +172,7 @@ def context(
     options: Mapping[str, Any] | None = None,
     instruments: Sequence[Any] = (),
 ) -> Any:
-    """Return the current context with more configuration, and more of the merge's options."""
+    """Return a copy of the current context with ``config`` and the merge's ``options`` added."""
     outer = tvm.transform.PassContext.current()
     config = {**outer.config, **(config or {})}
     if options:
@@ -184,7 +186,7 @@ def prim_funcs_of_model(mod: Any, target: Any) -> Any:
     """Return the scheduled functions that a build of a Relax model would have."""
     from tvm import relax
 
-    # Memory is planned last, so a model that has these has been through a pipeline.
+    # These operators come from memory planning, so a model that has them is already lowered.
     calls = (call for func in mod.functions.values() for call in find_all(func, tvm.ir.Call))
     ops = (call.op.name for call in calls if isinstance(call.op, tvm.ir.Op))
     if not any(name.startswith(("relax.vm.", "relax.memory.")) for name in ops):
@@ -211,8 +213,9 @@ def functions_of(mod: Any, target: Any) -> dict[str, Any]:
 def _pipeline_for(mod: Any) -> str:
     """Return the name of the pipeline to build with. Only "tirx" lowers TIRx's own statements."""
     bodies = [func.body for func in mod.functions.values()]
-    keys = (each.attr_key for each in find_all(bodies, tirx.AttrStmt))
-    names = (each.var.name for each in find_all(bodies, tirx.Bind))  # LowerTIRx leaves this one
+    keys = (attr.attr_key for attr in find_all(bodies, tirx.AttrStmt))
+    # After LowerTIRx, a TIRx function is still recognisable by its binding of warp_id_in_cta.
+    names = (bind.var.name for bind in find_all(bodies, tirx.Bind))
     return "tirx" if "tirx.device_entry" in keys or "warp_id_in_cta" in names else "default"
 
 

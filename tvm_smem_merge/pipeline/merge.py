@@ -37,9 +37,10 @@ _BUG = "This is a bug in tvm_smem_merge; please report it."
 
 @dataclass(frozen=True)
 class Job:
-    """One kernel as it came, with its device and its options.
+    """One kernel to merge, with its device and its options.
 
-    ``aliases`` finds the views of global memory in the kernel's function, which few builds need.
+    ``aliases`` returns the views of global memory in the kernel's function. It is a callable
+    because few builds need them.
     """
 
     name: str
@@ -62,7 +63,7 @@ class Outcome:
 
     @property
     def fits(self) -> bool:
-        """Whether the pool is within the limit. Symbolic sizes count as nothing here."""
+        """Whether the pool is within the limit. Buffers of symbolic size are not counted."""
         return not self.budget.is_overdrawn and self._is_within(self.budget.limit)
 
     @property
@@ -72,7 +73,7 @@ class Outcome:
 
     @property
     def builds(self) -> bool:
-        """Whether the build accepts the pool, as it does over a limit that is only assumed."""
+        """Whether the build accepts the pool: it fits, or the limit is only assumed."""
         return self.fits or self.budget.is_assumed
 
     def _is_within(self, limit: int) -> bool:
@@ -88,8 +89,8 @@ def merge_kernel(job: Job) -> tuple[Stmt, Outcome]:
     outline = outline_of(job.stmt, job.aliases)
     for version in _optimize(job, outline):  # each is smaller than the one before
         is_changed = not version.stmt.same_as(job.stmt)
-        its_outline = outline_of(version.stmt, job.aliases) if is_changed else outline
-        outcome = _plan_and_verify(job, version, its_outline)
+        version_outline = outline_of(version.stmt, job.aliases) if is_changed else outline
+        outcome = _plan_and_verify(job, version, version_outline)
         if outcome.launches:
             break
     return _rewrite(outcome), outcome
@@ -106,12 +107,13 @@ def _with_supported_types(job: Job) -> Job:
 
 
 def _optimize(job: Job, outline: Outline) -> Iterator[Optimized]:
-    """Yield the versions of the kernel that the options ask for, from the fastest to the smallest."""
+    """Yield the versions of the kernel that the options ask for, from fastest to smallest."""
     allowed = [option for option in OPTIMIZATIONS if job.options.allows(option)]
     if not allowed or not outline.allocations:
         yield Optimized(job.stmt)
         return
-    obstacle, warned = why_not_modelled(outline), [*filter(job.options.demands, allowed)]
+    obstacle = why_not_modelled(outline)
+    warned = [option for option in allowed if job.options.demands(option)]
     if not obstacle:
         kernel = AnalyzedKernel(normalized(job.stmt, outline), job.aliases(), job.device)
         sizes = SizeOracle(_budget(job, outline), lambda: _analyze(job, job.stmt, outline).kernel)
@@ -141,7 +143,10 @@ def _analyze(job: Job, stmt: Stmt, outline: Outline, reuse: bool = True) -> Plan
 
 
 def _plan_and_verify(job: Job, version: Optimized, outline: Outline) -> Outcome:
-    """Plan a version. A huge kernel is slow to plan, so it reuses bytes only if it has to."""
+    """Plan and verify one version of a kernel.
+
+    A huge kernel is slow to plan, so its buffers share bytes only if it would not fit otherwise.
+    """
     is_huge = len(outline.allocations) > MAX_BUFFERS or outline.statements > MAX_STATEMENTS
     if is_huge and outline.allocations:
         unmerged = _planned(job, version, outline, reuse=False)
@@ -153,15 +158,18 @@ def _plan_and_verify(job: Job, version: Optimized, outline: Outline) -> Outcome:
 
 
 def _planned(job: Job, version: Optimized, outline: Outline, reuse: bool) -> Outcome:
+    """Return the outcome of planning a version. Only a plan with ``reuse`` is verified."""
     given = _analyze(job, version.stmt, outline, reuse)
     budget = replace(_budget(job, outline), symbolic=given.kernel.symbolic)
     if not given.kernel.buffers:
         return Outcome(job, version, given, Plan((), 0), Pool((), (), (), 1, False), budget)
-    plan = (
-        _verified_plan(given.kernel, budget) if reuse else policy.plan_without_reuse(given.kernel)
-    )
+    if reuse:
+        plan = _verified_plan(given.kernel, budget)
+    else:
+        plan = policy.plan_without_reuse(given.kernel)
     if reuse and plan.size > budget.limit and VOLATILE in _array_kinds(outline, job.device):
-        # Making plain buffers volatile is better than a kernel that does not fit.
+        # Let volatile and plain buffers share an array. That makes the plain ones volatile too,
+        # which is better than a kernel that does not fit.
         pools = job.options.pools
         buffers = (replace(b, group=(pools.get(b.name), "")) for b in given.kernel.buffers)
         given = replace(given, kernel=replace(given.kernel, buffers=tuple(buffers)))
@@ -200,7 +208,8 @@ def _pool(given: PlannerInput, plan: Plan, budget: Budget) -> Pool:
     backend, dynamic = budget.device.backend, budget.is_dynamic(given.kernel, plan)
     if backend.access == "elements":
         return lay_out_by_kind(given, plan, _array_kinds(given.outline, budget.device))
-    # Among several arrays, LLVM waits for every direct load into one before it reads any of it.
+    # A kernel with direct loads gets a single array. With several, LLVM would wait for every load
+    # into an array before it reads any part of that array.
     is_static = backend.access == "words" and not dynamic and budget.own_bytes is None
     if is_static and not any(isinstance(node, Wait) for node in given.kernel.nodes):
         pool = lay_out_by_overlap(given, plan, backend)
@@ -214,18 +223,18 @@ def _rewrite(outcome: Outcome) -> Stmt:
     stmt, device = outcome.version.stmt, outcome.job.device
     if not outcome.given.kernel.buffers:
         return stmt
-    parts, lower = (stmt, outcome.given, outcome.plan, outcome.pool), partial(_lowered, outcome)
+    given, plan, pool = outcome.given, outcome.plan, outcome.pool
     if device.backend.access == "pointers":
-        stmt = lower(with_pointers(*parts))
+        stmt = _lowered(outcome, with_pointers(stmt, given, plan, pool))
     else:
-        stmt = with_indices(*parts, lower)
+        stmt = with_indices(stmt, given, plan, pool, partial(_lowered, outcome))
     if device.fence:
         stmt = with_fences(stmt, device.fence)
     return nibbles_as_bytes(stmt) if device.backend.lacks_nibbles else stmt
 
 
 def _lowered(outcome: Outcome, stmt: Stmt) -> Stmt:
-    """Replace the marks and the wrappers that the optimisations left for after all analysis."""
+    """Lower the attributes and the opaque wrappers that the optimisations added."""
     if outcome.version.stmt.same_as(outcome.job.stmt):
         return stmt
     instruction = instruction_for(outcome.job.device.memory)

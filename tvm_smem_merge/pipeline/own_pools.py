@@ -1,6 +1,6 @@
-"""The buffers of a pool that an author laid out, as with ``T.SMEMPool``.
+"""Finds the buffers of a pool that the kernel's author laid out, as with ``T.SMEMPool``.
 
-Lowering folds their offsets into their indices, so they are read from the function as written.
+Lowering folds their offsets into their indices, so they are read from the unlowered function.
 """
 
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from ..ir.sizes import is_symbolic, size_in_bytes
 
 
 class Part(NamedTuple):
-    """A buffer of the pool, its first byte, and its bytes if they are constant."""
+    """One buffer of the pool, with its offset and size in bytes. A symbolic size is None."""
 
     name: str
     offset: int
@@ -23,29 +23,33 @@ class Part(NamedTuple):
 
 
 def owners(func: tirx.PrimFunc) -> dict[Buffer, Buffer]:
-    """Return, for each buffer of a pool and each view of one, that buffer."""
-    pools = {each.buffer for each in tree.find_all(func.body, tirx.AllocBuffer) if _is_pool(each)}
-    found: dict[Buffer, Buffer] = {}
+    """Map each buffer of a pool to itself, and each view of such a buffer to that buffer."""
+    pools = {
+        alloc.buffer for alloc in tree.find_all(func.body, tirx.AllocBuffer) if _is_pool(alloc)
+    }
+    owner_of: dict[Buffer, Buffer] = {}
     for view in tree.find_all(func.body, tirx.DeclBuffer) if pools else ():
         pointer = resolve(view.data, tree.is_buffer)
         if not pointer or pointer.offset != () or not tree.is_buffer(base := pointer.base):
             continue
         is_part = base in pools and isinstance(view.buffer.ty.elem_offset, tirx.IntImm)
-        if is_part or base in found:
-            found[view.buffer] = found.get(base, view.buffer)
-    return found
+        if is_part or base in owner_of:
+            owner_of[view.buffer] = owner_of.get(base, view.buffer)
+    return owner_of
 
 
 def left_to_the_planner(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, dict[str, Part]]:
-    """Return the function with an allocation for each such buffer, and those by their new names."""
+    """Give each buffer of the author's pool its own allocation, so the planner can place it.
+
+    Return the new function, and the original name and place of each buffer by its new name.
+    """
     owner_of = owners(func)
     parts, new = dict[str, Part](), dict[Buffer, Buffer]()
     for buffer, owner in owner_of.items():
         name, start = str(buffer.name), int(owner.ty.elem_offset) * _bits(owner)
-        if buffer.same_as(owner):  # names may repeat
-            parts[name := f"part {len(parts)}"] = Part(
-                str(buffer.name), start // 8, _size(buffer, func)
-            )
+        if buffer.same_as(owner):
+            name = f"part {len(parts)}"  # the author's names need not be unique
+            parts[name] = Part(str(buffer.name), start // 8, _size(buffer, func))
         new[buffer] = _moved(buffer, name, buffer.ty.elem_offset - start // _bits(buffer))
 
     def declaration(old: tirx.DeclBuffer) -> Stmt:
@@ -55,8 +59,10 @@ def left_to_the_planner(func: tirx.PrimFunc) -> tuple[tirx.PrimFunc, dict[str, P
     def attribute(old: tirx.AttrStmt) -> Stmt:
         return old.body if old.attr_key == "tirx.dyn_smem_bytes" else old
 
-    changes = (tirx.DeclBuffer, declaration), (tirx.AttrStmt, attribute)
-    return tree.substituted(tree.mapped(func, *changes), new) if parts else func, parts
+    if not parts:
+        return func, parts
+    allocated = tree.mapped(func, (tirx.DeclBuffer, declaration), (tirx.AttrStmt, attribute))
+    return tree.substituted(allocated, new), parts
 
 
 def _is_pool(allocation: tirx.AllocBuffer) -> bool:
@@ -73,6 +79,7 @@ def _bits(buffer: Buffer) -> int:
 
 
 def _moved(buffer: Buffer, name: str, offset: ir.Expr) -> Buffer:
+    """Return a copy of a buffer with another name and element offset."""
     kind: Any = buffer.ty
     kept = {"strides": kind.strides, "data_alignment": kind.data_alignment, "layout": kind.layout}
     place = {"elem_offset": offset, "scope": kind.storage_scope}

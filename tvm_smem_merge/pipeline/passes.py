@@ -1,4 +1,4 @@
-"""The passes, and what they do about each function's target and each kernel's outcome."""
+"""The module passes, which find each function's device and options and merge its kernels."""
 
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -41,9 +41,10 @@ for _error in (SharedMemoryLimitError, CannotPool):
 def merge_pass(
     options: Mapping[str, Any], diagnose: Callable[[list[Outcome]], None], stock: Pass | None
 ) -> Pass:
-    """Return the merge. ``diagnose`` tells the user of a module's outcomes, and may raise.
+    """Return the pass that merges every kernel of a module.
 
-    ``stock`` is run on the functions that we cannot merge, such as those of other targets.
+    ``diagnose`` reports the module's outcomes to the user, and may raise. ``stock`` is TVM's own
+    pass, which is run on the functions that we do not merge, such as those for other targets.
     """
     parsed = Options.parse(options)
 
@@ -53,13 +54,17 @@ def merge_pass(
     @deep_recursion()
     def merge_module(mod: Any, _: Any) -> Any:
         functions = sorted(mod.functions.items(), key=lambda pair: pair[0].name_hint)
-        merged, outcomes, unserved, names = mod.clone(), list[Outcome](), set(), list[str]()
+        merged = mod.clone()
+        outcomes: list[Outcome] = []
+        unsupported_kinds: set[str] = set()
+        names: list[str] = []
         for var, func in functions:
             if not isinstance(func, tirx.PrimFunc) or _MERGED in func.attrs:
                 continue
-            if device := _device_of(func):
-                names += _kernel_names(var, func) if parsed.kernels else ()
-            if device and not _is_merged(var, func, parsed):
+            device = _device_of(func)
+            if device and parsed.kernels:
+                names += _kernel_names(var, func)
+            if device and not _should_merge(var, func, parsed):
                 func = left_to_tvm(var, func)
             elif device:
                 try:
@@ -70,9 +75,11 @@ def merge_pass(
                     func = left_to_tvm(var, func)
             else:
                 func = left_to_tvm(var, func)
-                unserved |= {t.kind.name for t in [_target_of(func)] if "cpu" not in t.keys}
+                target = _target_of(func)
+                if "cpu" not in target.keys:
+                    unsupported_kinds.add(target.kind.name)
             merged[var] = func.with_attr(_MERGED, True)
-        for kind in sorted(unserved):
+        for kind in sorted(unsupported_kinds):
             warn(f"tvm_smem_merge does not support {kind}, so it is built as stock TVM builds it")
         _check_pool_names(parsed, outcomes)
         _check_globs(parsed, names)
@@ -87,16 +94,17 @@ def merge_pass(
 
 @deep_recursion()
 def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: Pass) -> Any:
-    """Run StorageRewrite, kept from laying shared buffers over each other."""
+    """Run StorageRewrite, but stop it from reusing shared buffers."""
     parsed = Options.parse(options)
 
     def before(var: Any, func: PrimFunc) -> PrimFunc:
-        if not (device := _device_of(func)) or not _is_merged(var, func, parsed):
+        if not (device := _device_of(func)) or not _should_merge(var, func, parsed):
             return func
         kernels = _kernels(var, func, parsed)
 
         def prepared(kernel: Stmt) -> Stmt:
-            if any(map(next(kernels)[1].allows, OPTIMIZATIONS)):
+            _, kernel_options = next(kernels)
+            if any(map(kernel_options.allows, OPTIMIZATIONS)):
                 kernel = with_unrolling_deferred(kernel, only_copies=device.generation is None)
             return shield.shielded(kernel)
 
@@ -107,7 +115,10 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
 
 @deep_recursion()
 def without_replaced_pipelines(mod: Any, options: Mapping[str, Any]) -> Any:
-    """Drop a schedule's pipeline through registers, if a trial shows that ours then replaces it."""
+    """Remove a schedule's software pipeline through registers, if ours will replace it.
+
+    A trial lowering without the schedule's pipeline shows whether we pipeline the same buffers.
+    """
     parsed = Options.parse(options)
 
     def replaced(var: Any, func: PrimFunc) -> PrimFunc:
@@ -131,7 +142,7 @@ def without_replaced_pipelines(mod: Any, options: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def collecting() -> Iterator[list[Outcome]]:
-    """Gather the outcome of each kernel. Meanwhile, a pool over the limit is no error."""
+    """Collect the outcome of each kernel. In this context, a pool over the limit is no error."""
     outcomes: list[Outcome] = []
     token = _collected.set(outcomes)
     try:
@@ -143,7 +154,7 @@ def collecting() -> Iterator[list[Outcome]]:
 def unoptimized(config: Mapping[str, Any], **options: Any) -> dict[str, Any]:
     """Return a configuration that merges each kernel and changes nothing else in it."""
     plain = dict.fromkeys(("optimize", *SWITCHES), False) | {"pipeline_stages": 1, "merge": True}
-    # Given for each kernel, these win over a function's attribute.
+    # They are passed as per-kernel options, because those override a function's attribute.
     return {**config, FLAG: True, OPTIONS: {"kernels": {"*": plain | options}}}
 
 
@@ -153,6 +164,7 @@ def is_all_merged(mod: Any) -> bool:
 
 
 def _mapped(mod: Any, transform: Callable[[Any, PrimFunc], PrimFunc]) -> Any:
+    """Apply ``transform`` to each PrimFunc. The module is copied only if a function changes."""
     changed = mod
     for var, func in mod.functions.items():
         if isinstance(func, tirx.PrimFunc) and not (new := transform(var, func)).same_as(func):
@@ -166,6 +178,7 @@ def _target_of(func: PrimFunc) -> Any:
 
 
 def _device_of(func: PrimFunc) -> Device | None:
+    """Return a function's device, or None if its target is unsupported. No target means CUDA."""
     if (target := _target_of(func)) is None:
         return devices.device("cuda", {"arch": "a function without a target"})
     return devices.device(target.kind.name, target.attrs)
@@ -185,8 +198,11 @@ def _kernel_names(var: Any, func: PrimFunc) -> list[str]:
     ]
 
 
-def _is_merged(var: Any, func: PrimFunc, options: Options) -> bool:
-    """TVM's passes take whole functions, so one kernel that is left to them takes all with it."""
+def _should_merge(var: Any, func: PrimFunc, options: Options) -> bool:
+    """Return whether the option ``merge`` is on for every kernel of a function.
+
+    TVM's passes take whole functions, so leaving one kernel to them leaves all of its function.
+    """
     common = options.of_function(func.attrs)
     if not common.kernels:
         return common.merge
@@ -194,9 +210,12 @@ def _is_merged(var: Any, func: PrimFunc, options: Options) -> bool:
 
 
 def _may_pipeline(options: Options) -> bool:
-    """Kernels cannot be told apart yet, so this is whether any of them may be pipelined."""
-    own = (replace(options, **each) for each in options.kernels.values())
-    return any(each.allows("pipeline_stages") for each in (options, *own))
+    """Return whether the options allow pipelining for any kernel.
+
+    This runs before a function's kernels can be told apart, so it cannot ask for a single one.
+    """
+    per_kernel = (replace(options, **overrides) for overrides in options.kernels.values())
+    return any(variant.allows("pipeline_stages") for variant in (options, *per_kernel))
 
 
 def _merge_function(
@@ -206,8 +225,8 @@ def _merge_function(
     aliases = cache(partial(aliases_in, func))
 
     def merge(kernel: Stmt) -> Stmt:
-        name, own = next(kernels)
-        merged, outcome = merge_kernel(Job(name, kernel, aliases, device, own))
+        name, kernel_options = next(kernels)
+        merged, outcome = merge_kernel(Job(name, kernel, aliases, device, kernel_options))
         outcomes.append(outcome)
         return merged
 
@@ -215,15 +234,21 @@ def _merge_function(
 
 
 def _check_globs(options: Options, names: list[str]) -> None:
-    for glob in options.kernels if names else ():
+    """Warn of each glob in the option ``kernels`` that matches no kernel."""
+    if not names:
+        return
+    for glob in options.kernels:
         if not any(matches(name, glob) for name in names):
             hint = f"Did you mean {nearest(glob, names)!r}?"
             warn(f"kernels has {glob!r}, which matches no kernel. {hint}")
 
 
 def _check_pool_names(options: Options, outcomes: list[Outcome]) -> None:
+    """Warn of each name in the option ``pools`` that no shared buffer has."""
+    if not outcomes:
+        return
     names = sorted({b.name for outcome in outcomes for b in outcome.given.kernel.buffers})
-    for name in options.pools if outcomes else ():
+    for name in options.pools:
         if name not in names:
             hint = f" Did you mean {nearest(name, names)!r}?" if names else ""
             warn(f"pools names {name!r}, but no shared buffer has that name.{hint}")

@@ -1,4 +1,4 @@
-"""Which pairs of buffers the barriers separate, and the cheapest that separate given pairs."""
+"""Finds which buffers the barriers separate, and places barriers to separate given pairs."""
 
 from collections.abc import Collection, Hashable, Iterable
 from operator import or_
@@ -13,13 +13,17 @@ ASSUMED_ITERATIONS = 8
 Placement = dict[int, tuple[int, int]]
 """For each site that gets a barrier, an earlier and a later buffer that need it."""
 
+# A state of _Hazards is five sets of buffers in one integer. These are their positions in it.
+_TOUCHED, _READ, _WRITTEN, _READ_LAST_ITERATION, _WRITTEN_LAST_ITERATION = range(5)
+
 
 def sites(graph: Graph) -> list[int]:
+    """Return the points at which a barrier may be added."""
     return [index for index, point in enumerate(graph.points) if isinstance(point, BarrierSite)]
 
 
 def cost(graph: Graph, added: Iterable[int]) -> int:
-    """Return how many times the barriers run, by a guess."""
+    """Estimate how many times the barriers run, assuming a fixed trip count for every loop."""
     return sum(ASSUMED_ITERATIONS ** graph.depths[site] for site in added)
 
 
@@ -33,22 +37,27 @@ def unsynchronised(graph: Graph, liveness: Liveness, added: Collection[int]) -> 
 def place(
     graph: Graph, liveness: Liveness, overlaps: Relation, candidates: Collection[int]
 ) -> Placement:
-    """Choose barriers among ``candidates``, which together must separate all ``overlaps``.
+    """Choose a subset of ``candidates`` whose barriers separate all overlapping buffers.
 
-    A use of buffer ``i`` must follow a barrier after any use of one of ``overlaps[i]``.
+    A barrier must lie between any use of a buffer in ``overlaps[i]`` and a later use of buffer
+    ``i``. The caller ensures that barriers at all of the candidates would achieve that.
 
-    Start with all of them, and drop each that can be spared: the most deeply nested first, so
-    that barriers leave loops, and the earliest first, so that a late one serves many pairs.
+    The choice is greedy: start with every candidate, and drop each that is not needed. The most
+    deeply nested are tried first, which moves barriers out of loops. Among those the earliest are
+    tried first, because one late barrier can serve many pairs.
     """
     if not any(overlaps) and not graph.unguarded:
         return {}
     flow = _Hazards(graph, liveness, overlaps, _stops(graph, candidates))
-    in_turn = sorted(candidates, key=lambda site: (-graph.depths[site], site))
-    return dict(sorted((site, pair) for site in in_turn if (pair := flow.try_without(site))))
+    placed: Placement = {}
+    for site in sorted(candidates, key=lambda site: (-graph.depths[site], site)):
+        if pair := flow.try_without(site):
+            placed[site] = pair
+    return dict(sorted(placed.items()))
 
 
 def order(ordering: Ordering) -> list[Hashable]:
-    """Return the sites that an ordering needs."""
+    """Return the sites at which to synchronise, so that every pair of an ordering is separated."""
     graph, earlier = Graph(ordering.kernel), [0] * ordering.count
     for first, second in ordering.pairs:
         earlier[second] |= 1 << first
@@ -58,14 +67,15 @@ def order(ordering: Ordering) -> list[Hashable]:
 
 
 def _stops(graph: Graph, added: Collection[int]) -> set[int]:
+    """Return the points that have a barrier, whether the kernel's own or an added one."""
     return {*added, *graph.barriers}
 
 
 class _Hazards:
-    """The accesses since the last barrier, kept up to date as barriers are dropped.
+    """Tracks the accesses since the last barrier at each point, as barriers are dropped.
 
-    A state holds five sets side by side: the buffers touched, read and written, and those read
-    and written before an unguarded back edge.
+    A state holds five sets of buffers: those touched, read and written, and those read and written
+    before an unguarded back edge.
     """
 
     def __init__(
@@ -74,14 +84,25 @@ class _Hazards:
         self.graph, self.overlaps, self.stops = graph, overlaps, stops
         n = graph.buffer_count
         points = list(zip(liveness.landed, graph.reads, graph.writes, strict=True))
-        made, feared = {}, {}
-        for point in set(points):  # few of them differ
-            (landed, reads, writes), beneath = point, 0
+        generated, conflicting = {}, {}
+        for point in set(points):  # most points repeat, so each distinct one is computed once
+            landed, reads, writes = point
+            overlapping = 0
             for buffer in members(reads | writes):
-                beneath |= overlaps[buffer]
-            made[point] = reads | writes | landed | reads << n | (writes | landed) << 2 * n
-            feared[point] = beneath | writes << 3 * n | (reads | writes) << 4 * n
-        self.made, self.feared = [made[each] for each in points], [feared[each] for each in points]
+                overlapping |= overlaps[buffer]
+            generated[point] = (
+                (reads | writes | landed) << _TOUCHED * n
+                | reads << _READ * n
+                | (writes | landed) << _WRITTEN * n
+            )
+            conflicting[point] = (
+                overlapping << _TOUCHED * n
+                | writes << _READ_LAST_ITERATION * n
+                | (reads | writes) << _WRITTEN_LAST_ITERATION * n
+            )
+        # For each point: the bits that it adds to a state, and the bits that it would race with.
+        self.generated = [generated[point] for point in points]
+        self.conflicting = [conflicting[point] for point in points]
         self.arriving = graph.solve(self._transfer)
 
     def try_without(self, site: int) -> tuple[int, int] | None:
@@ -94,7 +115,7 @@ class _Hazards:
             leaving = self._transfer(point, grown.get(point, self.arriving[point]))
             for following in self.graph.successors[point]:
                 known = grown.get(following, self.arriving[following])
-                if hazards := leaving & ~known & self.feared[following]:
+                if hazards := leaving & ~known & self.conflicting[following]:
                     self.stops.add(site)
                     return self._pair(hazards, following)
                 if leaving & ~known:
@@ -105,16 +126,20 @@ class _Hazards:
         return None
 
     def _transfer(self, index: int, state: int) -> int:
+        """Return the state after a point, given the state before it."""
         if index in self.stops:
             return 0
         if index in self.graph.unguarded:
             n = self.graph.buffer_count
-            return state | (state >> n & (1 << 2 * n) - 1) << 3 * n
-        return state | self.made[index]
+            # Copy the two adjacent sets, read and written, to those of the last iteration.
+            read_and_written = (state >> _READ * n) & ((1 << 2 * n) - 1)
+            return state | read_and_written << _READ_LAST_ITERATION * n
+        return state | self.generated[index]
 
     def _pair(self, hazards: int, point: int) -> tuple[int, int]:
-        across_back_edge, earlier = divmod(next(members(hazards)), self.graph.buffer_count)
-        if across_back_edge:
+        """Return the earlier and the later buffer of the first hazard at a point."""
+        kind, earlier = divmod(next(members(hazards)), self.graph.buffer_count)
+        if kind != _TOUCHED:  # the buffer races with itself across a back edge
             return earlier, earlier
         accessed = members(self.graph.accessed[point])
         return earlier, next(later for later in accessed if self.overlaps[later] >> earlier & 1)

@@ -7,10 +7,12 @@ Relation = list[int]
 
 
 def mask_of(indices: Iterable[int]) -> int:
+    """Return the set of some distinct indices."""
     return sum(1 << index for index in indices)
 
 
 def members(mask: int) -> Iterator[int]:
+    """Yield the indices in a set, in rising order."""
     while mask:
         lowest = mask & -mask
         yield lowest.bit_length() - 1
@@ -18,7 +20,10 @@ def members(mask: int) -> Iterator[int]:
 
 
 def relate(count: int, pairs: Iterable[tuple[int, int]]) -> Relation:
-    """Relate, both ways, each member of a pair's first set to each other member of its second."""
+    """Return a symmetric relation on ``count`` buffers, built from pairs of sets.
+
+    Every member of one set of a pair is related to every member of the other, except itself.
+    """
     relation = [0] * count
     for left, right in set(pairs):
         if left and right:

@@ -1,4 +1,4 @@
-"""How many bytes a kernel may have, how many are worth a barrier, and where its pool lives."""
+"""Decides a pool's limit, how many bytes are worth a barrier, and whether it is dynamic."""
 
 from dataclasses import dataclass
 
@@ -7,13 +7,16 @@ from ..options import Options
 from .model import Kernel, Plan
 
 NOT_WORTH_A_BARRIER = 64
+"""A saving of up to this many bytes does not justify adding a barrier."""
 
 
 @dataclass(frozen=True)
 class Budget:
-    """``has_dynamic``: one of the kernel's buffers was declared dynamic.
+    """The shared memory that one kernel may use on one device.
 
-    ``own_bytes`` are those that the author laid out. They hold the kernel's one dynamic array.
+    ``has_dynamic`` says that one of its buffers was declared dynamic, and ``symbolic`` that one is
+    sized at launch. ``own_bytes`` is the size of the dynamic memory that the author laid out by
+    hand, if any. A kernel has only one dynamic array, so our pool must then be static.
     """
 
     device: Device
@@ -25,28 +28,30 @@ class Budget:
 
     @property
     def limit(self) -> int:
-        limit = max(0, self._total - self._taken)
+        """The most bytes that the pool may take."""
+        limit = max(0, self._total - self._author_bytes)
         is_static = self.options.scope == "static" or self.own_bytes is not None
         return min(limit, self.device.static_limit) if is_static else limit
 
     @property
     def launch_limit(self) -> int:
-        """The most that the pool may take if TVM's runtime is also to launch the kernel.
+        """The most bytes that the pool may take if TVM's runtime is also to launch the kernel.
 
-        On CUDA it opts in to more than 48 KiB only if the dynamic bytes alone reach that.
+        On CUDA, the runtime opts in to more than 48 KiB only if the dynamic bytes alone reach 48
+        KiB.
         """
-        if self.device.generation is not None and 0 < self._taken < OPT_IN_BYTES:
-            return min(self.limit, OPT_IN_BYTES - self._taken)
+        if self.device.generation is not None and 0 < self._author_bytes < OPT_IN_BYTES:
+            return min(self.limit, OPT_IN_BYTES - self._author_bytes)
         return self.limit
 
     @property
     def is_overdrawn(self) -> bool:
-        """Whether the author's own bytes alone are over the limit."""
-        return self._taken > self._total
+        """Whether the memory that the author laid out is over the limit by itself."""
+        return self._author_bytes > self._total
 
     @property
     def is_assumed(self) -> bool:
-        """Whether the limit is a guess. CUDA's static limit never is."""
+        """Whether the limit is a guess. CUDA's static limit is the same on every device."""
         is_certain = self.options.scope == "static" and self.device.backend.dynamic == "as-declared"
         return not (self.device.known or self.options.limit_bytes or is_certain)
 
@@ -55,41 +60,44 @@ class Budget:
         return self.options.limit_bytes or self.device.limit
 
     @property
-    def _taken(self) -> int:
+    def _author_bytes(self) -> int:
         return self.own_bytes or 0
 
     def blocks_per_sm(self, size: int, registers: int | None = None) -> int | None:
+        """Return how many blocks with a pool of ``size`` bytes fit on an SM, if that is known."""
         if multiprocessor := self.device.multiprocessor:
-            return multiprocessor.blocks(size + self._taken, self.threads, registers)
+            return multiprocessor.blocks(size + self._author_bytes, self.threads, registers)
         return None
 
     def over_next_block(self, size: int, registers: int | None = None) -> int | None:
-        """Return how many bytes must go for one more block on an SM, if that would do it."""
-        multiprocessor, blocks = (
-            self.device.multiprocessor,
-            self.blocks_per_sm(size, registers) or 0,
-        )
+        """Return how many bytes the pool must shed for one more block to fit on an SM.
+
+        Return None if the SM is unknown, or if shared memory is not what limits occupancy.
+        """
+        multiprocessor = self.device.multiprocessor
+        blocks = self.blocks_per_sm(size, registers) or 0
         if not multiprocessor or (self.blocks_per_sm(0, registers) or 0) <= blocks:
             return None
-        return size + self._taken - multiprocessor.room(blocks + 1)
+        return size + self._author_bytes - multiprocessor.room(blocks + 1)
 
     def tolerated(self, smallest: int) -> int:
-        """Return the largest pool that is as good as one of ``smallest`` bytes."""
-        most = smallest + NOT_WORTH_A_BARRIER
+        """Return the largest pool that the policy considers as good as ``smallest`` bytes."""
+        largest = smallest + NOT_WORTH_A_BARRIER
         # With symbolic sizes, there is no telling whether the kernel fits without a barrier.
         if self.options.policy == "occupancy" and not self.symbolic:
             multiprocessor, blocks = self.device.multiprocessor, self.blocks_per_sm(smallest)
-            most = self.limit
+            largest = self.limit
             if multiprocessor and blocks:
-                most = multiprocessor.room(blocks) - self._taken
+                largest = multiprocessor.room(blocks) - self._author_bytes
         elif smallest <= self.device.static_limit:
-            most = min(most, self.device.static_limit)
-        return max(smallest, min(most, self.launch_limit))
+            largest = min(largest, self.device.static_limit)
+        return max(smallest, min(largest, self.launch_limit))
 
     def is_dynamic(self, kernel: Kernel, plan: Plan) -> bool:
-        scope, habit = self.options.scope, self.device.backend.dynamic
-        possible = habit != "never" and self.own_bytes is None
-        if scope == "dynamic" and habit == "never":
+        """Return whether the pool is dynamic. Raise ValueError if it has no possible scope."""
+        scope, support = self.options.scope, self.device.backend.dynamic
+        possible = support != "never" and self.own_bytes is None
+        if scope == "dynamic" and support == "never":
             raise ValueError(f'scope is "dynamic", but {self.device.name} has only static pools')
         if self.symbolic and (scope == "static" or not possible):
             name = next(buffer.name for buffer in kernel.buffers if buffer.symbolic)
@@ -97,14 +105,15 @@ class Budget:
                 f"kernel {kernel.name!r} must have a static pool, but {name!r} has a symbolic size"
             )
         needed = self.symbolic or plan.size > self.device.static_limit
-        wanted = needed or (self.has_dynamic and habit == "as-declared")
+        wanted = needed or (self.has_dynamic and support == "as-declared")
         return possible and (scope == "dynamic" or (scope == "auto" and wanted))
 
     @property
     def limit_source(self) -> str:
+        """Where the limit comes from, in words for the user."""
         if self.is_overdrawn:
-            own = f"the author's own {self._taken:,} bytes"
-            return f"{own} are over {self._total:,}, {self._source}"
+            subject = f"the author's own {self._author_bytes:,} bytes"
+            return f"{subject} are over {self._total:,}, {self._source}"
         if self.own_bytes is not None and not self.is_assumed:
             return f"what can be static beside the author's own {self.own_bytes:,} bytes"
         if self.limit < self._total and self.options.scope == "static":
@@ -118,7 +127,7 @@ class Budget:
             return "set by limit_bytes"
         if name == GUESSED_ARCH:
             return (
-                f"the most for a block on {name}, which TVM takes when it finds no GPU: "
+                f"the most for a block on {name}, which TVM assumes when it finds no GPU: "
                 'pass the target\'s arch, such as "sm_80", or set limit_bytes'
             )
         if not self.device.known:

@@ -1,4 +1,4 @@
-"""The control-flow graph of a whole block, and a solver for data flow on it."""
+"""The control-flow graph of a whole thread block, and a data-flow solver for it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,11 +21,14 @@ class _Jumps:
 
 
 class Graph:
-    """Points in program order. ``writes`` includes asynchronous copies.
+    """A kernel's control-flow graph, with its points numbered in program order.
 
-    Threads that diverge are laid out one after another: either arm of such a branch may run, or
-    both, and an exit that only some threads take also falls through. So any two accesses that
-    can run at once are joined by a path with no barrier on it.
+    ``reads``, ``writes``, ``copies`` and ``accessed`` hold a set of buffers for each point, and
+    ``writes`` includes asynchronous copies. ``depths`` counts the loops around each point.
+
+    Divergent threads are modelled as running one after another: either arm of a divergent branch
+    may run, or both, and an exit that only some threads take also falls through. So any two
+    accesses that can run at the same time are joined by a path with no barrier on it.
     """
 
     def __init__(self, kernel: Kernel) -> None:
@@ -45,9 +48,13 @@ class Graph:
         self.accessed = [r | w for r, w in zip(self.reads, self.writes, strict=True)]
 
     def solve(self, transfer: Callable[[int, int], int], backward: bool = False) -> list[int]:
-        """Return the set that flows into each point, given what a point makes of that set."""
+        """Return the set that flows into each point, at the least fixed point.
+
+        ``transfer(point, arriving)`` gives the set that leaves a point. Where paths meet, their
+        sets are united.
+        """
         edges = self.predecessors if backward else self.successors
-        order = range(len(edges))[:: -1 if backward else 1]
+        order = range(len(edges) - 1, -1, -1) if backward else range(len(edges))
         arriving, stale = [0] * len(edges), [True] * len(edges)
         while any(stale):
             for point in order:
@@ -97,6 +104,7 @@ class Graph:
         return ends
 
     def _add_loop(self, loop: Loop, ends: list[int], loops: list[_Jumps]) -> list[int]:
+        """Add a loop after the points ``ends``, and return the points from which it is left."""
         jumps, depth = _Jumps(), len(loops) + 1
         head = self._add(loop.test, ends, depth)
         ends = self._add_body(loop.body, [head], [*loops, jumps]) + jumps.continues

@@ -1,19 +1,20 @@
-"""When each buffer needs its bytes, and so which buffers can never share them."""
+"""Computes when each buffer is live, and from that which buffers can never share bytes."""
 
 from dataclasses import dataclass
 from operator import or_
 
 from .bits import Relation, mask_of, relate
 from .graph import BackEdge, Graph
-from .model import Buffer, Commit, Kill, Wait
+from .model import Buffer, Commit, Kill, Node, Wait
 
 
 @dataclass(frozen=True)
 class Liveness:
-    """Sets of buffers at each point of a graph.
+    """Three sets of buffers for each point of a graph.
 
-    ``in_flight``: the target of a copy. ``landed``: a copy into it is completed here.
-    ``held``: written earlier and read later.
+    - ``in_flight``: an asynchronous copy into the buffer may be running.
+    - ``landed``: this point is a wait that completes a copy into the buffer.
+    - ``held``: the buffer was written earlier and is read later, with no kill between.
     """
 
     in_flight: list[int]
@@ -22,16 +23,25 @@ class Liveness:
 
 
 def analyse(graph: Graph, across_iterations: bool = True) -> Liveness:
-    """Work out liveness. ``across_iterations=False`` is unsound, and serves only to explain."""
-    kept = [
-        ~(1 << point.buffer) if isinstance(point, Kill)
-        else 0 if isinstance(point, BackEdge) and not across_iterations
-        else -1
-        for point in graph.points
-    ]  # fmt: skip
+    """Compute liveness.
+
+    ``across_iterations=False`` ignores the values that loops carry. That is unsound, and is only
+    for explaining a plan.
+    """
+    kept = [_surviving(point, across_iterations) for point in graph.points]
     written = graph.solve(lambda point, state: state & kept[point] | graph.writes[point])
     read = graph.solve(lambda point, state: state & kept[point] | graph.reads[point], backward=True)
-    return Liveness(*_copies(graph), [w & r for w, r in zip(written, read, strict=True)])
+    in_flight, landed = _copies(graph)
+    return Liveness(in_flight, landed, [w & r for w, r in zip(written, read, strict=True)])
+
+
+def _surviving(point: Node | BackEdge, across_iterations: bool) -> int:
+    """Return the set of buffers whose contents survive a point."""
+    if isinstance(point, Kill):
+        return ~(1 << point.buffer)
+    if isinstance(point, BackEdge) and not across_iterations:
+        return 0
+    return ~0
 
 
 def interference(buffers: tuple[Buffer, ...], graph: Graph, liveness: Liveness) -> Relation:
@@ -47,11 +57,15 @@ def interference(buffers: tuple[Buffer, ...], graph: Graph, liveness: Liveness) 
 
 
 def _copies(graph: Graph) -> tuple[list[int], list[int]]:
-    """Return those in flight and those that land. There is a set for each age in commits."""
+    """Return, for each point, the buffers with a copy in flight and those whose copy lands there.
+
+    A copy's age is the number of commits since it began. The data-flow state packs one set of
+    buffers for each age into an integer, with the youngest in the lowest bits.
+    """
     if not any(graph.copies):
         return graph.copies, graph.copies
     width = graph.buffer_count
-    # No wait tells apart ages beyond its count, so they are kept as one.
+    # Every wait treats the ages above the largest wait count alike, so those share one set.
     oldest = 1 + max((p.in_flight for p in graph.points if isinstance(p, Wait)), default=0)
 
     def up_to(age: int) -> int:

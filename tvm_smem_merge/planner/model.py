@@ -1,4 +1,4 @@
-"""What the planner is given and what it returns. Buffers are named by their index."""
+"""The planner's input and output, as plain data. A buffer is identified by its index."""
 
 from __future__ import annotations
 
@@ -10,9 +10,10 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Buffer:
-    """A shared buffer. A ``symbolic`` one is sized at launch, and ``size`` is only typical.
+    """A shared buffer. A ``symbolic`` one is sized at launch, and its ``size`` is only typical.
 
-    ``pinned`` says why the buffer must stay live throughout, if it must.
+    ``pinned`` is the reason why it must stay live throughout the kernel, or "" if it need not.
+    Buffers of different ``group`` never share bytes.
     """
 
     name: str
@@ -26,9 +27,10 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Use:
-    """One statement. ``copies`` are writes that go on until a ``Wait`` covers them.
+    """The buffers that one statement accesses.
 
-    ``bulk`` are those of ``writes`` that are in the asynchronous proxy.
+    ``copies`` are asynchronous writes, which continue until a ``Wait`` covers them. ``bulk`` is the
+    subset of ``writes`` that go through the asynchronous proxy, as Hopper's bulk copies do.
     """
 
     reads: frozenset[int] = frozenset()
@@ -39,14 +41,17 @@ class Use:
 
 @dataclass(frozen=True)
 class Kill:
-    """No value that the buffer holds here is read later. A write alone ends nothing."""
+    """A point where a buffer's contents are dead: nothing that it holds here is read later.
+
+    Only a kill ends a value's life. A write does not, because it may cover part of the buffer.
+    """
 
     buffer: int
 
 
 @dataclass(frozen=True)
 class Barrier:
-    """A barrier of the whole block that the kernel already has. A fence may go at ``site``."""
+    """A block-wide barrier that the kernel already has. A proxy fence may be added at ``site``."""
 
     site: Hashable = field(default=None, compare=False)
 
@@ -80,10 +85,11 @@ class Exit:
 
 @dataclass(frozen=True)
 class Loop:
-    """``test`` runs before each iteration and after the last.
+    """A loop, whose ``test`` runs before each iteration and after the last.
 
-    TVM puts no barrier on the back edge of a ``while``. Where the whole block runs one, it is
-    ``unguarded``, and a plan must also separate each buffer from itself across that edge.
+    ``may_skip`` says that it may run zero times. TVM puts no barrier on the back edge of a
+    ``while``, so one that the whole block runs is marked ``unguarded``. A plan must then also
+    separate each buffer's accesses in one iteration from its accesses in the next.
     """
 
     body: Body
@@ -94,7 +100,7 @@ class Loop:
 
 @dataclass(frozen=True)
 class Branch:
-    """The block takes one arm if the branch is ``uniform``; otherwise it may take both at once."""
+    """An ``if``. All threads take the same arm if it is ``uniform``; otherwise both may run."""
 
     then: Body
     otherwise: Body = ()
@@ -134,11 +140,11 @@ class AddedBarrier:
 
 @dataclass(frozen=True)
 class Plan:
-    """Where each buffer lies, and the barriers that make that safe.
+    """The offset of each buffer, and the barriers that make sharing bytes safe.
 
     With symbolic sizes, ``offsets`` and ``size`` are only typical. Buffer ``i`` then starts above
-    all of ``above[i]``, and two buffers that are not so ordered may overlap.
-    ``peak`` is the heaviest known set of buffers of which no two can share.
+    all the buffers in ``above[i]``, and two buffers that are not ordered in this way may overlap.
+    ``peak`` is the largest known set of buffers, in bytes, of which no two can share.
     """
 
     offsets: tuple[int, ...]
@@ -148,9 +154,10 @@ class Plan:
     peak: tuple[int, ...] = ()
     above: tuple[tuple[int, ...], ...] | None = None
     fences: tuple[Hashable, ...] = ()
-    """The barriers, by their sites, before which a proxy fence goes."""
+    """The sites of the barriers that get a proxy fence just before them."""
 
     def may_overlap(self, buffers: Sequence[Buffer], a: int, b: int) -> bool:
+        """Return whether buffers ``a`` and ``b`` may share a byte."""
         if self.above is not None:
             return a not in self.above[b] and b not in self.above[a]
         ends = (self.offsets[i] + buffers[i].size for i in (a, b))
@@ -159,10 +166,11 @@ class Plan:
 
 @dataclass(frozen=True)
 class Ordering:
-    """What an optimisation asks of the planner: sites at which to synchronise.
+    """A request to place synchronisation, such as barriers, waits or fences.
 
-    The uses in ``body`` name ``count`` tokens in place of buffers. For each of ``pairs``, every
-    path from a use of the first to a use of the second must pass a barrier or a chosen site.
+    The uses in ``body`` name tokens, numbered below ``count``, in place of buffers. For each of
+    ``pairs``, every path from a use of the first token to a use of the second must pass a barrier
+    or one of the sites that the planner chooses.
     """
 
     body: Body
@@ -171,6 +179,7 @@ class Ordering:
 
     @property
     def kernel(self) -> Kernel:
+        """The ordering as a kernel, with an empty buffer for each token."""
         return Kernel("", tuple(Buffer(f"token {i}", 0) for i in range(self.count)), self.body)
 
 

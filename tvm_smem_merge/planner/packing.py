@@ -1,9 +1,9 @@
-"""Offsets for buffers, given which pairs must lie apart."""
+"""Assigns offsets to buffers, given which pairs must not overlap."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from .bits import Relation, members
+from .bits import Relation, mask_of, members
 from .model import Buffer
 from .search import Problem, align, improve
 
@@ -12,7 +12,10 @@ CLIQUE_STEPS = 2_000
 
 @dataclass(frozen=True)
 class Packing:
-    """No packing is below ``lower_bound``. No two buffers of ``peak`` can share."""
+    """Offsets for buffers, and the size of their pool.
+
+    No packing is smaller than ``lower_bound``. No two buffers of ``peak`` can share bytes.
+    """
 
     offsets: tuple[int, ...]
     size: int
@@ -23,9 +26,11 @@ class Packing:
 def pack(
     buffers: Sequence[Buffer], apart: Relation, steps: int, at_most: int | None = None
 ) -> Packing:
-    """Try greedy orders, then search for up to ``steps`` steps; stop at the lower bound.
+    """Return a small packing in which no pair in ``apart`` overlaps.
 
-    A caller that has no use for a pool above ``at_most`` gets such a one sooner.
+    Greedy orders are tried first, and then a search of up to ``steps`` steps. Both stop on reaching
+    the lower bound. If the caller has no use for a pool above ``at_most`` bytes, no time is spent
+    on improving such a pool, though one may still be returned.
     """
     sizes = [buffer.size for buffer in buffers]
     cliques = [tuple(members(clique)) for clique in _cliques(apart)]
@@ -77,12 +82,13 @@ def overlaps(buffers: Sequence[Buffer], offsets: Sequence[int]) -> Relation:
 
 
 def _orders(buffers: Sequence[Buffer], problem: Problem) -> Iterator[Iterable[int]]:
+    """Yield the orders in which first fit is tried."""
     sizes, alignments = problem.sizes, problem.alignments
-    crowd = [problem.weight(neighbours) for neighbours in problem.neighbours]
+    neighbour_bytes = [problem.weight(neighbours) for neighbours in problem.neighbours]
     for key in (
         lambda i: (-sizes[i], -alignments[i]),
         lambda i: (-alignments[i], sizes[i] % alignments[i] > 0, -sizes[i]),
-        lambda i: (-crowd[i] - sizes[i], -sizes[i]),
+        lambda i: (-neighbour_bytes[i] - sizes[i], -sizes[i]),
         lambda i: (-len(problem.neighbours[i]), -sizes[i]),
         lambda i: (i,),
     ):
@@ -91,19 +97,22 @@ def _orders(buffers: Sequence[Buffer], problem: Problem) -> Iterator[Iterable[in
 
 
 def _cliques(apart: Relation) -> list[int]:
-    """List maximal cliques by Bron and Kerbosch's method. Any of them give a valid bound."""
-    found: list[int] = []
+    """Return maximal cliques, found by the Bron-Kerbosch algorithm.
+
+    The number of steps is limited, so some may be missed. Any clique gives a valid lower bound.
+    """
+    cliques: list[int] = []
     work = [(0, (1 << len(apart)) - 1, 0)]
     for _ in range(CLIQUE_STEPS + len(apart)):
         if not work:
             break
         clique, candidates, excluded = work.pop()
         if not candidates | excluded:
-            found.append(clique)
+            cliques.append(clique)
             continue
         others = members(candidates | excluded)
         pivot = max(others, key=lambda i: (apart[i] & candidates).bit_count())
         for i in members(candidates & ~apart[pivot]):
             work.append((clique | 1 << i, candidates & apart[i], excluded & apart[i]))
             candidates, excluded = candidates & ~(1 << i), excluded | 1 << i
-    return found or [1]
+    return cliques or [mask_of([0])]  # one buffer alone is always a clique

@@ -1,4 +1,4 @@
-"""The planner's driver: it weighs bytes against barriers."""
+"""The planner's driver, which trades the pool's size against the cost of barriers."""
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
@@ -20,7 +20,11 @@ MAX_TRIALS = 48
 
 
 def plan(kernel: Kernel, tolerated: Callable[[int], int]) -> Plan:
-    """Return the plan with the cheapest barriers whose size is ``tolerated(smallest size)``."""
+    """Return a plan with a small pool and cheap barriers.
+
+    The smallest pool is found first. ``tolerated`` maps its size to the largest acceptable size,
+    and the plan with the cheapest barriers that is found within that size is returned.
+    """
     planner = _Planner(kernel)
     smallest = planner.smallest()
     best = planner.spare_barriers(smallest, tolerated(smallest.packing.size))
@@ -29,14 +33,17 @@ def plan(kernel: Kernel, tolerated: Callable[[int], int]) -> Plan:
 
 
 def plan_without_reuse(kernel: Kernel) -> Plan:
-    """Return the fall-back. It too guards the back edges of ``while`` loops."""
+    """Return the fallback plan, in which no buffers share bytes.
+
+    It may still add barriers, to guard the back edges of ``while`` loops.
+    """
     planner = _Planner(kernel)
     alone = planner.guard(packing.side_by_side(kernel.buffers), planner.sites)
     return planner.finish(alone, reuse=False)
 
 
 def sizer(kernel: Kernel) -> Callable[[Sequence[int]], int]:
-    """Return a quick estimate of the pool, for when each buffer is larger by so many bytes."""
+    """Return a function that quickly estimates the pool's size, given each buffer's extra bytes."""
     apart = _Planner(kernel).always_apart
 
     def size(growth: Sequence[int]) -> int:
@@ -67,21 +74,24 @@ class _Planner:
         return self.apart(self.sites)
 
     def apart(self, added: Collection[int]) -> list[int]:
+        """Return the pairs that cannot share if barriers are added only at ``added``."""
         unsynchronised = barriers.unsynchronised(self.graph, self.liveness, added)
         return [*map(or_, self.interference, unsynchronised)]
 
     def guard(self, layout: Packing, sites: Collection[int]) -> _Candidate:
+        """Return a packing with the barriers that it needs, chosen among ``sites``."""
         overlaps = packing.overlaps(self.buffers, layout.offsets)
         placed = barriers.place(self.graph, self.liveness, overlaps, sites)
         return _Candidate(layout, placed, barriers.cost(self.graph, placed))
 
     def smallest(self) -> _Candidate:
+        """Return the smallest packing found when a barrier may go at every site."""
         # With more buffers a step is slower, and the search less likely to pay.
         steps = SEARCH_STEPS * 20**2 // max(len(self.buffers), 20) ** 2
         return self.guard(packing.pack(self.buffers, self.always_apart, steps), self.sites)
 
     def spare_barriers(self, best: _Candidate, at_most: int) -> _Candidate:
-        """Pack again with other sets of barriers, and keep the cheapest that stays in size."""
+        """Repack with other sets of barriers, and return the cheapest within ``at_most`` bytes."""
         if not best.barriers:
             return best
         graph, count = self.graph, len(self.buffers)
@@ -97,8 +107,10 @@ class _Planner:
             tried.add(allowed)
             layout = packing.pack(self.buffers, self.apart(allowed), TRIAL_STEPS, at_most)
             if layout.size <= at_most:
-                found = best, self.guard(layout, allowed), self.guard(layout, self.sites)
-                best = min(found, key=lambda candidate: (candidate.cost, candidate.packing.size))
+                candidates = best, self.guard(layout, allowed), self.guard(layout, self.sites)
+                best = min(
+                    candidates, key=lambda candidate: (candidate.cost, candidate.packing.size)
+                )
 
         attempt(())
         for site in sorted(best.barriers, key=lambda site: -graph.depths[site]):
@@ -116,6 +128,7 @@ class _Planner:
         return best
 
     def finish(self, candidate: _Candidate, reuse: bool = True) -> Plan:
+        """Turn a candidate into a plan, adding the order of symbolic buffers and proxy fences."""
         layout, count = candidate.packing, len(self.buffers)
         added = []
         for index, pair in candidate.barriers.items():
@@ -129,7 +142,8 @@ class _Planner:
             above = tuple(
                 tuple(j for j in members(apart[i]) if ranks[j] < ranks[i]) for i in range(count)
             )
-        bound = layout.lower_bound, layout.peak
-        plan = Plan(layout.offsets, layout.size, tuple(added), *bound, above)
+        plan = Plan(
+            layout.offsets, layout.size, tuple(added), layout.lower_bound, layout.peak, above
+        )
         needed = proxies.ordering(self.kernel, plan)
         return replace(plan, fences=tuple(barriers.order(needed))) if needed else plan

@@ -1,4 +1,4 @@
-"""Makes each shared access index the pool itself, for back ends with no typed pointers into it."""
+"""Rewrites each shared access to index the pool, for back ends with no typed pointers into it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -22,24 +22,31 @@ from .pool import Pool
 def with_indices(
     kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool, finished: Callable[[Stmt], Stmt]
 ) -> Stmt:
-    """Return the kernel with its pool and barriers. ``finished`` still sees its own buffers."""
+    """Return the kernel with its pool and its barriers.
+
+    ``finished`` is applied after the barriers are added, while the accesses still name the original
+    buffers.
+    """
     allocations = given.outline.allocations
     arrays = [pool.declare(array) for array in pool.arrays]
-    places: dict[Var, _Slot] = {
-        each.buffer: _Slot(arrays[home], (offset - pool.arrays[home].start) // _size(arrays[home]))
-        for each, home, offset in zip(allocations, pool.homes, pool.offsets, strict=True)
-    }
-    # These back ends have no volatile accesses, only volatile arrays.
-    volatile = {home for each, home in zip(allocations, pool.homes, strict=True) if each.volatile}
-    notes = ({"tirx.volatile": True} if i in volatile else {} for i in range(len(arrays)))
-    head = [tirx.AllocBuffer(a, annotations=own) for a, own in zip(arrays, notes, strict=True)]
-    dropped = (tree.replacing(path) for each in allocations for path in each.paths)
+    places: dict[Var, _Slot] = {}
+    volatile_homes = set()  # these back ends have no volatile accesses, only volatile arrays
+    for allocation, home, offset in zip(allocations, pool.homes, pool.offsets, strict=True):
+        index = (offset - pool.arrays[home].start) // _element_size(arrays[home])
+        places[allocation.buffer] = _Slot(arrays[home], index)
+        if allocation.volatile:
+            volatile_homes.add(home)
+    head = [
+        tirx.AllocBuffer(array, annotations={"tirx.volatile": True} if i in volatile_homes else {})
+        for i, array in enumerate(arrays)
+    ]
+    dropped = (tree.replacing(path) for allocation in allocations for path in allocation.paths)
     kernel = finished(tree.edited(kernel, [*dropped, *barrier_edits(given, plan)]))
     body = _Indexer(places).rewritten(tree.at(kernel, (0,)))
     return tree.with_children(kernel, [tree.sequence([*head, body])])
 
 
-def _size(buffer: Buffer) -> int:
+def _element_size(buffer: Buffer) -> int:
     """Return the bytes in an element, or 0 if it does not fill whole bytes."""
     dtype = buffer.ty.dtype.dtype
     bits = dtype.bits * dtype.lanes
@@ -55,15 +62,17 @@ class _Slot:
 
     def span(self, size: int, name: str) -> int:
         """Return how many of the array's elements hold ``size`` bytes."""
-        if not size or size % _size(self.array):
+        if not size or size % _element_size(self.array):
             raise CannotPool(f"an access to {name!r} is not to whole elements of the pool")
-        return size // _size(self.array)
+        return size // _element_size(self.array)
 
     def moved(self, count: Expr, size: int, name: str) -> "_Slot":
+        """Return the slot that is ``count`` times ``size`` bytes further on."""
         return replace(self, index=self.index + count * self.span(size, name))
 
     def load(self, size: int) -> ir.TensorLoad:
-        count = size // _size(self.array)
+        """Return a load of ``size`` bytes that starts at this slot."""
+        count = size // _element_size(self.array)
         index = tirx.Ramp(self.index, 1, count) if count > 1 else self.index
         return tirx.BufferLoad(self.array, [index])
 
@@ -72,7 +81,11 @@ class _Slot:
 
 
 class _Indexer:
-    """``places`` has where each buffer starts. It gains their views and bound pointers."""
+    """Redirects accesses and pointers to the pool's arrays.
+
+    ``places`` maps each buffer to its first slot. Views and bound pointers are added as they are
+    met.
+    """
 
     def __init__(self, places: dict[Var, _Slot]) -> None:
         self.places = places
@@ -84,7 +97,7 @@ class _Indexer:
 
     def _parts(self, buffer: Buffer, index: Expr) -> list[tuple[_Slot, int]]:
         """Return where each contiguous part of an access starts, and its bytes."""
-        size, lanes = _size(buffer), index.ty.dtype.lanes
+        size, lanes = _element_size(buffer), index.ty.dtype.lanes
         if isinstance(index, tirx.Ramp) and tree.is_constant(index.stride, 1):
             starts, width = [index.base], size * lanes
         elif isinstance(index, tirx.Ramp):
@@ -100,7 +113,7 @@ class _Indexer:
         dtype = load.ty.dtype
         part_type = dtype.with_lanes(dtype.lanes // len(parts))
         values = [_as(part_type, place.load(size)) for place, size in parts]
-        return tirx.Shuffle(values, [*range(dtype.lanes)]) if values[1:] else values[0]
+        return tirx.Shuffle(values, [*range(dtype.lanes)]) if len(values) > 1 else values[0]
 
     def _store(self, store: tirx.BufferStore, mutator: Any) -> Stmt:
         if store.buffer not in self.places:
@@ -110,10 +123,11 @@ class _Indexer:
         if value.ty.dtype.bits != (dtype := store.buffer.ty.dtype.dtype).bits:
             value = tirx.Cast(dtype.with_lanes(value.ty.dtype.lanes), value)
         parts, statements = self._parts(store.buffer, index), list[Stmt]()
-        if parts[1:]:
-            # Both are worked out before any lane is stored, as they may read those lanes.
-            binds = [tirx.Bind(ir.Var(n, e.ty), e) for n, e in (("at", index), ("v", value))]
-            statements, (index, value) = [*binds], (bind.var for bind in binds)
+        if len(parts) > 1:
+            # Evaluate the index and the value first, as they may read the lanes being stored.
+            index_var, value_var = ir.Var("at", index.ty), ir.Var("v", value.ty)
+            statements += [tirx.Bind(index_var, index), tirx.Bind(value_var, value)]
+            index, value = index_var, value_var
             parts = self._parts(store.buffer, index)
         lanes = value.ty.dtype.lanes // len(parts)
         for i, (place, size) in enumerate(parts):
@@ -123,6 +137,7 @@ class _Indexer:
         return tree.sequence(statements)
 
     def _name(self, stmt: tirx.DeclBuffer | tirx.Bind, mutator: Any) -> Stmt:
+        """Record a view of the pool or a pointer into it, and bind its index if that varies."""
         name = stmt.var if isinstance(stmt, tirx.Bind) else stmt.buffer
         value = stmt.value if isinstance(stmt, tirx.Bind) else stmt.data
         if (place := self._place(value, mutator)) is None:
@@ -151,15 +166,19 @@ class _Indexer:
 
 
 def _lanes(value: Expr, first: int, count: int) -> Expr:
+    """Return ``count`` lanes of a value, starting at lane ``first``."""
     is_whole = value.ty.dtype.lanes == count
     return value if is_whole else tirx.Shuffle([value], [*range(first, first + count)])
 
 
 def _as(dtype: Any, value: Expr) -> Expr:
-    """Return the same bits as another type. A bool is a byte in memory, but a bit in a register."""
+    """Reinterpret a value as another type.
+
+    A bool is cast instead, because it is a byte in memory but a bit in a register.
+    """
     if value.ty.dtype == dtype:
         return value
-    if tree.is_constant(value, 0):  # TVM's LLVM code takes this reinterpreted for a null pointer
+    if tree.is_constant(value, 0):  # TVM's LLVM back end makes a reinterpreted 0 a null pointer
         return tree.zero(dtype)
-    is_bool = any(str(each).startswith("bool") for each in (dtype, value.ty.dtype))
+    is_bool = any(str(side).startswith("bool") for side in (dtype, value.ty.dtype))
     return tirx.Cast(dtype, value) if is_bool else tirx.reinterpret(str(dtype), value)

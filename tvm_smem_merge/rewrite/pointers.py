@@ -22,63 +22,81 @@ def with_pointers(kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool) -> 
     placed = list(zip(outline.allocations, pool.offsets, strict=True))
     (array,) = pool.arrays
     words = as_bytes = pool.declare(array)
-    twins = {
-        buffer: _twin(each.buffer.name, buffer, pool, offset)
-        for each, offset in placed
-        if each.volatile
-        for buffer in (each.buffer, *each.views)
+    volatile_views = {
+        buffer: _volatile_view(allocation.buffer.name, buffer, pool, offset)
+        for allocation, offset in placed
+        if allocation.volatile
+        for buffer in (allocation.buffer, *allocation.views)
     }
-    notes = {"tirx.volatile": True} if twins else {}
-    head: list[Stmt] = [tirx.AllocBuffer(words, annotations=notes)]
-    head += [tirx.DeclBuffer(twin, data=words.data) for twin, _ in twins.values()]
+    annotations = {"tirx.volatile": True} if volatile_views else {}
+    head: list[Stmt] = [tirx.AllocBuffer(words, annotations=annotations)]
+    head += [tirx.DeclBuffer(view, data=words.data) for view, _ in volatile_views.values()]
     if array.unit > 1:
         # Taking an element's address also stops Metal from giving the pool its views' type.
         as_bytes = declared(f"{NAME}_bytes", pool.size, "uint8", scope)
         head.append(tirx.DeclBuffer(as_bytes, data=tree.address(words, 0)))
     edits = list(barrier_edits(given, plan))
-    moves = {buffer: move for buffer, (_, move) in twins.items()}
+    moves = {buffer: move for buffer, (_, move) in volatile_views.items()}
     edits += [(path, lambda stmt: [tree.reindexed(stmt, moves)]) for path in outline.volatile_users]
-    for each, offset in placed:
+    for allocation, offset in placed:
         edits += [
-            tree.replacing(path, *_declared_in(as_bytes, each, offset)) for path in each.paths
+            tree.replacing(path, *_declared_in(as_bytes, allocation, offset))
+            for path in allocation.paths
         ]
     edits.append(((0,), lambda body: [*head, body]))
     return tree.edited(kernel, edits)
 
 
 def _declared_in(pool: Buffer, allocation: Allocation, offset: int | Expr) -> list[Stmt]:
-    """The buffer becomes a typed pointer into the pool, so no access to it has to change."""
+    """Return the declarations that make a buffer a typed pointer into the pool.
+
+    No access to the buffer has to change. An unused or volatile buffer needs no pointer, unless its
+    address is taken.
+    """
     if not allocation.addressed and (allocation.volatile or not allocation.used):
         return []
     address, buffer = tree.address(pool, offset), allocation.buffer
-    # The source knows the buffer by its pointer's name, which ends as TVM's own names do.
+    # The generated source uses the pointer's name. TVM's own pointers also end in "_ptr".
     name, kind = tree.identifier(buffer.name, "_ptr"), buffer.ty
     pointer = declared(name, kind.shape, kind.dtype, kind.storage_scope, kind.data_alignment)
     return [tirx.DeclBuffer(pointer, data=address), tirx.DeclBuffer(buffer, data=pointer.data)]
 
 
-def _twin(name: str, buffer: Buffer, pool: Pool, offset: int | Expr) -> tuple[Buffer, Move]:
-    """Return a view of the whole pool with the buffer's type. Only such a view stays volatile."""
+def _volatile_view(
+    name: str, buffer: Buffer, pool: Pool, offset: int | Expr
+) -> tuple[Buffer, Move]:
+    """Return a view of the whole pool in the buffer's type, and the map from indices into it.
+
+    A pointer into the middle of the pool loses ``volatile``, but a view of the whole pool keeps it.
+    """
     bits = element_bits(buffer.ty.dtype.dtype)
-    twin = declared(name, pool.size * 8 // bits, buffer.ty.dtype, pool.scope)
-    return twin, lambda index: tirx.BufferLoad(twin, [index + offset * 8 // bits])
+    view = declared(name, pool.size * 8 // bits, buffer.ty.dtype, pool.scope)
+    return view, lambda index: tirx.BufferLoad(view, [index + offset * 8 // bits])
 
 
 def barrier_edits(given: PlannerInput, plan: Plan) -> Iterator[tuple[Path, Edit]]:
     """Yield the edits that add the plan's barriers and fences."""
     barrier = tree.barrier()
-    # Only CUDA takes a "shared.dyn" barrier for what it is.
+    # Only CUDA's back end understands a "shared.dyn" barrier, so replace each with a plain one.
     yield from (tree.replacing(path, barrier) for path in given.outline.dynamic_barriers)
     for added in plan.barriers:
         assert isinstance(added.site, Site)
-        yield added.site.inserting(*[proxy_fence()] if added.site in plan.fences else [], barrier)
-    for site in (each for each in plan.fences if each not in [b.site for b in plan.barriers]):
-        assert isinstance(site, Site)
-        yield site.inserting(proxy_fence())
+        if added.site in plan.fences:
+            yield added.site.inserting(proxy_fence(), barrier)
+        else:
+            yield added.site.inserting(barrier)
+    added_sites = {added.site for added in plan.barriers}
+    for site in plan.fences:
+        if site not in added_sites:  # the fence goes before one of the kernel's own barriers
+            assert isinstance(site, Site)
+            yield site.inserting(proxy_fence())
 
 
 def with_fences(kernel: Stmt, fence: tuple[str, int, str]) -> Stmt:
-    """Put an LLVM intrinsic, given with its operand, before each barrier."""
+    """Insert a wait before each barrier, for AMD GPUs, whose barriers order no memory.
+
+    ``fence`` is the LLVM intrinsic's name, its operand, and the operand's type.
+    """
     name, operand, dtype = fence
     wait = tirx.Evaluate(tirx.call_llvm_intrin("void", name, tirx.const(operand, dtype)))
 

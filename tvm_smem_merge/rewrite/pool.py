@@ -1,4 +1,7 @@
-"""A plan's offsets as the generated code has them: in whole words, and maybe as expressions."""
+"""Turns a plan into the arrays that the generated code declares, and the offsets into them.
+
+Sizes are rounded up to whole words. With symbolic sizes, the offsets become expressions.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -32,12 +35,16 @@ class Array:
 
     @property
     def unit(self) -> int:
+        """The bytes in one element."""
         return element_bits(tvm.DataType(self.dtype)) // 8
 
 
 @dataclass(frozen=True)
 class Pool:
-    """Buffer ``i`` lies in ``arrays[homes[i]]``, at byte ``offsets[i]`` of the whole pool."""
+    """The pool as it is declared, in one or more arrays.
+
+    Buffer ``i`` lies in ``arrays[homes[i]]``, at byte ``offsets[i]`` of the whole pool.
+    """
 
     arrays: Sequence[Array]
     homes: Sequence[int]
@@ -50,6 +57,7 @@ class Pool:
         return self.arrays[-1].start + self.arrays[-1].size if self.arrays else 0
 
     def declare(self, array: Array) -> Buffer:
+        """Return the TIR buffer for one of the pool's arrays."""
         count = array.size // array.unit
         return declared(array.name, count, array.dtype, self.scope, self.alignment)
 
@@ -65,45 +73,62 @@ def lay_out(given: PlannerInput, plan: Plan, dynamic: bool, backend: Backend) ->
     if backend.access == "words":
         word = _widest_word(given.outline.allocations, backend)
     granule = word if given.outline.own_bytes is None else max(alignment, _granule(given))
-    # TVM cannot allocate nothing, and a pointer to an unused buffer may still be taken.
-    constant = plan.offsets, align(max(plan.size, 1), granule)
-    offsets, size = constant if plan.above is None else _stacked(given, plan.above)
+    offsets: Sequence[int | Expr]
+    size: int | Expr
+    if plan.above is None:
+        # TVM cannot allocate zero bytes, and a pointer to an unused buffer may still be taken.
+        offsets, size = plan.offsets, align(max(plan.size, 1), granule)
+    else:
+        offsets, size = _stacked(given, plan.above)
     array = Array(NAME, f"uint32x{word // 4}" if word > 4 else f"uint{word * 8}", 0, size)
     return Pool([array], [0] * len(offsets), offsets, alignment, dynamic)
 
 
 def _granule(given: PlannerInput) -> int:
-    """The author's own pool starts where ours ends, and must be no less aligned than it was."""
+    """Return the multiple to which our pool is rounded when the author has a pool too.
+
+    The author's pool starts where ours ends, and must stay as aligned as it was before the merge.
+    """
     unmerged = sum(buffer.size for buffer in given.kernel.buffers)
-    return min(unmerged & -unmerged, 1024)
+    largest_power_of_two_factor = unmerged & -unmerged
+    return min(largest_power_of_two_factor, 1024)
 
 
 def _widest_word(allocations: Iterable[Allocation], backend: Backend) -> int:
+    """Return the bytes in the widest word that divides every access to these buffers."""
     sizes = (1 if a.addressed else max(1, a.buffer.ty.dtype.dtype.bits // 8) for a in allocations)
     return min(backend.widest_word, *sizes)
 
 
 def array_kind(allocation: Allocation) -> str:
-    """Return the type of an array that can hold the buffer, with at most a cast of its bits."""
+    """Return the element type of an array that can hold the buffer, allowing for a bit cast."""
     dtypes = (buffer.ty.dtype.dtype for buffer in (allocation.buffer, *allocation.views))
-    dtype = max(dtypes, key=lambda each: min(each.bits, 16))  # raw bytes stand for their view
+    # Take the first type of at least 16 bits, so a byte buffer gets the type of its wider view.
+    dtype = max(dtypes, key=lambda candidate: min(candidate.bits, 16))
     if element_bits(dtype.with_lanes(1)) < 8:
         raise CannotPool(f"{allocation.buffer.name!r} has elements of less than a byte")
     if dtype.bits == 32:
-        return "uint32"  # a float need not keep an integer's bits, and may not be a constant NaN
+        # WGSL may not preserve an integer's bits in a float, and rejects a constant NaN.
+        return "uint32"
     return str(dtype if dtype.bits == 8 else dtype.with_lanes(1))  # WGSL has int8x4, but no int8
 
 
 def lay_out_by_overlap(given: PlannerInput, plan: Plan, backend: Backend) -> Pool:
-    """Each set of overlapping buffers gets an array, so that LLVM knows what cannot alias."""
+    """Return a pool with one array for each set of overlapping buffers.
+
+    Separate arrays tell LLVM which accesses cannot alias.
+    """
     allocations, sets = given.outline.allocations, _overlapping(given, plan)
-    words = (_widest_word((allocations[i] for i in each), backend) for each in sets)
-    homes = [(f"uint{8 * word}", each) for word, each in zip(words, sets, strict=True)]
+    words = (_widest_word((allocations[i] for i in members), backend) for members in sets)
+    homes = [(f"uint{8 * word}", members) for word, members in zip(words, sets, strict=True)]
     return _in_arrays(given, plan, homes, least=1)
 
 
 def lay_out_by_kind(given: PlannerInput, plan: Plan, kinds: Sequence[str]) -> Pool:
-    """Each kind gets an array. Vectors stay whole where they overlap nothing else."""
+    """Return a pool with one array for each element type in ``kinds``.
+
+    Buffers of one vector type keep that type if they overlap no buffer of another type.
+    """
     members: dict[str, list[int]] = {}
     for overlapping in _overlapping(given, plan):
         allocations = [given.outline.allocations[i] for i in overlapping]
@@ -113,11 +138,12 @@ def lay_out_by_kind(given: PlannerInput, plan: Plan, kinds: Sequence[str]) -> Po
         )
         for i in overlapping:
             members.setdefault(str(first) if is_whole else kinds[i], []).append(i)
-    return _in_arrays(given, plan, sorted(members.items(), key=lambda each: min(each[1])), least=16)
+    by_first_buffer = sorted(members, key=lambda dtype: min(members[dtype]))
+    return _in_arrays(given, plan, [(dtype, members[dtype]) for dtype in by_first_buffer], least=16)
 
 
 def _overlapping(given: PlannerInput, plan: Plan) -> list[list[int]]:
-    """Return the buffers in sets that share no byte, each in the order of their offsets."""
+    """Partition the buffers so that different sets share no byte. Each is sorted by offset."""
     sets, end = list[list[int]](), 0
     for i in sorted(range(len(plan.offsets)), key=plan.offsets.__getitem__):
         size = given.kernel.buffers[i].size
@@ -131,7 +157,11 @@ def _overlapping(given: PlannerInput, plan: Plan) -> list[list[int]]:
 def _in_arrays(
     given: PlannerInput, plan: Plan, homes: Sequence[tuple[str, list[int]]], least: int
 ) -> Pool:
-    """``homes`` share no bytes, so closing up the gaps in each changes no overlap."""
+    """Return a pool with an array of at least ``least`` bytes for each of ``homes``.
+
+    A home is an element type and its buffers. Different homes share no bytes, so the gaps within
+    each can be closed without changing which buffers overlap.
+    """
     buffers, arrays = given.kernel.buffers, list[Array]()
     offsets, numbers, start = list(plan.offsets), [0] * len(buffers), 0
     for number, (dtype, members) in enumerate(homes):
@@ -141,8 +171,10 @@ def _in_arrays(
             end = max(end, offsets[i] - shift + buffers[i].size)
             offsets[i], numbers[i] = offsets[i] + start - shift, number
         # WebGPU rounds each array up to 16 bytes, and LLVM aligns one to its size, up to 16.
-        size = align(end := max(end, least, step), min(16, 1 << (end - 1).bit_length()))
-        arrays.append(Array(f"{NAME}_{dtype}" if homes[1:] else NAME, dtype, start, size))
+        end = max(end, least, step)
+        size = align(end, min(16, 1 << (end - 1).bit_length()))
+        name = f"{NAME}_{dtype}" if len(homes) > 1 else NAME
+        arrays.append(Array(name, dtype, start, size))
         start += size
     return Pool(arrays, numbers, offsets, 16, dynamic=False)
 
@@ -150,15 +182,19 @@ def _in_arrays(
 def _stacked(
     given: PlannerInput, above: Sequence[Sequence[int]]
 ) -> tuple[list[int | Expr], int | Expr]:
-    """Return the offsets and the size, each the top of a stack of buffers."""
+    """Return the offsets and the pool's size when some sizes are symbolic.
+
+    Buffer ``i`` starts at the highest end among the buffers in ``above[i]``.
+    """
     buffers, analyzer = given.kernel.buffers, tvm.sym.Analyzer()
     offsets: dict[int, int | Expr] = {}
 
     def top(indices: Sequence[int]) -> int | Expr:
-        # One that another of them lies above cannot be the highest.
+        # Skip each buffer that is known to lie below another of them.
         highest = set(indices).difference(*(above[i] for i in indices))
         ends = [offset(i) + given.sizes[i] for i in sorted(highest)]
-        if len(constants := [end for end in ends if isinstance(end, int)]) == len(ends):
+        constants = [end for end in ends if isinstance(end, int)]
+        if len(constants) == len(ends):
             return max(constants, default=0)
         return analyzer.simplify(reduce(tirx.max, ends))
 

@@ -10,7 +10,7 @@ from ..ir.tree import declared, find_all, is_shared, mapped, substituted
 
 
 def all_static(kernel: Stmt) -> Stmt:
-    """Views and pointers carry a scope too, so every type is rewritten."""
+    """Change the scope "shared.dyn" to "shared" in every buffer, view and pointer type."""
 
     def buffer_type(old: Any) -> Any:
         if old.storage_scope != "shared.dyn":
@@ -28,9 +28,12 @@ def all_static(kernel: Stmt) -> Stmt:
 
 
 def nibbles_as_bytes(kernel: Stmt) -> Stmt:
-    """A buffer of a type narrower than a byte needs no such type if only its views are accessed."""
+    """Redeclare sub-byte buffers as bytes, if they are accessed only through their views.
+
+    OpenCL and Metal cannot declare a pointer to a 4-bit type.
+    """
     buffers = (view.buffer for view in find_all(kernel, tirx.DeclBuffer))
-    narrow = {each for each in buffers if is_shared(each) and each.ty.dtype.dtype.bits < 8}
+    narrow = {buffer for buffer in buffers if is_shared(buffer) and buffer.ty.dtype.dtype.bits < 8}
     if not narrow:
         return kernel
     narrow -= {load.source for load in find_all(kernel, ir.TensorLoad)}
@@ -41,9 +44,12 @@ def nibbles_as_bytes(kernel: Stmt) -> Stmt:
 
 
 def bools_as_words(kernel: Stmt) -> Stmt:
-    """In WGSL a bool takes four bytes, so it may as well share them with other words."""
-    buffers = (each.buffer for each in find_all(kernel, tirx.AllocBuffer))
-    bools = [each for each in buffers if is_shared(each) and each.ty.dtype.dtype == "bool"]
+    """Store shared bools as uint32.
+
+    A bool takes four bytes in WGSL anyway, and as a word it can share an array with other words.
+    """
+    buffers = (allocation.buffer for allocation in find_all(kernel, tirx.AllocBuffer))
+    bools = [b for b in buffers if is_shared(b) and b.ty.dtype.dtype == "bool"]
     words = {b: declared(b.name, b.ty.shape, "uint32", b.ty.storage_scope) for b in bools}
 
     def load(old: ir.TensorLoad) -> ir.Expr:

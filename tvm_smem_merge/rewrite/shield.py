@@ -1,8 +1,9 @@
-"""Keeps StorageRewrite from laying shared buffers over each other, and from nothing else.
+"""Stops StorageRewrite from reusing shared buffers, while it still reuses all other buffers.
 
-Each is moved to the top of its kernel, and mentioned there and at the end. To StorageRewrite all
-are then live throughout. The move also keeps UnrollLoop from cloning one that carries a value.
-A cross-thread reduction's result counts as shared, as it is about to be.
+Each shared allocation is moved to the top of its kernel, and a dummy call mentions it there and at
+the end. StorageRewrite then sees them all as live throughout. The move also stops UnrollLoop from
+cloning a buffer that carries a value between iterations. The result of a cross-thread reduction is
+treated as shared, because a later pass may move it to shared memory.
 """
 
 from tvm import ir, tirx
@@ -17,7 +18,7 @@ _MARK = "tvm_smem_merge.keep_alive"
 
 
 def shielded(kernel: Stmt) -> Stmt:
-    """Return the kernel as StorageRewrite is to see it."""
+    """Return the kernel with its shared allocations hoisted and kept alive by dummy calls."""
     allocations: dict[Buffer, Stmt] = {}
     addressed: set[Var] = set()
     reductions: list[ir.Call] = []
@@ -43,8 +44,9 @@ def shielded(kernel: Stmt) -> Stmt:
         body = tree.mapped(body, (tirx.AllocBuffer, lift), (tirx.For, _kept_whole))
     if not allocations:
         return kernel
-    # A bare mention lets StorageRewrite give a buffer a vector type, as it would have anyway.
-    # An element's address stops that where it would spoil offsets, or bloat viewed int4 eightfold.
+    # Mentioning the buffer itself lets StorageRewrite give it a vector type, as it normally would.
+    # If the kernel takes the buffer's pointer, mention an element's address, which prevents that:
+    # retyping would break offsets, and make an int4 buffer with a view eight times larger.
     firsts = {b: tirx.BufferLoad(b, [0] * len(b.ty.shape)) for b in allocations if b in addressed}
     mentions = [tirx.address_of(firsts[b]) if b in firsts else b for b in allocations]
     mark = ir.Call("tirx.call_extern", [ir.StringImm(_MARK), *mentions], ret_ty="int32")
@@ -56,7 +58,7 @@ def shielded(kernel: Stmt) -> Stmt:
 
 
 def unshielded(func: tirx.PrimFunc) -> tirx.PrimFunc:
-    """Remove the mentions again."""
+    """Remove the dummy calls that ``shielded`` added."""
 
     def drop_mark(stmt: tirx.Evaluate) -> Stmt:
         if isinstance(call := stmt.value, ir.Call) and name_of(call) == "tirx.call_extern":
@@ -80,8 +82,11 @@ def _results(reductions: list[ir.Call], kernel: Stmt) -> set[Var]:
 
 
 def _kept_whole(loop: tirx.For) -> Stmt:
-    """HoistIfThenElse would clone a loop that is left with one ``if``, and TVM cannot lower a
-    cloned reduction. It does not look into a sequence."""
+    """Protect a loop around a cross-thread reduction from HoistIfThenElse.
+
+    That pass clones a loop whose body is a single ``if``, and TVM cannot lower a cloned reduction.
+    The pass does not look into sequences, so a no-op is put before the ``if``.
+    """
     calls = tree.find_all(loop.body, ir.Call) if isinstance(loop.body, tirx.IfThenElse) else ()
     if "tirx.tvm_thread_allreduce" not in map(name_of, calls):
         return loop
@@ -89,6 +94,6 @@ def _kept_whole(loop: tirx.For) -> Stmt:
 
 
 def _at_its_largest(buffer: Buffer, kernel: Stmt) -> Buffer:
-    """Return a stand-in whose size is valid at the top of the kernel."""
+    """Return a replacement for a symbolic buffer, with a size that is valid at the kernel's top."""
     count, kind = element_count(buffer, kernel), buffer.ty
     return tree.declared(buffer.name, count, kind.dtype, kind.storage_scope, kind.data_alignment)

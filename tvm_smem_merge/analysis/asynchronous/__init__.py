@@ -1,1 +1,1 @@
-"""When bulk copies and wgmma are sure to be done with their buffers."""
+"""Proves where bulk copies and wgmma have finished with their buffers."""

@@ -1,4 +1,4 @@
-"""Decides until when each asynchronous operation holds its buffer.
+"""Decides how long each asynchronous operation keeps its buffer live.
 
     if tx == 0:
         bulk_load(a, bar)             a write of a
@@ -27,9 +27,13 @@ from .descriptors import Descriptors
 
 @dataclass
 class Completion:
-    """``reads`` has the buffers that a statement is to read, and ``pins`` why others stay live.
+    """What asynchronous operations add to a kernel's outline.
 
-    ``partial_syncs`` are the uses of mbarriers, if a barrier among them could deadlock.
+    - ``reads``: for a statement, the buffers that it counts as reading, which keeps them live.
+    - ``pins``: the buffers that stay live throughout, each with the reason.
+    - ``alignments``: pairs of a buffer and the alignment that a tensor copy needs of it.
+    - ``partial_syncs``: the uses of mbarriers, if a barrier among them could deadlock.
+    - ``never_killed``: the buffers for which no kill may be claimed.
     """
 
     reads: dict[Path, set[int]] = field(default_factory=dict)
@@ -39,6 +43,7 @@ class Completion:
     never_killed: set[int] = field(default_factory=set)
 
     def apply(self, allocations: Sequence[Allocation]) -> None:
+        """Record the pins, the bans on kills and the alignments in the allocations."""
         for position, reason in self.pins.items():
             allocations[position].pinned = allocations[position].pinned or reason
         for position in self.never_killed:
@@ -50,7 +55,10 @@ class Completion:
 def completion(
     kernel: Stmt, outline: Outline, calls: Sequence[AsyncCall], maps: Mapping[Var, TensorMap]
 ) -> Completion:
-    """``outline`` is from a walk that found ``calls``, and knew nothing of their ends."""
+    """Find the wait that completes each of ``calls``, and pin the buffers of those with none.
+
+    ``outline`` comes from the walk that found the calls, which did not yet know where they end.
+    """
     ends, indices = Completion(), IndexExprs(outline.definitions)
     for call in calls:
         if call.memory is not None and (call.tensor_map is not None or not call.operation):
@@ -61,13 +69,15 @@ def completion(
     for path, buffer in counted.covered:
         ends.reads.setdefault(path, set()).add(buffer)
     if not counted.is_in_order or any(item.partial_sync for item in outline.body.items):
-        ends.partial_syncs = {each.path for each in calls if mbarriers.is_use(each)}
+        ends.partial_syncs = {call.path for call in calls if mbarriers.is_use(call)}
     descriptors, waits = Descriptors(kernel, calls), groups.Waits(outline, calls, indices)
     ends.pins |= dict.fromkeys(descriptors.escaped, "a descriptor of it escapes")
-    for call in (
-        each for each in calls if each.operation and each.operation.kind in ("store", "wgmma")
-    ):
-        buffers = descriptors.buffers(call) | {each for each in [call.memory] if each is not None}
+    for call in calls:
+        if not call.operation or call.operation.kind not in ("store", "wgmma"):
+            continue
+        buffers = descriptors.buffers(call)
+        if call.memory is not None:
+            buffers = buffers | {call.memory}
         ends.reads.setdefault(call.path, set()).update(buffers)
         if (wait := waits.covering(call)) is None:
             ends.pins |= dict.fromkeys(
@@ -80,9 +90,12 @@ def completion(
 
 
 def _written_meanwhile(outline: Outline, issue: AsyncCall, wait: Path) -> set[int]:
-    """An operation may hold its source until some wait that is not proved to cover it, as in the
-    next iteration. So writing the buffer anew is no sign that it has been free all along."""
-    left = (path for path, _ in issue.scope.loops if not is_within(wait, path))
-    start = next(left, issue.path)
+    """Return the buffers that may be written between an operation and its covering wait.
+
+    The operation may still be reading its source then, for example in the next iteration. So such a
+    write does not show that the buffer was free before it, and must not count as a kill.
+    """
+    exited_loops = (path for path, _ in issue.scope.loops if not is_within(wait, path))
+    start = next(exited_loops, issue.path)
     items = (item for item in outline.body.walk() if start <= item.path <= wait)
     return {effect.buffer for item in items for effect in item.effects if effect.kind != "read"}

@@ -24,14 +24,14 @@ class Waits:
 
     def __init__(self, outline: Outline, calls: Sequence[AsyncCall], indices: IndexExprs) -> None:
         kinds = "commit", "wait_group"
-        self.steps = [each for each in calls if each.operation and each.operation.kind in kinds]
+        self.steps = [call for call in calls if call.operation and call.operation.kind in kinds]
         self.jumps = [item for item in outline.body.walk() if item.jump]
         self.indices = indices
 
     def covering(self, issue: AsyncCall) -> Path | None:
-        """Return the first wait after which the operation is sure to be over."""
+        """Return the first wait that is sure to complete an operation, or None if there is none."""
         commits = 0
-        for later in (each for each in self.steps if each.path > issue.path):
+        for later in (call for call in self.steps if call.path > issue.path):
             step = later.operation
             assert issue.operation and step
             if step.group != issue.operation.group or not self._is_sure(issue, later):
@@ -44,29 +44,37 @@ class Waits:
 
     def _is_sure(self, issue: AsyncCall, later: AsyncCall) -> bool:
         """Return whether a thread that runs the first call goes on to run the second."""
-        loops, around = ([path for path, _ in each.scope.loops] for each in (issue, later))
-        if loops[: len(around)] != around:
+        issue_loops, later_loops = (
+            [path for path, _ in call.scope.loops] for call in (issue, later)
+        )
+        if issue_loops[: len(later_loops)] != later_loops:
             return False
-        left = loops[len(around) : len(around) + 1]
+        exited = issue_loops[len(later_loops) : len(later_loops) + 1]
         for item in self.jumps:
-            may_return = item.jump == "return" and any(tree.is_within(item.path, p) for p in left)
+            may_return = item.jump == "return" and any(tree.is_within(item.path, p) for p in exited)
             if may_return or issue.path < item.path < later.path:
                 return False
         shared = _shared_conditions(issue, later)
-        known = {self._meaning(each, len(around)) for each in issue.scope.conditions}
+        known = {self._meaning(condition, len(later_loops)) for condition in issue.scope.conditions}
         return all(
-            self._meaning(each, len(around)) in known - {None}
-            for each in later.scope.conditions[shared:]
+            self._meaning(condition, len(later_loops)) in known - {None}
+            for condition in later.scope.conditions[shared:]
         )
 
     def _meaning(self, condition: tuple[Expr, bool], depth: int) -> Hashable:
-        """Return what identifies a condition that keeps its value within ``depth`` loops."""
+        """Return a key for comparing conditions, or None if the condition may change in between.
+
+        It may depend only on the counters of the outer ``depth`` loops, and on no unknown value.
+        """
         value = self.indices.of(condition[0])
-        is_steady = all(each.depth is None or 0 <= each.depth < depth for each in value.variables)
+        is_steady = all(var.depth is None or 0 <= var.depth < depth for var in value.variables)
         return (value, condition[1]) if is_steady else None
 
 
 def _shared_conditions(first: AsyncCall, second: AsyncCall) -> int:
-    """Return how many branches hold both calls. The walk gives each branch one pair."""
+    """Return how many branches enclose both calls.
+
+    The walk makes one tuple for each arm, so conditions are compared by identity.
+    """
     pairs = zip(first.scope.conditions, second.scope.conditions, strict=False)
     return len([*takewhile(lambda pair: pair[0] is pair[1], pairs)])

@@ -27,14 +27,16 @@ from ..outline import AsyncCall, Outline
 from .trace import Mask, Trace, Undecided
 
 MAX_CONDITIONS = 4
-_VALID = "it holds an mbarrier that is not known to be invalidated"
+_NOT_INVALIDATED = "it holds an mbarrier that is not known to be invalidated"
 
 
 @dataclass
 class Count:
-    """``covered`` has each last wait with a buffer that it frees.
+    """The result of counting.
 
-    ``is_in_order``: each wait is for earlier statements alone, so a barrier cannot deadlock.
+    ``covered`` pairs a wait with a buffer whose load it may complete, and ``pins`` has the buffers
+    that stay live, each with the reason. ``is_in_order`` says that every wait depends only on
+    earlier statements, so an added barrier cannot deadlock.
     """
 
     covered: set[tuple[Path, int]] = field(default_factory=set)
@@ -43,6 +45,7 @@ class Count:
 
 
 def is_use(call: AsyncCall) -> bool:
+    """Return whether a call operates on an mbarrier."""
     return call.operation is not None and call.operation.mbarrier is not None
 
 
@@ -53,45 +56,56 @@ def count(
     maps: Mapping[Var, TensorMap],
     indices: IndexExprs,
 ) -> Count:
-    """The kernel is traced once for each outcome of its conditions on the launch's arguments."""
-    uses, total = {each.path: each for each in calls if is_use(each)}, Count()
+    """Count the arrivals, bytes and waits of every mbarrier, to find where bulk loads complete.
+
+    The kernel is traced once for each outcome of the conditions that depend on launch arguments.
+    """
+    uses = {call.path: call for call in calls if is_use(call)}
+    total = Count()
     pending: list[dict[Hashable, bool]] = [{}] if uses else []
     try:
         while pending:
-            if len(outcomes := pending.pop()) > MAX_CONDITIONS:
+            outcomes = pending.pop()
+            if len(outcomes) > MAX_CONDITIONS:
                 raise Unprovable(f"more than {MAX_CONDITIONS} conditions decide whether it runs")
             try:
-                _Counter(outline, maps, total).run(
-                    Trace(kernel, outline, indices, uses, outcomes), uses
-                )
+                trace = Trace(kernel, outline, indices, uses, outcomes)
+                _Counter(outline, maps, total).run(trace, uses)
             except Undecided as undecided:
-                pending += ({**outcomes, undecided.args[0]: each} for each in (False, True))
+                condition = undecided.args[0]
+                pending += ({**outcomes, condition: holds} for holds in (False, True))
     except Unprovable as doubt:
         total.is_in_order = False
         for call in uses.values():
-            total.pins |= _doubted(call, f"an mbarrier cannot be followed: {doubt}")
-            total.pins |= {each: _VALID for each in [call.mbarrier] if each is not None}
+            total.pins |= _pins_for(call, f"an mbarrier cannot be followed: {doubt}")
+            if call.mbarrier is not None:
+                total.pins[call.mbarrier] = _NOT_INVALIDATED
     return total
 
 
-def _doubted(call: AsyncCall, why: str) -> dict[int, str]:
+def _pins_for(call: AsyncCall, why: str) -> dict[int, str]:
+    """Return the pin for the buffer of a load that is not proved to complete."""
     reason = f"no wait is proved to cover its {script_name(call.name)}, as {why}"
     return {} if call.memory is None else {call.memory: reason}
 
 
 @dataclass
 class _Mbarrier:
-    """What has been done to one since it was initialised for ``count`` threads.
+    """The state of one mbarrier since it was initialised to expect ``count`` arrivals.
 
-    ``seen`` has the phases that each thread knows to be over, and ``waits`` the statements that
-    first saw each. ``loads`` came after phase ``since``, and are not yet known to be over.
-    ``over`` are, by some phase.
+    - ``seen``: for each thread, how many phases it knows to be complete.
+    - ``pending_bytes``: the bytes expected, less the bytes copied.
+    - ``expecting``: the threads that have announced bytes but not yet arrived.
+    - ``waits``: for each phase, the waits at which some thread first saw it complete.
+    - ``loads``: the loads issued after phase ``since`` that are not yet known to be complete.
+    - ``over``: the completed loads, by the phase that completed them.
+    - ``doubt``: the reason why the counts cannot be trusted, if any.
     """
 
     count: int
     seen: Any
     arrivals: int = 0
-    owed_bytes: int = 0
+    pending_bytes: int = 0
     since: int = 0
     expecting: set[int] = field(default_factory=set)
     waits: dict[int, set[Path]] = field(default_factory=dict)
@@ -105,14 +119,22 @@ class _Mbarrier:
 
     @property
     def imbalance(self) -> str:
+        """The reason why a load may outlast the last phase, or "" if none can."""
         if self.arrivals % self.count or self.expecting:
             return "its mbarrier's arrivals do not make whole phases"
-        return self.doubt or "its mbarrier expects other bytes than are copied" * bool(
-            self.owed_bytes
-        )
+        if self.doubt:
+            return self.doubt
+        if self.pending_bytes:
+            return "the bytes that its mbarrier expects differ from the bytes copied"
+        return ""
 
 
 class _Counter:
+    """Replays one trace, and adds what it proves to ``total``.
+
+    ``valid`` has the mbarriers that are initialised, by buffer and offset.
+    """
+
     def __init__(self, outline: Outline, maps: Mapping[Var, TensorMap], total: Count) -> None:
         self.outline, self.maps, self.total = outline, maps, total
         self.valid: dict[tuple[int, int], _Mbarrier] = {}
@@ -120,18 +142,20 @@ class _Counter:
 
     def run(self, trace: Trace, uses: Mapping[Path, AsyncCall]) -> None:
         for path, active in trace.run():
-            if path is None:
-                for each in self.valid.values():
-                    each.seen[:] = each.seen.max()
+            if path is None:  # after a block-wide barrier, every thread knows what any one knew
+                for mbarrier in self.valid.values():
+                    mbarrier.seen[:] = mbarrier.seen.max()
             else:
                 self._use(trace, uses[path], active)
-        for (buffer, _), each in self.valid.items():
-            self._end(each)
-            self.total.pins[buffer] = _VALID
+        for (buffer, _), mbarrier in self.valid.items():
+            self._end(mbarrier)
+            self.total.pins[buffer] = _NOT_INVALIDATED
         if not self.total.is_in_order and len(set(self.initialised)) < len(self.initialised):
             raise Unprovable("it is initialised again while warps wait for each other")
 
     def _use(self, trace: Trace, call: AsyncCall, active: Mask) -> None:
+        """Apply one call to the mbarriers that the active threads give it."""
+
         def known(expr: Expr) -> Any:
             if (values := trace.values(expr, active)) is None:
                 raise Unprovable(
@@ -141,22 +165,19 @@ class _Counter:
 
         step = call.operation
         assert step
-        if (
-            step.predicate is not None
-            and not (active := active & (known(step.predicate) != 0)).any()
-        ):
-            return
+        if step.predicate is not None:
+            active = active & (known(step.predicate) != 0)
+            if not active.any():
+                return
         if call.mbarrier is None or call.offset is None:
-            raise Unprovable(f"it is not known which one {script_name(call.name)} is given")
+            raise Unprovable(f"the address that is given to {script_name(call.name)} is unknown")
         offsets = sum(
             (known(count) * unit for count, unit in call.offset), np.zeros(len(active), int)
         )
         counts, sizes = known(step.number), known(step.bytes)
         for offset in np.unique(offsets[active]):
-            place, threads = (
-                (call.mbarrier, int(offset)),
-                np.flatnonzero(active & (offsets == offset)),
-            )
+            place = call.mbarrier, int(offset)
+            threads = np.flatnonzero(active & (offsets == offset))
             if step.kind in ("init", "inval") and place in self.valid:
                 self._end(self.valid.pop(place))
             elif step.kind != "init" and place not in self.valid:
@@ -175,7 +196,7 @@ class _Counter:
             mbarrier.doubt, self.total.is_in_order = "its mbarrier has other users", False
 
     def _wait(self, mbarrier: _Mbarrier, path: Path, threads: Any, parities: Any) -> None:
-        is_due = (parities != mbarrier.phases % 2).all() and mbarrier.owed_bytes <= 0
+        is_due = (parities != mbarrier.phases % 2).all() and mbarrier.pending_bytes <= 0
         self.total.is_in_order &= bool(is_due)
         advancing = threads[parities == mbarrier.seen[threads] % 2]
         mbarrier.seen[advancing] += 1
@@ -185,34 +206,41 @@ class _Counter:
     def _start(
         self, mbarrier: _Mbarrier, call: AsyncCall, threads: Any, counts: Any, size: int
     ) -> None:
-        """Earlier loads are over if they balance, and all that follows has seen their phase end."""
+        """Record a load or an arrival.
+
+        Earlier loads are complete if the counts balance, and if the threads of this and every later
+        call have seen that phase end. They are reopened if a later call's threads have not.
+        """
         seen = mbarrier.seen[threads].min()
         if mbarrier.loads and not mbarrier.imbalance and seen >= mbarrier.phases:
             self._end(mbarrier)
-        for phase in [each for each in mbarrier.over if each > seen]:
+        for phase in [ended for ended in mbarrier.over if ended > seen]:
             mbarrier.loads, mbarrier.since = mbarrier.loads | mbarrier.over.pop(phase), 0
         if call.operation and call.operation.kind == "load":
             if call.tensor_map is not None:
                 box = self.maps.get(call.tensor_map, TensorMap()).bytes
-                mbarrier.doubt = mbarrier.doubt or "the size of a box is not known" * (box is None)
+                if box is None and not mbarrier.doubt:
+                    mbarrier.doubt = "the size of a box is not known"
                 size = (box or 0) * len(threads)
-            mbarrier.owed_bytes, mbarrier.loads[call.path] = mbarrier.owed_bytes - size, call
+            mbarrier.pending_bytes -= size
+            mbarrier.loads[call.path] = call
         else:
-            mbarrier.arrivals, mbarrier.owed_bytes = (
-                mbarrier.arrivals + counts.sum(),
-                mbarrier.owed_bytes + size,
-            )
+            mbarrier.arrivals += counts.sum()
+            mbarrier.pending_bytes += size
             mbarrier.expecting = mbarrier.expecting - {*threads} | {*threads[counts == 0]}
 
     def _end(self, mbarrier: _Mbarrier) -> None:
+        """Settle the open loads: record the waits that cover them, or else pin their buffers."""
         last = mbarrier.waits.get(mbarrier.phases, set())
-        why = mbarrier.imbalance or "no thread waits for its mbarrier's last phase" * (not last)
+        why = mbarrier.imbalance
+        if not why and not last:
+            why = "no thread waits for its mbarrier's last phase"
         waits = [
             path for n, paths in mbarrier.waits.items() if n > mbarrier.since for path in paths
         ]
         for call in mbarrier.loads.values():
             if why:
-                self.total.pins |= _doubted(call, why)
+                self.total.pins |= _pins_for(call, why)
             elif call.memory is not None:
                 self.total.covered |= {(path, call.memory) for path in (*waits, *last)}
         mbarrier.over[mbarrier.phases], mbarrier.loads = mbarrier.loads, {}

@@ -4,7 +4,7 @@
         if tx == 0:
             arrive(bar[k % 2])        four times, by thread 0, with k at 0, 1, 2 and 3
 
-It knows integers that follow from constants and thread indices, in variables and in plain locals.
+It tracks the integers in variables and scalar locals that follow from constants and thread indices.
 """
 
 from collections.abc import Collection, Hashable, Iterator, Mapping
@@ -31,11 +31,14 @@ Steps = Iterator[tuple[Path | None, Mask]]
 
 
 class Undecided(Exception):
-    """A condition on the launch's arguments decides, so both of its outcomes have to be traced."""
+    """A branch depends on a launch argument, so the caller must trace both of its outcomes."""
 
 
 class _Values(IndexExprs):
-    """Only thread indices are defined. A plain local is a variable, like any other."""
+    """Translates expressions without expanding bindings, whose values the trace tracks itself.
+
+    A load of one of ``locals_`` is treated as a variable.
+    """
 
     def __init__(self, outline: Outline, locals_: Collection[tirx.Buffer]) -> None:
         launched = outline.definitions.items()
@@ -49,7 +52,10 @@ class _Values(IndexExprs):
 
 
 class Trace:
-    """``wanted`` are the statements to list. ``outcomes`` decides conditions on the arguments."""
+    """One run of a kernel, which lists each execution of the statements in ``wanted``.
+
+    ``outcomes`` fixes the value of conditions that depend on launch arguments.
+    """
 
     def __init__(
         self,
@@ -62,11 +68,11 @@ class Trace:
         if outline.threads is None:
             raise Unprovable("the block's size is not constant")
         self.kernel, self.outline, self.indices, self.outcomes = kernel, outline, indices, outcomes
-        self.wanted, self.around = {*wanted}, {p[:i] for p in wanted for i in range(len(p))}
+        self.wanted, self.ancestors = {*wanted}, {p[:i] for p in wanted for i in range(len(p))}
         self.barriers = {item.path for item in outline.body.walk() if item.event == model.Barrier()}
         self.exits = {item.path: item.jump for item in outline.body.walk() if item.jump}
         self.locals = {
-            each for each in plain_locals(kernel) if tree.is_constant(each.ty.shape[0], 1)
+            local for local in plain_locals(kernel) if tree.is_constant(local.ty.shape[0], 1)
         }
         self.of = cache(_Values(outline, self.locals).of)
         self.children, self.stored = cache(tree.children), cache(lambda s: stored(s) & self.locals)
@@ -75,29 +81,33 @@ class Trace:
         self.alive, self.lost = self.everyone.copy(), ""
 
     def run(self) -> Steps:
-        """Yield each statement with the threads that run it, and None for a barrier of them all."""
+        """Yield each wanted path with the threads that run it. A block-wide barrier has None."""
         return self._statement(self.kernel, (), self.everyone)
 
     def values(self, expr: Expr, active: Mask) -> Any:
-        """Return each thread's value, or None unless the active threads' are known."""
+        """Return each thread's value of ``expr``, or None if it is unknown for an active thread."""
         value = self.of(expr)
         for variable in value.variables - self.known.keys():
             if (ids := self._of_threads(variable.op)) is not None:
                 self.known[variable] = ids, self.everyone
         if not value.is_function_of(self.known):
             return None
-        if not all(self.known[each][1][active].all() for each in value.variables):
+        if not all(self.known[var][1][active].all() for var in value.variables):
             return None
-        grid = Grid({}, ((each, self.known[each][0]) for each in value.variables))
+        grid = Grid({}, ((var, self.known[var][0]) for var in value.variables))
         return np.broadcast_to(grid.at(value), active.shape)
 
     def _of_threads(self, name: Any) -> Any:
-        """Whichever lane is elected, it is one for each warp, and always the same."""
+        """Return each thread's value of a thread index, or None if ``name`` is not one.
+
+        ``elect_sync`` always elects the same single lane of each warp, so lane 0 stands in for it.
+        """
         ranks = np.arange(len(self.everyone))
         by_warp = {"tirx.cuda.thread_rank": ranks, "tirx.cuda.elect_sync": ranks % 32 == 0}
         return (self.outline.thread_ids | by_warp).get(name)
 
     def _assign(self, var: Expr, values: Any, active: Mask) -> None:
+        """Set a variable for the active threads. ``values`` is None if they are unknown."""
         old, is_known = self.known.get(variable := self.of(var), (0, ~self.everyone))
         if values is None:
             self.known[variable] = old, is_known & ~active
@@ -123,15 +133,11 @@ class Trace:
         elif isinstance(stmt, tirx.Bind):
             value = self.outline.definitions.get(key(stmt.var))
             value = value if isinstance(value, Expr) else stmt.value
-            self._assign(
-                stmt.var, self.values(value, active) if _is_integer(value) else None, active
-            )
+            values = self.values(value, active) if _is_integer(value) else None
+            self._assign(stmt.var, values, active)
         elif isinstance(stmt, tirx.BufferStore) and stmt.buffer in self.locals:
-            self._assign(
-                stmt.buffer,
-                self.values(stmt.value, active) if _is_integer(stmt.value) else None,
-                active,
-            )
+            values = self.values(stmt.value, active) if _is_integer(stmt.value) else None
+            self._assign(stmt.buffer, values, active)
         elif isinstance(stmt, tirx.IfThenElse):
             yield from self._branch(stmt, path, active)
         elif isinstance(stmt, tirx.For | tirx.While):
@@ -141,7 +147,10 @@ class Trace:
                 yield from self._statement(child, (*path, position), active)
 
     def holds(self, condition: Expr, active: Mask, matters: bool = True) -> Mask | None:
-        """Return where a condition holds, or None if that is unknown."""
+        """Return the threads for which a condition holds, or None if that is unknown.
+
+        Raise ``Undecided`` if it ``matters``, depends only on the launch, and has no outcome yet.
+        """
         if (values := self.values(condition, active)) is not None:
             return values != 0
         meaning = self.indices.of(condition)
@@ -156,17 +165,18 @@ class Trace:
         return self.everyone & self.outcomes[meaning]
 
     def _branch(self, stmt: tirx.IfThenElse, path: Path, active: Mask) -> Steps:
-        matters = path in self.around or any(tree.is_within(each, path) for each in self.exits)
+        matters = path in self.ancestors or any(tree.is_within(jump, path) for jump in self.exits)
         if (taken := self.holds(stmt.condition, active, matters)) is None:
             return self._skip(
                 stmt, path, active, "it is under a condition that is known only at run time"
             )
         for position, arm in enumerate(self.children(stmt)):
-            yield from self._statement(arm, (*path, position), active & (taken ^ bool(position)))
+            in_arm = taken if position == 0 else np.logical_not(taken)
+            yield from self._statement(arm, (*path, position), active & in_arm)
 
     def _loop(self, loop: tirx.For | tirx.While, path: Path, active: Mask) -> Steps:
         reason = "its loop's iterations are counted only at run time"
-        if path not in self.around:
+        if path not in self.ancestors:
             return self._skip(loop, path, active, reason, ("return",))
         test = _test(loop)
         if isinstance(loop, tirx.For):
@@ -175,7 +185,8 @@ class Trace:
         while (active := active & self.alive).any():
             if (going_on := self.values(test, active)) is None:
                 raise Unprovable(reason)
-            yield from self._statement(loop.body, (*path, 0), active := active & (going_on != 0))
+            active = active & (going_on != 0)
+            yield from self._statement(loop.body, (*path, 0), active)
             if isinstance(loop, tirx.For):
                 self._assign(loop.loop_var, self.values(following, active), active)
 
@@ -188,7 +199,7 @@ class Trace:
         jumps: Collection[str] = ("return", "break", "continue"),
     ) -> None:
         """Forget what a statement may change, as it is not known whether or how often it runs."""
-        if path in self.around:
+        if path in self.ancestors:
             raise Unprovable(reason)
         for local in self.stored(stmt):
             self._assign(local, None, active)
