@@ -82,6 +82,7 @@ class Backend:
     - ``pads_triples``: a vector of three lanes takes the room of four.
     - ``proves_uniformity``: its compiler checks that barriers are in uniform control flow, and does
       not accept ``tvm_thread_invariant`` as proof.
+    - ``splits_pool``: a static pool is declared as several arrays, where its plan allows.
     - ``lacks_nibbles``: it cannot declare a pointer to a 4-bit type.
     """
 
@@ -91,6 +92,7 @@ class Backend:
     pads_triples: bool = False
     proves_uniformity: bool = False
     lacks_nibbles: bool = False
+    splits_pool: bool = False
 
 
 @dataclass(frozen=True)
@@ -117,7 +119,7 @@ class Device:
 
 
 BACKENDS = {
-    "cuda": Backend("as-declared"),
+    "cuda": Backend("as-declared", splits_pool=True),
     # TVM casts a typed pointer to the global address space, and calls dynamic LDS experimental.
     # LLVM splits a volatile vector of bytes, so the words are as wide as the buffers allow.
     "rocm": Backend("if-needed", "words", widest_word=4),

@@ -26,7 +26,7 @@ from ..planner.budget import Budget
 from ..planner.model import Kernel, Plan, Wait
 from ..rewrite.indexing import with_indices
 from ..rewrite.pointers import with_fences, with_pointers
-from ..rewrite.pool import Pool, array_kind, lay_out, lay_out_by_kind, lay_out_by_overlap
+from ..rewrite.pool import Pool, array_kind, lay_out, lay_out_by_kind, lay_out_by_overlap, split
 from ..rewrite.retype import all_static, bools_as_words, nibbles_as_bytes
 
 MAX_BUFFERS = 256
@@ -215,7 +215,9 @@ def _pool(given: PlannerInput, plan: Plan, budget: Budget) -> Pool:
         pool = lay_out_by_overlap(given, plan, backend)
         if int(pool.size) <= max(budget.limit, plan.size):
             return pool
-    return lay_out(given, plan, dynamic, backend)
+    pool = lay_out(given, plan, dynamic, backend)
+    may_split = backend.splits_pool and not dynamic and budget.own_bytes is None
+    return split(pool, given, plan) if may_split else pool
 
 
 def _rewrite(outcome: Outcome) -> Stmt:

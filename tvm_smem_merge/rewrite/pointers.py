@@ -13,36 +13,37 @@ from ..ir.dtypes import element_bits
 from ..ir.effects import control_effects, name_of, proxy_fence
 from ..ir.tree import Edit, Move, Path, declared
 from ..planner.model import Barrier, Plan
-from .pool import NAME, Pool
+from .pool import Array, Pool
 
 
 def with_pointers(kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool) -> Stmt:
     """Return the kernel with its pool and its barriers."""
-    outline, scope = given.outline, pool.scope
-    placed = list(zip(outline.allocations, pool.offsets, strict=True))
-    (array,) = pool.arrays
-    words = as_bytes = pool.declare(array)
-    volatile_views = {
-        buffer: _volatile_view(allocation.buffer.name, buffer, pool, offset)
-        for allocation, offset in placed
-        if allocation.volatile
-        for buffer in (allocation.buffer, *allocation.views)
-    }
-    annotations = {"tirx.volatile": True} if volatile_views else {}
-    head: list[Stmt] = [tirx.AllocBuffer(words, annotations=annotations)]
-    head += [tirx.DeclBuffer(view, data=words.data) for view, _ in volatile_views.values()]
-    if array.unit > 1:
-        # Taking an element's address also stops Metal from giving the pool its views' type.
-        as_bytes = declared(f"{NAME}_bytes", pool.size, "uint8", scope)
-        head.append(tirx.DeclBuffer(as_bytes, data=tree.address(words, 0)))
     edits = list(barrier_edits(given, plan))
-    moves = {buffer: move for buffer, (_, move) in volatile_views.items()}
-    edits += [(path, lambda stmt: [tree.reindexed(stmt, moves)]) for path in outline.volatile_users]
-    for allocation, offset in placed:
-        edits += [
-            tree.replacing(path, *_declared_in(as_bytes, allocation, offset))
-            for path in allocation.paths
-        ]
+    head: list[Stmt] = []
+    moves: dict[Buffer, Move] = {}
+    for number, array in enumerate(pool.arrays):
+        everywhere = zip(given.outline.allocations, pool.offsets, pool.homes, strict=True)
+        placed = [(each, at - array.start) for each, at, home in everywhere if home == number]
+        words = as_bytes = pool.declare(array)
+        volatile_views = {
+            buffer: _volatile_view(allocation.buffer.name, buffer, array, pool.scope, offset)
+            for allocation, offset in placed
+            if allocation.volatile
+            for buffer in (allocation.buffer, *allocation.views)
+        }
+        annotations = {"tirx.volatile": True} if volatile_views else {}
+        head.append(tirx.AllocBuffer(words, annotations=annotations))
+        head += [tirx.DeclBuffer(view, data=words.data) for view, _ in volatile_views.values()]
+        moves |= {buffer: move for buffer, (_, move) in volatile_views.items()}
+        if array.unit > 1:
+            # Taking an element's address also stops Metal from giving the pool its views' type.
+            as_bytes = declared(f"{array.name}_bytes", array.size, "uint8", pool.scope)
+            head.append(tirx.DeclBuffer(as_bytes, data=tree.address(words, 0)))
+        for allocation, offset in placed:
+            pointer = _declared_in(as_bytes, allocation, offset)
+            edits += [tree.replacing(path, *pointer) for path in allocation.paths]
+    users = given.outline.volatile_users
+    edits += [(path, lambda stmt: [tree.reindexed(stmt, moves)]) for path in users]
     edits.append(((0,), lambda body: [*head, body]))
     return tree.edited(kernel, edits)
 
@@ -63,14 +64,14 @@ def _declared_in(pool: Buffer, allocation: Allocation, offset: int | Expr) -> li
 
 
 def _volatile_view(
-    name: str, buffer: Buffer, pool: Pool, offset: int | Expr
+    name: str, buffer: Buffer, array: Array, scope: str, offset: int | Expr
 ) -> tuple[Buffer, Move]:
-    """Return a view of the whole pool in the buffer's type, and the map from indices into it.
+    """Return a view of a whole array in the buffer's type, and the map from indices into it.
 
-    A pointer into the middle of the pool loses ``volatile``, but a view of the whole pool keeps it.
+    A pointer into the middle of an array loses ``volatile``, but a view of all of it keeps it.
     """
     bits = element_bits(buffer.ty.dtype.dtype)
-    view = declared(name, pool.size * 8 // bits, buffer.ty.dtype, pool.scope)
+    view = declared(name, array.size * 8 // bits, buffer.ty.dtype, scope)
     return view, lambda index: tirx.BufferLoad(view, [index + offset * 8 // bits])
 
 

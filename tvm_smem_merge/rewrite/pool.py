@@ -3,9 +3,11 @@
 Sizes are rounded up to whole words. With symbolic sizes, the offsets become expressions.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import pairwise
 
 import tvm
 from tvm import tirx
@@ -82,6 +84,27 @@ def lay_out(given: PlannerInput, plan: Plan, dynamic: bool, backend: Backend) ->
         offsets, size = _stacked(given, plan.above)
     array = Array(NAME, f"uint32x{word // 4}" if word > 4 else f"uint{word * 8}", 0, size)
     return Pool([array], [0] * len(offsets), offsets, alignment, dynamic)
+
+
+def split(pool: Pool, given: PlannerInput, plan: Plan) -> Pool:
+    """Cut a static pool of one array wherever no buffer crosses. No offset changes.
+
+    From a single array, LLVM loses track of what cannot alias. It may also step through two
+    buffers with one misaligned pointer, which keeps ptxas from fusing neighbouring loads.
+    """
+    (whole,), sets = pool.arrays, _overlapping(given, plan)
+    size = int(whole.size)
+    # ptxas may lay the arrays out in any order, so only whole multiples are sure to need no gap.
+    if size % pool.alignment:
+        return pool
+    firsts = (plan.offsets[members[0]] for members in sets)
+    starts = sorted({0, *(first for first in firsts if first % pool.alignment == 0)})
+    arrays = [
+        Array(f"{NAME}_{start}" if start else NAME, whole.dtype, start, end - start)
+        for start, end in pairwise([*starts, size])
+    ]
+    homes = [bisect_right(starts, offset) - 1 for offset in plan.offsets]
+    return replace(pool, arrays=arrays, homes=homes)
 
 
 def _granule(given: PlannerInput) -> int:

@@ -9,12 +9,13 @@ from tvm import tirx
 from tvm.tirx import Stmt
 
 from ...analysis.planner_input import Site
+from ...analysis.points import Axis
 from ...ir import tree
 from ...ir.tree import Edit, Path, key
 from ..analyzed import AnalyzedKernel
 from . import marks
 from .dependences import barrier_sites
-from .mappings import Mapping
+from .mappings import Mapping, counter
 from .marks import Mark
 from .nests import Nest
 from .recognition import Copy
@@ -30,10 +31,12 @@ class CopyPlan(NamedTuple):
 
     def statements(self) -> list[Stmt]:
         """Return the new copy, after the views that it needs."""
-        members = self.mapping.members(self.nest)
+        number = counter("member")
+        member = self.mapping.member(self.nest, number)
         if self.mark is None:
-            return [*self.nest.views, members[0].statement()]
-        return [*self.nest.views, self.mark.around(marks.joined(members).statement())]
+            return [*self.nest.views, member.substituted({number: tree.ZERO}).statement()]
+        joined = marks.joined(member, Axis(number, self.mapping.group))
+        return [*self.nest.views, self.mark.around(joined.statement())]
 
 
 def emit_copies(kernel: AnalyzedKernel, plans: Sequence[CopyPlan]) -> Stmt:

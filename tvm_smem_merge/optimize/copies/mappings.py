@@ -65,35 +65,31 @@ class Mapping:
         turns = np.pad(turns, (0, -len(turns) % (threads * self.group)), constant_values=IDLE)
         return turns.reshape(-1, threads, self.group)
 
-    def members(self, nest: Nest) -> list[Nest]:
-        """Return a nest for each member of a group. They have the same loops."""
+    def member(self, nest: Nest, number: Var) -> Nest:
+        """Return the nest of one member of each group. ``number`` says which, counted from 0."""
+        member = Axis(number, self.group)
         if not self.moves_points:
-            return self._own_members(nest)
+            return self._own_member(nest, member)
         threads = count_points(nest.threads)
         groups = self._count // self.group
-        iteration = Axis(_counter("iteration"), -(-groups // threads))
-        turn, simplify = rank([iteration, *nest.threads]), _simplifier([iteration, *nest.threads])
+        iteration = Axis(counter("iteration"), -(-groups // threads))
+        turn = rank([iteration, *nest.threads])
+        simplify = simplifier([iteration, *nest.threads, member])
         is_turn = [] if groups % threads == 0 else [simplify(turn < groups)]
-        members = []
-        for member in range(self.group):
-            point, values = self._point(turn * self.group + member), dict[Var, Expr]()
-            for variable, extent in (nest.axes[position] for position in reversed(self.order)):
-                values[variable] = tree.cast(simplify(point % extent), variable.ty.dtype)
-                point //= extent
-            moved = [simplify(tree.substituted(expr, values)) for expr in nest.expressions]
-            members.append(replace(nest, loops=(iteration,)).with_expressions([*is_turn, *moved]))
-        return members
+        point, values = self._point(turn * self.group + number), dict[Var, Expr]()
+        for variable, extent in (nest.axes[position] for position in reversed(self.order)):
+            values[variable] = tree.cast(simplify(point % extent), variable.ty.dtype)
+            point //= extent
+        moved = [simplify(tree.substituted(expr, values)) for expr in nest.expressions]
+        return replace(nest, loops=(iteration,)).with_expressions([*is_turn, *moved])
 
-    def _own_members(self, nest: Nest) -> list[Nest]:
+    def _own_member(self, nest: Nest, member: Axis) -> Nest:
         if self.group == 1:
-            return [nest]
+            return nest
         *outer, (variable, extent) = nest.loops
         grouped = replace(nest, loops=(*outer, Axis(variable, extent // self.group)))
-        values = ({variable: variable * self.group + member} for member in range(self.group))
-        return [
-            grouped.with_expressions([tree.substituted(expr, value) for expr in nest.expressions])
-            for value in values
-        ]
+        value = variable * self.group + tree.cast(member.variable, variable.ty.dtype)
+        return grouped.substituted({variable: value})
 
     @property
     def _count(self) -> int:
@@ -156,11 +152,12 @@ def _digits(addresses: Any) -> tuple[Digit, ...]:
     return tuple(digits) or (Digit(1, 1),)
 
 
-def _counter(name: str) -> Var:
+def counter(name: str) -> Var:
+    """Return a new variable of type int32."""
     return Var(name, ir.PrimType("int32"))
 
 
-def _simplifier(axes: Sequence[Axis]) -> Any:
+def simplifier(axes: Sequence[Axis]) -> Any:
     """Return TVM's simplifier, which is told the ranges of some axes."""
     analyzer = tvm.sym.Analyzer()
     for variable, extent in axes:

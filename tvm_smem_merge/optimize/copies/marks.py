@@ -15,9 +15,10 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeGuard
 
 from tvm import ir, tirx
-from tvm.ir import Expr
+from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
 
+from ...analysis.points import Axis
 from ...ir import tree
 from ...ir.effects import COMMIT, DIRECT_COPY, WAIT
 from ...ir.vectors import first_index, run_of
@@ -58,47 +59,73 @@ class Mark(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    """The store of a mark, taken apart. ``fills`` do its work where ``mask`` fails."""
+    """The store of a mark, taken apart. ``fill`` does its work where ``mask`` fails."""
 
     destination: ir.TensorLoad
     source: ir.TensorLoad
-    mask: Expr | None
-    fills: list[tirx.BufferStore]
+    mask: Expr | None = None
+    fill: Stmt | None = None
 
     @classmethod
     def of(cls, store: tirx.BufferStore, mark: Mark) -> Chunk:
         """Take a marked store apart. Its destination and its source become their first elements."""
         load = masked_load(store.value)
         assert load
-        first, fills = first_index(store.indices[0]), []
-        if load.fill is not None:
-            parts = [load.fill]
-            if mark.group > 1:
-                assert isinstance(load.fill, tirx.Shuffle)
-                parts = list(load.fill.vectors)
-            count = store.indices[0].ty.dtype.lanes // len(parts)
-            for number, part in enumerate(parts):
-                index = run_of(first + number * count, count)
-                fills.append(tirx.BufferStore(store.buffer, part, [index], store.span))
+        destination = tirx.BufferLoad(store.buffer, [first_index(store.indices[0])])
         source = tirx.BufferLoad(load.source.source, [first_index(load.source.indices[0])])
-        return cls(tirx.BufferLoad(store.buffer, [first]), source, load.mask, fills)
+        fill = None if load.fill is None else _fill(store, load.fill, mark.group)
+        return cls(destination, source, load.mask, fill)
 
 
-def joined(members: list[Nest]) -> Nest:
-    """Return one nest whose store does the work of a whole group, which must be contiguous."""
-    first, loads = members[0], [member.load for member in members]
-    assert loads[0]
+def _fill(store: tirx.BufferStore, value: Expr, group: int) -> Stmt:
+    """Return the ordinary stores of a group's fill, which ``joined`` has put together."""
+    first, count = first_index(store.indices[0]), store.indices[0].ty.dtype.lanes // group
+
+    def member(number: Expr, part: Expr) -> Stmt:
+        index = run_of(first + tree.cast(number * count, first.ty.dtype), count)
+        return tirx.BufferStore(store.buffer, part, [index], store.span)
+
+    if group == 1:
+        return member(tree.ZERO, value)
+    assert isinstance(value, tirx.Shuffle)
+    binding = value.vectors[0]
+    assert isinstance(binding, tirx.Let)
+    stores = member(binding.var, binding.body)
+    if tree.find_all(binding.body, ir.TensorLoad):
+        return rolled_loop(binding.var, group, stores)
+    return tirx.For(binding.var, 0, group, tirx.ForKind.SERIAL, stores)
+
+
+def rolled_loop(variable: Var, extent: int, body: Stmt) -> Stmt:
+    """Return a loop that the device's compiler may not unroll, for a path that is seldom taken.
+
+    Unrolled, it would hold several iterations' values at once, in registers that every path pays for.
+    """
+    annotations = {"disable_unroll": True}
+    return tirx.For(variable, 0, extent, tirx.ForKind.SERIAL, body, None, annotations)
+
+
+def joined(member: Nest, group: Axis) -> Nest:
+    """Return one nest whose store does the work of a whole group, which must be contiguous.
+
+    ``member`` does the work of the member whose number is the group's variable.
+    """
+    first = member.substituted({group.variable: tree.ZERO})
+    assert first.load and member.load
 
     def widened(element: ir.TensorLoad) -> ir.TensorLoad:
         index = element.indices[0]
-        run = run_of(first_index(index), index.ty.dtype.lanes * len(members))
+        run = run_of(first_index(index), index.ty.dtype.lanes * group.extent)
         return tirx.BufferLoad(element.source, [run])
 
-    value: Expr = widened(loads[0].source)
-    if loads[0].mask is not None:
-        fills = [tree.renewed(load.fill) for load in loads if load and load.fill is not None]
-        fill = tirx.Shuffle(fills, [*range(value.ty.dtype.lanes)]) if len(fills) > 1 else fills[0]
-        value = tirx.if_then_else(loads[0].mask, value, fill)
+    value: Expr = widened(first.load.source)
+    if first.load.mask is not None:
+        fill = first.load.fill
+        if group.extent > 1:
+            numbers = (tirx.const(number, "int32") for number in range(group.extent))
+            fills = [tree.renewed(tirx.Let(group.variable, n, member.load.fill)) for n in numbers]
+            fill = tirx.Shuffle(fills, [*range(value.ty.dtype.lanes)])
+        value = tirx.if_then_else(first.load.mask, value, fill)
     return first.with_expressions([*first.guards, widened(first.destination).indices[0], value])
 
 

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tvm import ir, tirx
-from tvm.ir import Expr
+from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
 
 from ...analysis.points import Axis
@@ -95,6 +96,10 @@ class Nest:
         *guards, index, value = expressions
         destination = tirx.BufferLoad(self.destination.source, [index])
         return replace(self, guards=tuple(guards), destination=destination, value=value)
+
+    def substituted(self, values: Mapping[Var, Expr]) -> Nest:
+        """Return the nest with values in place of some variables."""
+        return self.with_expressions([tree.substituted(expr, values) for expr in self.expressions])
 
     def split(self, lanes: int) -> Nest:
         """Return the nest with a further loop over its vector, which takes ``lanes`` at a time."""

@@ -19,7 +19,7 @@ from ....ir.effects import COMMIT, WAIT
 from ....ir.sizes import element_bytes
 from ....ir.vectors import run_of
 from ...layouts import WaveSpan
-from ..marks import Chunk, Mark, is_mark, map_marks, marks_in
+from ..marks import Chunk, Mark, is_mark, map_marks, marks_in, rolled_loop
 
 
 class Landing(NamedTuple):
@@ -85,47 +85,95 @@ class DirectCopyInstruction(ABC):
                 return self.wait(groups, copies, attr.value)
             return self.commit() if attr.attr_key == COMMIT else attr
 
-        return tree.mapped(self._lower_runs(kernel), (tirx.AttrStmt, event))
+        lowering = _Lowering(self, kernel)
+        lowered = tree.mapped(lowering.lower_runs(kernel), (tirx.AttrStmt, event))
+        return tree.edited(lowered, [((0,), lambda body: [*lowering.prologue, body])])
 
-    def _lower_runs(self, stmt: Stmt) -> Stmt:
-        """Lower each run of neighbouring marks as one."""
+
+class _Lowering:
+    """Lowers the marks of one kernel, with tests of alignment and fall-backs for when those fail.
+
+    TVM accepts a tensor at any address. Each test is made once, by the kernel's ``prologue``.
+    """
+
+    def __init__(self, instruction: DirectCopyInstruction, kernel: Stmt) -> None:
+        self.instruction = instruction
+        self.views = {view.buffer for view in tree.find_all(kernel, tirx.DeclBuffer)}
+        self.prologue: list[Stmt] = []
+        self.results: dict[tvm_ffi.StructuralKey, Expr] = {}
+
+    def lower_runs(self, stmt: Stmt) -> Stmt:
+        """Lower each run of neighbouring marks as one, so that they share a branch."""
         if is_mark(stmt):
             return self._lower_run(stmt)
         if not marks_in(stmt):
             return stmt
         if not isinstance(stmt, tirx.SeqStmt):
-            return tree.with_children(stmt, [*map(self._lower_runs, tree.children(stmt))])
+            return tree.with_children(stmt, [*map(self.lower_runs, tree.children(stmt))])
         lowered: list[Stmt] = []
-        for are_marks, run in groupby(tree.children(stmt), key=is_mark):
-            if are_marks:
+        for share_a_branch, run in groupby(tree.children(stmt), key=_can_share_a_branch):
+            if share_a_branch:
                 lowered.append(self._lower_run(tree.sequence(list(run))))
             else:
-                lowered += map(self._lower_runs, run)
+                lowered += map(self.lower_runs, run)
         return tree.sequence(lowered)
 
     def _lower_run(self, run: Stmt) -> Stmt:
-        """Lower some marks under one test of alignment, with a fall-back for when it fails.
+        copy, is_aligned = self.instruction.copy, self._is_aligned(run)
 
-        TVM accepts a tensor at any address. A compiler would turn a short fall-back into predicated
-        instructions, which take time even when they are skipped, so neighbours share theirs.
-        """
-        fast = map_marks(run, partial(_map_chunk, self.copy))
-        tests = [test for attr in marks_in(run) for test in self._alignment_tests(attr)]
-        if tests:
-            distinct = (each.key for each in dict.fromkeys(map(tvm_ffi.StructuralKey, tests)))
-            slow = tree.renewed(map_marks(run, partial(_map_chunk, _by_elements)))
-            fast = tirx.IfThenElse(reduce(tirx.And, distinct), fast, slow)
-        return tree.sequence([*self.before_copies(), fast])
+        def tested_under_its_mask(chunk: Chunk, mark: Mark, span: Any) -> Stmt:
+            assert is_aligned is not None
+            arguments = Chunk(chunk.destination, chunk.source), mark, span
+            slow = tree.renewed(_by_elements(*arguments))
+            return masked(chunk, tirx.IfThenElse(is_aligned, copy(*arguments), slow))
 
-    def _alignment_tests(self, attr: tirx.AttrStmt) -> list[Expr]:
+        if is_aligned is None:
+            lowered = _map_chunks(run, copy)
+        elif all(map(_can_share_a_branch, tree.parts(run))):
+            slow = tree.renewed(_map_chunks(run, _by_elements))
+            lowered = tirx.IfThenElse(is_aligned, _map_chunks(run, copy), slow)
+        else:
+            lowered = _map_chunks(run, tested_under_its_mask)
+        return tree.sequence([*self.instruction.before_copies(), lowered])
+
+    def _is_aligned(self, run: Stmt) -> Expr | None:
+        """Return the condition under which all marks of a run can be direct, if there is one."""
+        tests = [test for attr in marks_in(run) for test in self._tests(attr)]
+        if not tests:
+            return None
+        distinct = (each.key for each in dict.fromkeys(map(tvm_ffi.StructuralKey, tests)))
+        test = reduce(tirx.And, distinct)
+        if not self.views.isdisjoint(tree.find_all(test, ir.Var)):
+            return test  # the tensor is a view, which the prologue cannot name
+        if (key := tvm_ffi.StructuralKey(test)) not in self.results:
+            local = tree.declared("is_aligned", 1, "int32", "local")
+            store = tirx.BufferStore(local, tree.cast(test, "int32"), [0])
+            self.prologue += [tirx.AllocBuffer(local), store]
+            self.results[key] = tirx.NE(tirx.BufferLoad(local, [0]), tree.ZERO)
+        return self.results[key]
+
+    def _tests(self, attr: tirx.AttrStmt) -> list[Expr]:
         mark = Mark.of(attr)
         if not mark.alignment:
             return []
-        (store,) = tree.find_all(attr, tirx.BufferStore)
-        tensor = Chunk.of(store, mark).source.source
+        tensor = _chunk_of(attr).source.source
         elements = mark.alignment // element_bytes(tensor)
         offsets = (is_multiple(tree.cast(offset, "uint64"), elements) for offset in mark.offsets)
-        return [self.is_aligned(tensor.data, mark.alignment), *offsets]
+        return [self.instruction.is_aligned(tensor.data, mark.alignment), *offsets]
+
+
+def _chunk_of(attr: tirx.AttrStmt) -> Chunk:
+    (store,) = tree.find_all(attr, tirx.BufferStore)
+    return Chunk.of(store, Mark.of(attr))
+
+
+def _can_share_a_branch(stmt: Stmt) -> bool:
+    """Return whether a statement is a mark whose fill is short enough to stand in both arms."""
+    if not is_mark(stmt):
+        return False
+    fill = _chunk_of(stmt).fill
+    stores = [] if fill is None else tree.find_all(fill, tirx.BufferStore)
+    return not any(tree.find_all(store.value, ir.TensorLoad) for store in stores)
 
 
 def is_multiple(number: Expr, divisor: int) -> Expr:
@@ -136,16 +184,18 @@ def is_multiple(number: Expr, divisor: int) -> Expr:
 
 def masked(chunk: Chunk, copy: Stmt) -> Stmt:
     """Return ``copy`` where the chunk's mask holds, and ordinary stores of its fill elsewhere."""
-    if chunk.mask is None:
-        return copy
-    return tirx.IfThenElse(chunk.mask, copy, tree.sequence(chunk.fills))
+    return copy if chunk.mask is None else tirx.IfThenElse(chunk.mask, copy, chunk.fill)
 
 
-def _map_chunk(emit: Callable[[Chunk, Mark, Any], Stmt], mark: Mark, nest: Stmt) -> Stmt:
-    def emitted(store: tirx.BufferStore) -> Stmt:
+def _map_chunks(run: Stmt, emit: Callable[[Chunk, Mark, Any], Stmt]) -> Stmt:
+    """Replace each mark by its nest, with what ``emit`` gives in place of the store."""
+
+    def emitted(mark: Mark, store: tirx.BufferStore) -> Stmt:
         return emit(Chunk.of(store, mark), mark, store.span)
 
-    return tree.mapped(nest, (tirx.BufferStore, emitted))
+    return map_marks(
+        run, lambda mark, nest: tree.mapped(nest, (tirx.BufferStore, partial(emitted, mark)))
+    )
 
 
 def _by_elements(chunk: Chunk, mark: Mark, span: Any) -> Stmt:
@@ -159,5 +209,4 @@ def _by_elements(chunk: Chunk, mark: Mark, span: Any) -> Stmt:
 
     buffer, indices = place(chunk.destination)
     store = tirx.BufferStore(buffer, tirx.BufferLoad(*place(chunk.source)), indices, span)
-    loop = tirx.For(step, 0, mark.size // whole_bytes(dtype), tirx.ForKind.SERIAL, store)
-    return masked(chunk, loop)
+    return masked(chunk, rolled_loop(step, mark.size // whole_bytes(dtype), store))

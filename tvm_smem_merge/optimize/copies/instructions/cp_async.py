@@ -30,7 +30,8 @@ class CpAsync(DirectCopyInstruction):
         # That form computes the source's address even where the mask fails. A load in the
         # address, such as of a page table, could then be out of bounds.
         is_address_safe = not tree.find_all(chunk.source.indices, ir.TensorLoad)
-        if chunk.mask is not None and is_address_safe and all(map(_stores_zero, chunk.fills)):
+        fills = [] if chunk.fill is None else tree.find_all(chunk.fill, tirx.BufferStore)
+        if chunk.mask is not None and is_address_safe and all(map(_stores_zero, fills)):
             return instruction(chunk.mask)
         return masked(chunk, instruction())
 
