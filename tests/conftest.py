@@ -1,14 +1,18 @@
 """Options and fixtures. TVM is imported only later, so that the stand-in can be loaded first."""
 
 import os
+import sysconfig
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from . import stand_in
+from .helpers import stand_in
+
+pytest.register_assert_rewrite("tests.helpers.kit")
 
 settings.register_profile(
     "seeded",
@@ -23,11 +27,16 @@ settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that lacks its tools")
     parser.addoption("--stand-in", action="store_true", help="make TVM believe that it has a GPU")
+    parser.addoption("--installed", action="store_true", help="refuse to test a checkout's package")
 
 
 def pytest_configure(config):
     # With a GPU, TVM would compile every build for it. The tests read source for many targets.
     os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
+    if config.getoption("--installed"):
+        origin = Path(find_spec("tvm_smem_merge").origin).resolve()
+        if not origin.is_relative_to(Path(sysconfig.get_path("purelib")).resolve()):
+            raise pytest.UsageError(f"the tests would import {origin}, which is not installed")
     if config.getoption("--stand-in"):
         directory = TemporaryDirectory()
         config.add_cleanup(directory.cleanup)
@@ -52,7 +61,7 @@ def tune_on(monkeypatch):
     """Return a function that makes the tuner use a ``PretendGpu``."""
     from tvm_smem_merge.tuner import search
 
-    from .pretend import PretendWorker
+    from .helpers.pretend import PretendWorker
 
     def use(gpu):
         monkeypatch.setattr(search, "require_gpu", lambda target: gpu)

@@ -14,8 +14,8 @@ from benchmarks.tilings import TILINGS, Tiling
 from tvm_smem_merge import check
 from tvm_smem_merge.pipeline.lowering import as_target
 
-from .kit import kernel
-from .pretend import Built, PretendGpu
+from .helpers.kit import kernel
+from .helpers.pretend import Built, PretendGpu
 
 TARGET = as_target(library.TARGET)
 

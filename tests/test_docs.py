@@ -12,7 +12,8 @@ from tvm_smem_merge.cli import main
 from tvm_smem_merge.options import Options
 from tvm_smem_merge.report import records
 
-ROOT = Path(__file__).parent.parent
+from .helpers import ROOT
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

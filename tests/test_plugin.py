@@ -12,7 +12,18 @@ from tvm.ir.transform import PassContext
 from tvm_smem_merge.demo import gemm
 from tvm_smem_merge.options import SWITCHES
 
-from .kit import FLAG, ON, OPTIONS, STOCK, TWO_PHASES, config, kernel, python, script, source
+from .helpers.kit import (
+    FLAG,
+    ON,
+    OPTIONS,
+    STOCK,
+    TWO_PHASES,
+    config,
+    kernel,
+    python,
+    script,
+    source,
+)
 
 TARGET = {"kind": "cuda", "arch": "sm_80"}
 BUILD = f"""

@@ -12,7 +12,9 @@ import tvm
 
 import tvm_smem_merge
 
-ROOT = Path(__file__).parent.parent
+from .helpers import ROOT
+from .helpers.kit import python
+
 LAYERS = [
     "config errors devices options recursion",
     "planner ir",
@@ -23,10 +25,11 @@ LAYERS = [
     "plugin tuning tuner inputs demo cli __main__",
 ]
 LAYER = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
+PACKAGE = Path(tvm_smem_merge.__file__).parent
 FILES = {
-    ".".join(path.relative_to(ROOT).with_suffix("").parts): path
-    for path in (ROOT / "tvm_smem_merge").rglob("*.py")
-    if path != ROOT / "tvm_smem_merge/__init__.py"
+    ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path
+    for path in PACKAGE.rglob("*.py")
+    if path != PACKAGE / "__init__.py"
 }
 
 
@@ -73,6 +76,18 @@ def test_the_public_names():
     assert all(getattr(tvm_smem_merge, name).__doc__ for name in tvm_smem_merge.__all__)
     assert issubclass(tvm_smem_merge.MergeWarning, Warning)
     assert tvm_smem_merge.__version__ == version("tvm_smem_merge")
+
+
+def test_a_new_process_imports_the_package_that_is_being_tested():
+    found = python("import tvm_smem_merge; print(tvm_smem_merge.__file__)")
+    assert Path(found).parent.samefile(PACKAGE)
+
+
+def test_no_test_file_imports_another():
+    tests = (ROOT / "tests").rglob("*.py")
+    nodes = (node for path in tests for node in ast.walk(ast.parse(path.read_text())))
+    modules = {node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)}
+    assert modules and [name for name in modules if name.split(".")[-1].startswith("test_")] == []
 
 
 def fields(kind):

@@ -11,8 +11,7 @@ import pytest
 
 from tvm_smem_merge import check
 
-from ..kit import ON
-from ..optimize.test_refusals import tirx_kernel
+from ..helpers.kit import ON, tirx_kernel
 
 A = np.random.default_rng(0).integers(1, 9, (8, 64)).astype("float32")
 TX = np.arange(64)

@@ -13,7 +13,7 @@ from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.pipeline.passes import collecting
 
-from ..kit import config, under
+from ..helpers.kit import config, under
 
 THREADS, ROWS, MAX_TASKS, PARAMETER = 128, 16, 4, 3
 ROW_BYTES = 4 * THREADS

@@ -5,7 +5,7 @@ Most can be pipelined. The others differ by one thing that would make a pipeline
 
 import random
 
-from ..kit import under
+from ..helpers.kit import under
 from .tiles import MAX_TILES, Tile, TileTrial, function
 
 SYNC = 'T.tvm_storage_sync("shared")'

@@ -16,7 +16,7 @@ from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.pipeline.passes import collecting
 
-from ..kit import config, under
+from ..helpers.kit import config, under
 from .trial import REFUSED
 
 SIDE, MAX_TILES = 128, 3
@@ -148,7 +148,7 @@ class TileTrial:
         ]
 
     def baseline(self):
-        """Return a run with no finding: stock TVM's if it has none, or else the unmerged build's."""
+        """Return a run with no finding: stock TVM's if it has none, or else the unmerged one."""
         for given in ({}, UNMERGED):
             with contextlib.suppress(tvm.error.InternalError), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "pools names", MergeWarning)

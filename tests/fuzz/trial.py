@@ -10,7 +10,7 @@ from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.pipeline.lowering import lower
 
-from ..kit import config
+from ..helpers.kit import config
 from .complete import completed
 from .generate import generate
 from .program import INPUT_ROWS, PARAMETER, THREADS, Nest, walk

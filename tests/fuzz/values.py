@@ -1,8 +1,8 @@
 """Generates small kernels whose locals and bindings hold values that TVM's simplifier gets wrong.
 
 The values wrap, are narrowed, or are rounded floats. They feed the indices, the masks and the
-conversions of copies, beside unrolled loops with guards, tile primitives, bound pointers, pools laid
-out by hand and waits for other blocks. Each kernel is compared with stock TVM's build of it.
+conversions of copies, beside unrolled loops with guards, tile primitives, bound pointers, pools
+laid out by hand and waits for other blocks. Each kernel is compared with stock TVM's build of it.
 """
 
 import random
@@ -19,7 +19,7 @@ from tvm_smem_merge import MergeWarning, check
 from tvm_smem_merge.pipeline.passes import collecting
 from tvm_smem_merge.simulate import arguments
 
-from ..kit import config, source, under
+from ..helpers.kit import config, source, under
 from .trial import REFUSED
 
 THREADS, SIZE, ROWS, COLUMNS, TRIPS = 64, 256, 32, 512, 3

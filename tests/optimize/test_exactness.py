@@ -16,8 +16,7 @@ from tvm_smem_merge.planner.budget import Budget
 
 from ..fuzz.trial import REFUSED
 from ..fuzz.values import ValueTrial
-from ..kit import ON, config, kernel, script, source
-from .test_refusals import assert_is_as_stock, tirx_kernel
+from ..helpers.kit import ON, assert_is_as_stock, config, kernel, script, source, tirx_kernel
 
 A = (np.arange(512).reshape(8, 64) * 37 % 1000 / 10).astype("float32")
 TX = np.arange(64)

@@ -7,34 +7,12 @@ why not, so a pass that can prove more is free to do more.
 import re
 import warnings
 
-import numpy as np
 import pytest
-import tvm
 
-from tvm_smem_merge import MergeWarning, check
+from tvm_smem_merge import MergeWarning
 from tvm_smem_merge.planner import barriers
 
-from ..kit import config, kernel, script, source
-
-
-def tirx_kernel(body, threads=64):
-    """Return a kernel for the tirx pipeline, which adds no barriers and leaves loops as written."""
-    text = script(body, threads).replace("(s_tir=True)", "")
-    launch = f"T.device_entry()\n    bx = T.cta_id([1])\n    tx = T.thread_id([{threads}])"
-    return tvm.script.from_source(re.sub(r"bx = .*\n.*", launch, text, count=1))
-
-
-def assert_is_as_stock(func, target="sm_80", **options):
-    """Assert that a kernel has no fault under the options, and gives what stock TVM gives."""
-    shape, dtype = [*map(int, func.params[0].ty.shape)], str(func.params[0].ty.dtype.dtype)
-    a, x = np.random.default_rng(0).integers(1, 100, (2, *shape)).astype(dtype)
-    stock = check(func, target, [a, x, 3], {})
-    assert not stock.findings, "the kernel itself is wrong"
-    ours = check(func, target, [a, x, 3], config(**options))
-    assert not ours.findings, ours.findings[0].kind
-    for mine, theirs in zip(ours.outputs[:2], stock.outputs[:2], strict=True):
-        assert mine.tobytes() == theirs.tobytes(), "wrong output"
-
+from ..helpers.kit import assert_is_as_stock, config, kernel, source, tirx_kernel, within
 
 # Joining the arms of a branch makes each pair of stores one store, which tests the condition anew.
 BRANCHES = {
@@ -315,11 +293,6 @@ CARRIERS = {
         a[64 + tx] = 1.0
     """,
 }
-
-
-def within(frame, body):
-    """Return a kernel's frame with a body in its gap. Both are indented as in these tables."""
-    return frame.format(body.strip())
 
 
 @pytest.mark.parametrize("name", CARRIERS)
