@@ -28,6 +28,7 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that lacks its tools")
     parser.addoption("--stand-in", action="store_true", help="make TVM believe that it has a GPU")
     parser.addoption("--installed", action="store_true", help="refuse to test a checkout's package")
+    parser.addoption("--update-ir", action="store_true", help="rewrite tests/optimize/ir/*.txt")
 
 
 def pytest_configure(config):

@@ -257,27 +257,29 @@ def _forgets_waits(finder, call, name):
 
 NOTE_SIDE_EFFECTS = AccessFinder.note_side_effects
 BREAKAGES = {
-    "locals are inlined": (invariance, "opaque", lambda value: value, "wrong output"),
-    "nothing wraps": (ranges.Ranges, "is_exact", lambda *_: True, "wrong output"),
+    "locals are inlined": (invariance, "opaque", lambda value: value, "wrong output", 15),
+    "nothing wraps": (ranges.Ranges, "is_exact", lambda *_: True, "wrong output", 0),
     "unrolling is always deferred": (
         unrolling,
         "_barriers_may_go_inside",
         lambda *_: True,
         "divergent-barrier",
+        35,
     ),
-    "no block waits": (AccessFinder, "note_side_effects", _forgets_waits, "a prefetch passes"),
-    "the host binds nothing": (aliases, "_addressed_on_host", lambda _: set(), "wrong output"),
-    "vectors are aligned": (ChunkProver, "_stock_alignment", 16, "misaligned"),
-    "every pool launches": (Budget, "launch_limit", Budget.limit, "invalid-launch"),
+    "no block waits": (AccessFinder, "note_side_effects", _forgets_waits, "a prefetch passes", 7),
+    "the host binds nothing": (aliases, "_addressed_on_host", lambda _: set(), "wrong output", 17),
+    "vectors are aligned": (ChunkProver, "_stock_alignment", 16, "misaligned", 7),
+    "every pool launches": (Budget, "launch_limit", Budget.limit, "invalid-launch", 85),
 }
 
 
 @pytest.mark.parametrize("name", BREAKAGES)
 def test_generated_values_catch_a_missing_precaution(name, monkeypatch):
-    *breakage, fault = BREAKAGES[name]
+    """Scan from a seed that is known to catch it, and further on if the code has changed."""
+    *breakage, fault, first = BREAKAGES[name]
     options = {"optimize": True, "pipeline_stages": 3}
     with monkeypatch.context() as patch:
         patch.setattr(*breakage)
-        trials = map(ValueTrial, range(300))
+        trials = map(ValueTrial, range(first, first + 300))
         caught = next((trial for trial in trials if trial.fault(**options).startswith(fault)), None)
     assert caught and caught.fault(**options) == ""

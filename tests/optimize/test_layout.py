@@ -349,17 +349,24 @@ def test_generated_kernels_keep_their_meaning(make, first):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "broken", "kind"),
+    ("owner", "name", "broken", "kind", "first"),
     [
-        (dependences._Kind, "conflicts_with", lambda *_: False, "read-after-write|write-after-"),
-        (waits.Placer, "_may_overtake", lambda *_: True, "pending-copy"),
-        (layouts.Padding, "suits", lambda *_: True, "undefined|wrong output"),
-        (Ranges, "alignment", lambda *_: 64, "misaligned"),
+        (
+            dependences._Kind,
+            "conflicts_with",
+            lambda *_: False,
+            "read-after-write|write-after-",
+            16,
+        ),
+        (waits.Placer, "_may_overtake", lambda *_: True, "pending-copy", 126),
+        (layouts.Padding, "suits", lambda *_: True, "undefined|wrong output", 50),
+        (Ranges, "alignment", lambda *_: 64, "misaligned", 46),
     ],
 )
-def test_generated_kernels_catch_a_broken_proof(owner, name, broken, kind, monkeypatch):
+def test_generated_kernels_catch_a_broken_proof(owner, name, broken, kind, first, monkeypatch):
+    """Scan from a seed that is known to catch it, and further on if the code has changed."""
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, broken)
-        trials = map(TileTrial, range(200))
+        trials = map(TileTrial, range(first, first + 200))
         caught = next((each for each in trials if re.match(kind, each.fault(**ALL))), None)
     assert caught and caught.fault(**ALL) == ""

@@ -330,17 +330,18 @@ def test_generated_loops_keep_their_meaning(options):
 
 
 @pytest.mark.parametrize(
-    ("owner", "name", "broken", "kind"),
+    ("owner", "name", "broken", "kind", "first"),
     [
-        (KillAnalysis, "is_dead_before", lambda *_: True, "undefined|wrong output"),
-        (Invariance, "why_it_may_change", lambda *_: "", "wrong output"),
-        (rings._Builder, "_is_private", lambda *_: True, "read-after-write"),
-        (rings._Builder, "_surrounded", lambda _, nodes: nodes, "write-after-read"),
+        (KillAnalysis, "is_dead_before", lambda *_: True, "undefined|wrong output", 163),
+        (Invariance, "why_it_may_change", lambda *_: "", "wrong output", 6),
+        (rings._Builder, "_is_private", lambda *_: True, "read-after-write", 3),
+        (rings._Builder, "_surrounded", lambda _, nodes: nodes, "write-after-read", 39),
     ],
 )
-def test_generated_loops_catch_a_broken_proof(owner, name, broken, kind, monkeypatch):
+def test_generated_loops_catch_a_broken_proof(owner, name, broken, kind, first, monkeypatch):
+    """Scan from a seed that is known to catch it, and further on if the code has changed."""
     with monkeypatch.context() as patch:
         patch.setattr(owner, name, broken)
-        trials = map(LoopTrial, range(200))
+        trials = map(LoopTrial, range(first, first + 200))
         caught = next((t for t in trials if re.match(kind, t.fault(pipeline_stages=3))), None)
     assert caught and caught.fault(pipeline_stages=3) == ""
