@@ -39,11 +39,27 @@ DIVISIONS = {
 SHIFTS = {tirx.LShift: np.left_shift, tirx.RShift: np.right_shift}
 
 
+class NodeValues:
+    """Holds numpy's values for each node. A dict would confuse equal constants of two types."""
+
+    def __init__(self):
+        self._pairs = {key(variable): (variable, values) for variable, values in VALUES.items()}
+
+    def __getitem__(self, expr):
+        return self._pairs[key(expr)][1]
+
+    def __setitem__(self, expr, values):
+        self._pairs[key(expr)] = expr, values
+
+    def items(self):
+        return self._pairs.values()
+
+
 class Sample(NamedTuple):
     """An expression, numpy's values for each of its nodes, and the definitions of its variables."""
 
     expr: Any
-    values: dict
+    values: NodeValues
     definitions: dict
 
     def __repr__(self):
@@ -55,7 +71,7 @@ class _Builder:
     """Draws an expression, and works out each node in numpy as it goes."""
 
     def __init__(self, draw):
-        self.draw, self.values = draw, dict(VALUES)
+        self.draw, self.values = draw, NodeValues()
         self.definitions = {key(TX): LaunchVariable("threadIdx.x", tirx.const(64, "int32"))}
 
     def pick(self, choices):
@@ -99,8 +115,8 @@ class _Builder:
             case "divide":
                 divisor = self.constant(dtype, [1, 2, 3, 4, 12, 64, 2**30, -4, -7])
                 if self.draw(st.booleans()):
-                    odd = self.binary(TOTAL, operand(), self.constant(dtype, [63]), tirx.BitwiseAnd)
-                    divisor = self.binary(TOTAL, odd, self.constant(dtype, [1, 4]), tirx.Add)
+                    low = self.binary(TOTAL, operand(), self.constant(dtype, [63]), tirx.BitwiseAnd)
+                    divisor = self.binary(TOTAL, low, self.constant(dtype, [1, 4]), tirx.Add)
                 return self.binary(DIVISIONS, operand(), divisor)
             case "shift":
                 count = self.constant(dtype, [1, 2, 5, 28, 31])

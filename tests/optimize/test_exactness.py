@@ -258,7 +258,7 @@ def _forgets_waits(finder, call, name):
 NOTE_SIDE_EFFECTS = AccessFinder.note_side_effects
 BREAKAGES = {
     "locals are inlined": (invariance, "opaque", lambda value: value, "wrong output", 15),
-    "nothing wraps": (ranges.Ranges, "is_exact", lambda *_: True, "wrong output", 0),
+    "nothing wraps": (ranges.Ranges, "is_exact", lambda *_: True, "wrong output", 1245),
     "unrolling is always deferred": (
         unrolling,
         "_barriers_may_go_inside",
