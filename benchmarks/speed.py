@@ -1,19 +1,22 @@
-"""Times kernels on a GPU through TVM's runtime, beside cuBLAS: python -m benchmarks.speed."""
+"""Times kernels on a GPU through TVM's runtime, beside cuBLAS, or in a simulator.
+
+python -m benchmarks.speed [--simulate PATH_OF_ACCEL_SIM]
+"""
 
 from __future__ import annotations
 
 import argparse
+import re
 import statistics
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import tvm
 
-from tvm_smem_merge.config import FLAG, OPTIONS
+from tvm_smem_merge.config import OPTIONS
 from tvm_smem_merge.errors import SharedMemoryLimitError
 from tvm_smem_merge.pipeline import lowering
 from tvm_smem_merge.tuner import search, timing
@@ -21,6 +24,10 @@ from tvm_smem_merge.tuner.gpu import CALLS_PER_ROUND, Gpu, Timer
 from tvm_smem_merge.tuner.machine import require_gpu
 
 from . import gemm, llm
+from .comparison import ALONE, OPTIMIZE, by_hand, head, row
+from .simulation import SetupError, Simulator, jobs
+from .simulation.tables import Tables
+from .simulation.tracer.sass import require_tools
 from .tilings import PLAIN_TILINGS, TILINGS, Tiling
 from .variants import launches, variants
 
@@ -28,13 +35,6 @@ Builds = Mapping[str, tuple[Any, dict[str, Any]]]
 """A function and its configuration, by the name of the contender."""
 Size = tuple[int, int, int]
 SIZE = 4096, 4096, 4096
-ALONE: dict[str, Any] = {FLAG: True}
-OPTIMIZE: dict[str, Any] = {FLAG: True, OPTIONS: {"optimize": True}}
-
-
-def by_hand(draft: Tiling) -> Tiling:
-    """Return the same tile as an expert would write it."""
-    return replace(draft, layout="padded", stages=3)
 
 
 def race(gpu: Gpu, target: Any, builds: Builds, arguments: Sequence[Any], **peers: Timer) -> Any:
@@ -87,17 +87,9 @@ def _speed(seconds: Mapping[str, float], name: str, over: str) -> str:
     return f"{seconds[over] / seconds[name]:.2f}" if {name, over} <= seconds.keys() else ""
 
 
-def _row(*cells: str) -> str:
-    return f"| {' | '.join(cells)} |"
-
-
-def _head(*cells: str) -> str:
-    return f"\n{_row(*cells)}\n{_row(*['---'] * len(cells))}"
-
-
 def drafts(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iterator[str]:
     """Compare draft GEMMs under ``optimize`` with the same tile padded and pipelined by hand."""
-    yield _head("Draft under optimize", "Over the draft", "Over by hand", "Over cuBLAS")
+    yield head("Draft under optimize", "Over the draft", "Over by hand", "Over cuBLAS")
     for tiling in tilings:
         draft, (arguments, _) = gemm.gemm(tiling, size), gemm.problem(tiling, size)
         builds = {
@@ -106,13 +98,13 @@ def drafts(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iter
             "hand": (gemm.gemm(by_hand(tiling), size), gemm.CONFIG | ALONE),
         }
         seconds = race(gpu, target, builds, arguments, **cublas(*arguments[:2]))
-        yield _row(tiling.name, *(_speed(seconds, "ours", o) for o in ("draft", "hand", "cuBLAS")))
+        yield row(tiling.name, *(_speed(seconds, "ours", o) for o in ("draft", "hand", "cuBLAS")))
 
 
 def library(gpu: Gpu, target: Any, cases: Mapping[str, Any]) -> Iterator[str]:
     """Compare each of TVM's own kernels with itself, built with the flag off."""
     columns, speeds = ("the flag alone", "optimize", "autotune"), list[list[float]]()
-    yield _head("Over the flag off", *columns)
+    yield head("Over the flag off", *columns)
     for name, make in cases.items():
         func, arguments = (case := make()).func.with_attr("global_symbol", "main"), case.arguments()
         tuned = search.tune({"main": func}, target, arguments).options
@@ -121,9 +113,9 @@ def library(gpu: Gpu, target: Any, cases: Mapping[str, Any]) -> Iterator[str]:
         seconds = race(gpu, target, builds, arguments)
         if len(seconds) == len(builds):
             speeds.append([seconds["off"] / seconds[column] for column in columns])
-        yield _row(name, *(_speed(seconds, column, "off") for column in columns))
+        yield row(name, *(_speed(seconds, column, "off") for column in columns))
     for name, summary in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
-        yield _row(name, *(f"{summary(each):.2f}" for each in zip(*speeds, strict=True)))
+        yield row(name, *(f"{summary(each):.2f}" for each in zip(*speeds, strict=True)))
 
 
 def tiles(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iterator[str]:
@@ -140,14 +132,12 @@ def tiles(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Itera
         min((name for name in seconds if name.startswith(kind)), key=seconds.get)
         for kind in ("ours", "static")
     )
-    yield _head("Our best tile", "Over the best unmerged static tile", "Over cuBLAS")
-    yield _row(ours.removeprefix("ours "), *(_speed(seconds, ours, o) for o in (static, "cuBLAS")))
+    yield head("Our best tile", "Over the best unmerged static tile", "Over cuBLAS")
+    yield row(ours.removeprefix("ours "), *(_speed(seconds, ours, o) for o in (static, "cuBLAS")))
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
-    parser.add_argument("--only", choices=("drafts", "library", "tiles"))
-    only = parser.parse_args().only
+def on_gpu(only: str | None) -> int:
+    """Print the tables of speeds on the local GPU, and return the exit status."""
     try:
         device = require_gpu(lowering.as_target("sm_80"))  # cp.async needs at least this
     except RuntimeError as error:
@@ -165,6 +155,63 @@ def main() -> int:
         for line in tables[name]:
             print(line, flush=True)
     return 0
+
+
+def in_simulator(simulator: Simulator, only: str | None, pattern: str) -> int:
+    """Print the tables of simulated speeds, and return 1 if a build got no figure."""
+    groups = {"drafts": jobs.DRAFTS, "library": jobs.LIBRARY, "fitting": jobs.FITTING}
+    chosen = {
+        group: {name: job for name, job in groups[group].items() if re.search(pattern, name)}
+        for group in ([only] if only else ["library", "drafts"])
+    }
+    if not any(chosen.values()):
+        names = ", ".join(name for group in chosen for name in groups[group])
+        raise SetupError(f"{pattern!r} matches none of {names}")
+    require_tools()
+    tables = Tables(simulator)
+    print("One SM of an A100, simulated by Accel-Sim. Each speed is a ratio of simulated cycles.")
+    for group, members in chosen.items():
+        if members:
+            for line in tables.lines(members, jobs.BY_HAND if group == "drafts" else {}):
+                print(line, flush=True)
+    return 1 if tables.failures else 0
+
+
+def _pattern(text: str) -> str:
+    try:
+        return re.compile(text).pattern
+    except re.error as error:
+        raise argparse.ArgumentTypeError(f"not a regular expression: {error}") from error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
+    parser.add_argument(
+        "--only",
+        choices=("drafts", "library", "tiles", "fitting"),
+        help="print one table: tiles needs a GPU, and fitting the simulator",
+    )
+    group = parser.add_argument_group("with no GPU")
+    group.add_argument("--simulate", metavar="ACCEL_SIM", help="the path of accel-sim.out")
+    group.add_argument(
+        "--simulator-source", metavar="FOLDER", help="Accel-Sim's folder, if the program is outside"
+    )
+    group.add_argument(
+        "--kernels", metavar="REGEX", type=_pattern, default="", help="simulate those that match"
+    )
+    given = parser.parse_args(argv)
+    if given.simulate is None:
+        if given.only == "fitting" or given.kernels or given.simulator_source:
+            parser.error("--only fitting, --kernels and --simulator-source need --simulate")
+        return on_gpu(given.only)
+    if given.only == "tiles":
+        parser.error("--only tiles needs a GPU")
+    try:
+        simulator = Simulator.find(given.simulate, given.simulator_source)
+        return in_simulator(simulator, given.only, given.kernels)
+    except SetupError as error:
+        print(f"Cannot simulate: {error}", file=sys.stderr)
+        return 2
 
 
 if __name__ == "__main__":
