@@ -88,6 +88,7 @@ class Let(Expr):
     var: Var
     value: Expr
     body: Expr
+    def __init__(self, var: Var, value: Expr, body: Expr) -> None: ...
 
 class IterVar:
     var: Var

@@ -73,8 +73,9 @@ def pool_bytes(func, config=ON, target="sm_80"):
 
 
 def offsets(func, config=ON):
-    pointer = r"\* (\w+)_ptr = \(\([\w ]+\*\)\(&\(.*buf_shmem\w*\)?\[(\d+)\]"
-    return {name: int(offset) for name, offset in re.findall(pointer, source(func, config))}
+    pointer = r"\* (\w+)_ptr = \(\([\w ]+\*\)\(&\(.*buf_shmem_?(\d*)\w*\)?\[(\d+)\]"
+    found = re.findall(pointer, source(func, config))
+    return {name: int(start or 0) + int(offset) for name, start, offset in found}
 
 
 def python(program, **how):

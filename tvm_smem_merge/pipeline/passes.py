@@ -20,8 +20,8 @@ from ..config import FLAG, OPTIONS
 from ..devices import Device
 from ..errors import CannotPool, MergeWarning, SharedMemoryLimitError, nearest, warn
 from ..ir import tree
-from ..optimize.schedules import unpipelined
-from ..optimize.unrolling import with_unrolling_deferred
+from ..optimize.early.schedules import unpipelined
+from ..optimize.early.unrolling import with_unrolling_deferred
 from ..options import OPTIMIZATIONS, SWITCHES, Options, matches
 from ..recursion import deep_recursion
 from ..rewrite import shield

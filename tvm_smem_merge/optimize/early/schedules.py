@@ -5,8 +5,8 @@ from typing import Any
 from tvm import s_tir, tirx
 from tvm.tirx import Stmt
 
-from ..ir import tree
-from .copies.nests import masked_load
+from ...ir import tree
+from ..copies.nests import masked_load
 
 _STAGES, _ASYNC = "software_pipeline_stage", "software_pipeline_async_stages"
 _OF_LOOPS = _STAGES, "software_pipeline_order"

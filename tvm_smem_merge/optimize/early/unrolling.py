@@ -12,13 +12,13 @@ from collections.abc import Iterator
 from tvm import ir, tirx
 from tvm.tirx import Stmt
 
-from ..analysis.indices import IndexExprs
-from ..analysis.outline import Block, IfStatement, LoopStatement
-from ..analysis.ranges import Ranges
-from ..analysis.uniformity import Uniformity
-from ..analysis.walk import outline_of
-from ..ir import effects, tree
-from ..ir.tree import Path
+from ...analysis.indices import IndexExprs
+from ...analysis.outline import Block, IfStatement, LoopStatement
+from ...analysis.ranges import Ranges
+from ...analysis.uniformity import Uniformity
+from ...analysis.walk import outline_of
+from ...ir import effects, tree
+from ...ir.tree import Path
 
 
 def with_unrolling_deferred(kernel: Stmt, only_copies: bool) -> Stmt:
