@@ -35,6 +35,7 @@ class Options:
     direct_copies: bool | None = None
     pipeline_stages: int | str | None = None
     kernels: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    fit: bool | None = None
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():

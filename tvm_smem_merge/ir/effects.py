@@ -179,6 +179,15 @@ _TABLE = {
     **_rows("atomic_add cuda.atomic_add cuda.atomic_cas cuda.cta_reduce", {_ANY: _ATOMIC}),
 }
 _MAX_OPERANDS = {"tirx.s_tir.cp_async_raw": 6, "tirx.ptx_legacy.ldmatrix": 7}
+_MATRIX_OPERATIONS = {
+    "tirx.tvm_load_matrix_sync",
+    "tirx.tvm_mma_sync",
+    "tirx.ptx_legacy.ldmatrix",
+    "tirx.ptx_legacy.mma",
+    "tirx.tvm_access_ptr",
+    "tirx.type_annotation",
+    "tirx.buffer_data",
+}
 _PURE_FOREIGN = "tirx.call_pure_extern"
 _FOREIGN = {"tirx.call_extern", _PURE_FOREIGN, "tirx.cuda.func_call", ""}
 _BUILT_IN_ATOMICS = re.compile(
@@ -334,6 +343,11 @@ def proxy_fence() -> tirx.Stmt:
 def is_matrix_product(name: str) -> bool:
     """Return whether an intrinsic runs on the tensor cores."""
     return bool(re.search(r"[._](wg)?mma(_sync|_async|_sp)?$|multiply_accumulate", name))
+
+
+def is_matrix_operation(name: str) -> bool:
+    """Return whether an intrinsic only points to, loads or multiplies a warp's matrices."""
+    return name in _MATRIX_OPERATIONS
 
 
 def assigned_operands(name: str, args: Arguments) -> list[ir.TensorLoad]:

@@ -13,12 +13,20 @@ from ..ir import effects, tree
 from ..ir.dtypes import whole_bytes
 from ..ir.pointers import in_place_of, resolve
 
+IndexMap = Callable[[Expr, int], Expr]
+"""Gives a new index or distance, from the old one and the bytes in the elements that it counts."""
+
+
+def _unchanged(distance: Expr, _: int) -> Expr:
+    return distance
+
 
 class Relocation(NamedTuple):
-    """Functions that give a new index and a new stride, from the old one and its unit in bytes."""
+    """Maps an access's first index, the distance between its rows, and that between its lanes."""
 
-    first: Callable[[Expr, int], Expr]
-    stride: Callable[[Expr, int], Expr] = lambda stride, _: stride
+    first: IndexMap
+    pitch: IndexMap = _unchanged
+    lane_step: IndexMap = _unchanged
 
 
 def relocated(stmt: Stmt, maps: Mapping[Buffer, Relocation]) -> Stmt:
@@ -53,9 +61,7 @@ def _element(buffer: Buffer, relocation: Relocation, index: Expr) -> ir.TensorLo
     if not isinstance(index, tirx.Ramp):
         return tirx.BufferLoad(buffer, [relocation.first(index, unit)])
     first = relocation.first(index.base, unit)
-    stride = (
-        index.stride if tree.is_constant(index.stride, 1) else relocation.stride(index.stride, unit)
-    )
+    stride = relocation.lane_step(index.stride, unit)
     lanes = tirx.Ramp(first, tree.cast(stride, first.ty.dtype), index.ty.dtype.lanes)
     return tirx.BufferLoad(buffer, [lanes])
 
@@ -73,6 +79,6 @@ def _by_element(maps: Mapping[Buffer, Relocation], call: ir.Call) -> Expr:
     if operand.skip is not None:
         index, args[operand.skip] = index + args[operand.skip], tree.ZERO
     if operand.stride is not None:
-        args[operand.stride] = maps[buffer].stride(args[operand.stride], _unit(buffer))
+        args[operand.stride] = maps[buffer].pitch(args[operand.stride], _unit(buffer))
     args[at] = in_place_of(args[at], tirx.BufferLoad(buffer, [index]))
     return ir.Call(call.op, args, attrs=call.attrs, span=call.span, ret_ty=call.ty)

@@ -108,6 +108,17 @@ class AnalyzedKernel:
         return [access.path for access in reads if access.buffer in self.positions]
 
     @cached_property
+    def fills(self) -> list[tuple[Access, Access]]:
+        """Each store to shared memory, paired with each read of global memory that it makes."""
+        stores = (store for buffer in self.positions for store in self.table.stores.get(buffer, ()))
+        return [
+            (store.accesses[0], source)
+            for store in stores
+            for source in store.accesses
+            if store.accesses[0].writes and tree.is_global(source.buffer)
+        ]
+
+    @cached_property
     def copied_asynchronously(self) -> set[int]:
         """The shared buffers that asynchronous copies fill."""
         return set().union(*(item.copies for item in self.outline.body.items))

@@ -66,7 +66,8 @@ def apply_layouts(kernel: AnalyzedKernel, changes: Sequence[Relayout]) -> Stmt:
     for root, layout in changes:
         size = layout.size(kernel.size(root))
         for buffer in addressing.names_of(kernel.outline.allocations[kernel.positions[root]]):
-            relocations[buffer] = Relocation(partial(_moved, layout, kernel.affine), layout.moved)
+            first = partial(_moved, layout, kernel.affine)
+            relocations[buffer] = Relocation(first, layout.moved, layout.moved)
             # Banks hold words, so the buffer must start on one.
             resized[buffer] = addressing.resized(buffer, size, kernel.memory.word)
         for store, mark in _wave_stores(kernel, root) if isinstance(layout, Swizzle) else ():

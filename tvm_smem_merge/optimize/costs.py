@@ -1,53 +1,74 @@
-"""A model of a kernel's time on one SM, by which changes are weighed against each other.
+"""Models a kernel's time on one SM, so that changes can be weighed against each other.
 
-A block keeps the SM busy for its wavefronts, sectors and instructions, and otherwise waits. The SM
-idles only while all of its resident blocks wait. The constants are not fitted to measurements.
+A block keeps the SM's units busy, and otherwise waits. The units partly overlap, and the SM idles
+only while all of its resident blocks wait. ``benchmarks/fit_model.py`` fits ``WEIGHTS`` to a simulated
+A100, and docs/benchmarks.md gives the error.
 """
 
 from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import cache, cached_property
+from typing import NamedTuple
 
 from tvm import ir, tirx
 from tvm.tirx import Stmt
 
-from ..analysis.outline import Access
+from ..analysis.outline import Access, Block, LoopStatement
 from ..ir import effects, tree
 from ..ir.dtypes import element_bits
-from ..planner import policy
+from ..ir.tree import Path
+from ..planner import model, policy
 from ..planner.budget import Budget
-from ..planner.model import Kernel
+from . import traffic
 from .analyzed import AnalyzedKernel
+from .copies.nests import masked_load
 from .sampling import TYPICAL_ITERATIONS, TYPICAL_PARAMETER
 
-LATENCY = 800
-"""The cycles that a load from global memory takes on a busy GPU."""
-INSTRUCTIONS_PER_CYCLE, SECTORS_PER_CYCLE = 4, 2
-MATRIX_PRODUCT = 12
-"""The instructions that would take as long as one on the tensor cores."""
+
+class Weights(NamedTuple):
+    """The cycles that one of each thing takes. A wavefront takes one.
+
+    ``instruction`` and ``product`` are for one warp. ``dependency`` is how long an instruction
+    waits for its operands. The units' times combine as a p-norm with ``p = overlap``.
+    """
+
+    sector: float
+    instruction: float
+    product: float
+    barrier: float
+    round_trip: float
+    dependency: float
+    overlap: float
+
+
+WEIGHTS = Weights(
+    sector=1.0, instruction=0.25, product=4, barrier=30, round_trip=800, dependency=1, overlap=1.5
+)
 INSTRUCTIONS_PER_ACCESS = 2
 """A load or a store, with the arithmetic for its address."""
-BARRIER_CYCLES = 30
 TYPICAL_SMS = 128
 ADDRESS_REGISTERS, MAX_REGISTERS = 32, 255
+# A prefetch hides most of its latency behind this many of a warp's instructions, or products.
+_HIDING_INSTRUCTIONS, _INSTRUCTIONS_PER_PRODUCT = 3200, 12
 
 
 @dataclass(frozen=True)
 class Cost:
     """What one block takes, or what a change adds to that. A saving is negative.
 
-    ``instructions`` and ``registers`` are a thread's. ``latency`` is the cycles for which the block
-    waits for global memory. ``bytes`` go by the position of the shared buffer that grows.
+    ``instructions``, tensor-core ``products`` and ``registers`` are a thread's. ``round_trips`` are
+    the block's waits for global memory. ``bytes`` go by the position of the buffer that grows.
     """
 
     wavefronts: float = 0
     sectors: float = 0
     instructions: float = 0
-    latency: float = 0
+    products: float = 0
+    round_trips: float = 0
     registers: float = 0
     barriers: float = 0
     bytes: Mapping[int, int] = field(default_factory=dict)
@@ -57,30 +78,60 @@ class Cost:
         sums = {name: getattr(self, name) + getattr(other, name) for name in counts}
         return Cost(**sums, bytes=Counter(self.bytes) + Counter(other.bytes))
 
-    def busy_cycles(self, warps: int) -> float:
-        """Return the cycles for which a block of so many warps keeps its SM busy."""
-        memory = self.wavefronts + self.sectors / SECTORS_PER_CYCLE
-        issue = self.instructions * warps / INSTRUCTIONS_PER_CYCLE
-        return memory + issue + self.barriers * BARRIER_CYCLES
+    def busy_cycles(self, warps: int, weights: Weights = WEIGHTS) -> list[float]:
+        """Return the cycles for which a block of so many warps keeps each unit of its SM busy."""
+        return [
+            self.wavefronts,
+            self.sectors * weights.sector,
+            self.instructions * warps * weights.instruction,
+            self.products * warps * weights.product,
+        ]
+
+    def waiting_cycles(self, weights: Weights = WEIGHTS) -> float:
+        """Return the cycles for which a block waits, and leaves its SM to other blocks."""
+        for_memory = max(0, self.round_trips) * weights.round_trip
+        return for_memory + self.instructions * weights.dependency + self.barriers * weights.barrier
+
+
+class Estimate(NamedTuple):
+    """A block's cost, its warps, the blocks on an SM, and the registers that a thread spills."""
+
+    cost: Cost
+    warps: int
+    blocks: int
+    spilled: float
+
+    def cycles(self, weights: Weights = WEIGHTS) -> float:
+        """Return the SM's time for each block."""
+        units = (max(0, cycles) for cycles in self.cost.busy_cycles(self.warps, weights))
+        busy = sum(cycles**weights.overlap for cycles in units) ** (1 / weights.overlap)
+        busy = max(busy, 1) * (1 + self.spilled / ADDRESS_REGISTERS)
+        waiting = max(0, self.cost.waiting_cycles(weights))
+        return float(busy / (1 - (waiting / (waiting + busy)) ** self.blocks))
 
 
 class SizeOracle:
     """Tells the optimisations how large a kernel's pool may be, and how large it would become."""
 
-    def __init__(self, budget: Budget, model: Callable[[], Kernel]) -> None:
-        self.budget, self._model = budget, model
+    def __init__(self, budget: Budget, kernel: Callable[[], model.Kernel]) -> None:
+        self.budget, self._build_kernel = budget, kernel
         self._pool = cache(self._estimate)
 
     def pool(self, growth: Mapping[int, int]) -> int:
         """Return an estimate of the pool, if the buffers at some positions gain so many bytes."""
         return self._pool(tuple(growth.get(i, 0) for i in range(len(self._kernel.buffers))))
 
+    @cached_property
+    def planned(self) -> int:
+        """The size of the planner's best pool, with no growth."""
+        return policy.plan(self._kernel, lambda smallest: smallest).size
+
     def _estimate(self, growth: tuple[int, ...]) -> int:
         return self._sizer(growth)
 
     @cached_property
-    def _kernel(self) -> Kernel:
-        return self._model()
+    def _kernel(self) -> model.Kernel:
+        return self._build_kernel()
 
     @cached_property
     def _sizer(self) -> Callable[[Sequence[int]], int]:
@@ -95,22 +146,21 @@ class Model:
 
     def cycles(self, added: Cost) -> float:
         """Return the SM's time for each block, which is infinite if the pool does not fit."""
+        fits = self.sizes.pool(added.bytes) <= self.budget.launch_limit
+        return self.estimate(added).cycles() if fits else math.inf
+
+    def estimate(self, added: Cost) -> Estimate:
+        """Return all that the time depends on. A pool that does not fit counts as one that just does."""
         cost, pool = self._cost + added, self.sizes.pool(added.bytes)
-        if pool > self.budget.launch_limit:
-            return math.inf
         # A block must fit an SM, so a compiler spills what is over.
         most = min(MAX_REGISTERS, 2048 // (self.warps + -self.warps % 4))
         spilled = max(0, cost.registers - most)
         blocks = self.budget.blocks_per_sm(pool, int(cost.registers - spilled)) or 1
-        blocks = min(blocks, self._grid_blocks_per_sm)
-        busy = max(cost.busy_cycles(self.warps), 1) * (1 + spilled / ADDRESS_REGISTERS)
-        # Each instruction also waits about a cycle for its operands.
-        waiting = max(0, cost.latency) + cost.instructions
-        return busy / (1 - (waiting / (waiting + busy)) ** blocks)
+        return Estimate(cost, self.warps, min(blocks, self._grid_blocks_per_sm), spilled)
 
     @cached_property
     def _grid_blocks_per_sm(self) -> int:
-        """A small grid leaves an SM fewer blocks than it has room for."""
+        """The blocks that the grid has for each SM, which may be fewer than there is room for."""
         extents = self.kernel.outline.extents
         grid = (extent for tag, extent in extents.items() if tag.startswith("blockIdx"))
         blocks = math.prod(getattr(extent, "value", TYPICAL_PARAMETER) for extent in grid)
@@ -118,35 +168,60 @@ class Model:
 
     @cached_property
     def _cost(self) -> Cost:
-        kernel, memory = self.kernel, self.kernel.memory
-        far = _copied(kernel)
-        moved = sum(iterations(each.scope.loops) * each.width * each.rows for each in far)
+        kernel = self.kernel
+        sources = _sources(kernel)
+        instructions, products = count_instructions(kernel.stmt)
         return Cost(
             wavefronts=sum(kernel.count(buffer).actual for buffer in kernel.positions),
-            sectors=moved * self.warps * memory.warp / memory.sector,
-            instructions=instructions(kernel.stmt),
-            latency=LATENCY * _round_trips(kernel, far),
-            registers=ADDRESS_REGISTERS + _declared_registers(kernel.stmt, memory.warp),
+            sectors=traffic.sectors_of(sources, kernel.sampler).actual,
+            instructions=instructions + sum(map(_instructions_of, kernel.table.accesses)),
+            products=products,
+            round_trips=_round_trips(kernel, sources),
+            registers=ADDRESS_REGISTERS + _declared_registers(kernel.stmt, kernel.memory.warp),
+            barriers=sum(runs for event, runs in _events(kernel, kernel.outline.body, 1) if event),
         )
 
 
-def iterations(loops: Iterable[tuple[tree.Path, tirx.For | tirx.While]]) -> int:
+def iterations(loops: Iterable[tuple[Path, tirx.For | tirx.While]]) -> int:
     """Return how often the body of the innermost of some loops runs."""
     return math.prod(_extent(loop) for _, loop in loops)
 
 
-def instructions(stmt: Stmt) -> float:
-    """Return a rough count for one thread: one for each lane that is stored, and one to spare."""
+def count_instructions(stmt: Stmt) -> tuple[float, float]:
+    """Return a thread's arithmetic instructions and tensor-core products, roughly.
+
+    Each lane that is stored to a local counts as one instruction. A product is one of wmma's size.
+    """
     match stmt:
         case tirx.BufferStore():
-            return 1 + stmt.value.ty.dtype.lanes * tree.is_local(stmt.buffer)
+            return stmt.value.ty.dtype.lanes * tree.is_local(stmt.buffer), 0
         case tirx.Evaluate(value=ir.Call() as call):
-            return MATRIX_PRODUCT if effects.is_matrix_product(effects.name_of(call)) else 1
+            name = effects.name_of(call)
+            if not effects.is_matrix_product(name):
+                return 1, 0
+            return 1, (1 if name.endswith("tvm_mma_sync") else 0.5)
         case tirx.For() | tirx.While():
-            return _extent(stmt) * instructions(stmt.body)
+            instructions, products = count_instructions(stmt.body)
+            return _extent(stmt) * instructions, _extent(stmt) * products
         case tirx.IfThenElse():
-            return max(map(instructions, tree.children(stmt)))
-    return sum(map(instructions, tree.children(stmt)))
+            return max(map(count_instructions, tree.children(stmt)))
+    counts = [count_instructions(child) for child in tree.children(stmt)]
+    return sum(count[0] for count in counts), sum(count[1] for count in counts)
+
+
+def exposed_latency(loop: tirx.For | tirx.While, warps: int, ahead: int) -> float:
+    """Return the share of a load's latency that is left, if it is issued some iterations ahead."""
+    if not ahead:
+        return 1
+    instructions, products = count_instructions(loop.body)
+    work = (instructions + products * _INSTRUCTIONS_PER_PRODUCT) * (warps + 4)
+    # Latency varies. Were it exponential, this much would outlast the iterations before.
+    return math.exp(-ahead * work / _HIDING_INSTRUCTIONS) / ahead
+
+
+def _instructions_of(access: Access) -> int:
+    rows = access.rows if access.form == "plain" else 1
+    return iterations(access.scope.loops) * rows
 
 
 def _extent(loop: tirx.For | tirx.While) -> int:
@@ -155,22 +230,61 @@ def _extent(loop: tirx.For | tirx.While) -> int:
     return TYPICAL_ITERATIONS
 
 
-def _copied(kernel: AnalyzedKernel) -> list[Access]:
+def _events(kernel: AnalyzedKernel, block: Block, runs: int) -> Iterator[tuple[bool, int]]:
+    """Yield, for each item, whether it is a barrier and how often it runs."""
+    for item in block.items:
+        yield item.event == model.Barrier(), runs
+        for inner in item.blocks:
+            loop = (
+                tree.at(kernel.stmt, inner.path[:-1]) if isinstance(item, LoopStatement) else None
+            )
+            count = _extent(loop) if isinstance(loop, tirx.For | tirx.While) else 1
+            yield from _events(kernel, inner, runs * count)
+
+
+def _sources(kernel: AnalyzedKernel) -> list[Access]:
     """Return the reads of global memory that fill shared memory. Most others hit a cache."""
-    accesses = kernel.table.accesses
-    fills = {each.path for each in accesses if each.writes and tree.is_shared(each.buffer)}
-    return [each for each in accesses if each.path in fills and tree.is_global(each.buffer)]
+    accesses, stores = kernel.table.accesses, kernel.table.stores
+    fills = {
+        access.path for access in accesses if access.writes and access.buffer in kernel.positions
+    }
+    values = (store.stmt.value for buffer in kernel.positions for store in stores.get(buffer, ()))
+    carriers = {
+        v.source for v in values if isinstance(v, ir.TensorLoad) and tree.is_local(v.source)
+    }
+    fills.update(store.path for local in carriers for store in stores.get(local, ()))
+    return [access for access in accesses if access.path in fills and tree.is_global(access.buffer)]
 
 
-def _round_trips(kernel: AnalyzedKernel, far: Sequence[Access]) -> int:
+def _round_trips(kernel: AnalyzedKernel, sources: Sequence[Access]) -> float:
     """Count the waits for global memory. A loop that fills and reads a buffer has one a round."""
-    near = (a for a in kernel.table.accesses if not a.writes and not tree.is_global(a.buffer))
-    computing = {path for access in near for path, _ in access.scope.loops}
-    trips: dict[tree.Path, int] = {(): 1}
-    for access in far:
-        if loops := [each for each in access.scope.loops if each[0] in computing]:
-            trips[loops[-1][0]] = iterations(loops)
-    return sum(trips.values())
+    reads = (a for a in kernel.table.accesses if not a.writes and a.buffer in kernel.positions)
+    computing = {path for access in reads for path, _ in access.scope.loops}
+    ahead: dict[Path, int] = {}
+    nests = {}
+    for source in sources:
+        if loops := [each for each in source.scope.loops if each[0] in computing]:
+            path = loops[-1][0]
+            distance = _prefetch_distance(kernel, source, path)
+            ahead[path], nests[path] = min(ahead.get(path, distance), distance), loops
+    exposed = (
+        iterations(loops) * exposed_latency(loops[-1][1], kernel.warps, ahead[path])
+        for path, loops in nests.items()
+    )
+    return 1 + sum(exposed)
+
+
+def _prefetch_distance(kernel: AnalyzedKernel, source: Access, loop: Path) -> int:
+    """Return how many iterations ahead the kernel's author issues a read of global memory."""
+    stmt = tree.at(kernel.stmt, source.path)
+    if isinstance(stmt, tirx.BufferStore):
+        # A value that is converted on its way into a local is waited for at once.
+        is_held = tree.is_local(stmt.buffer) and masked_load(stmt.value) is not None
+        following = (a for a in kernel.table.accesses if a.path > source.path)
+        shared = next((access for access in following if access.buffer in kernel.positions), None)
+        return int(is_held and shared is not None and not shared.writes)
+    items = (item for item in kernel.outline.body.walk() if tree.is_within(item.path, loop))
+    return min((i.event.in_flight for i in items if isinstance(i.event, model.Wait)), default=0)
 
 
 def _declared_registers(kernel: Stmt, warp: int) -> float:

@@ -1,118 +1,151 @@
-"""Makes the changes that the options ask for, in order, and notes why each was made or refused.
+"""Makes the changes that the options ask for, in order, and keeps the best version."""
 
-The logger ``tvm_smem_merge`` shows the kernel after each change, at the level DEBUG.
-"""
-
-import logging
-from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache, cached_property
 from typing import Any
 
 from tvm.tirx import Stmt
 
-from ..config import LOGGER
-from ..ir import tree
 from ..ir.sizes import is_symbolic
-from ..ir.tree import Path
 from ..options import Options
 from .analyzed import AnalyzedKernel
 from .banks import LAYOUTS
-from .copies.planner import COPIES
+from .copies.emission import with_staging_removed
+from .copies.planner import COPIES, DIRECT
 from .copies.waits import with_waits
-from .costs import SizeOracle
+from .costs import Estimate, SizeOracle
+from .fitting import fitted
+from .pipelining import OPTION as PIPELINE
 from .pipelining import PIPELINES
-from .protocol import Optimization, Proposal, Request
-from .rings import Pipeline
-from .selection import Selector
+from .protocol import Goal, Optimization, Proposal, Request
+from .restructuring import RESTRUCTURINGS
+from .selection import Selector, too_little_gain
+from .versions import Optimized, Version
 
 # Stages come after layouts, so that no swizzle depends on the iteration.
 OPTIMIZATIONS: Sequence[Optimization[Any]] = COPIES, LAYOUTS, PIPELINES
+# The model compares different kernels less well than it does small changes to one.
+RESTRUCTURING_PAYS = 0.97
 
-_log = logging.getLogger(LOGGER)
-
-
-@dataclass(frozen=True)
-class Note:
-    """What an option did to the shared buffer at position ``buffer``, or why it did nothing."""
-
-    option: str
-    buffer: int
-    made: bool
-    reason: str
-    location: str | None = None
-
-
-@dataclass(frozen=True)
-class Optimized:
-    """A version of a kernel. The ``notes`` are for the report alone."""
-
-    stmt: Stmt
-    notes: Sequence[Note] = ()
-    pipelined: frozenset[int] = frozenset()
-    """The shared buffers that became rings of stages."""
-    growth: dict[int, int] = field(default_factory=dict)
-    """The bytes that each shared buffer gained."""
+Oracles = Callable[[AnalyzedKernel], SizeOracle]
 
 
 def versions(
-    kernel: AnalyzedKernel, original: Stmt, options: Options, sizes: SizeOracle
+    kernel: AnalyzedKernel, original: Stmt, options: Options, oracles: Oracles
 ) -> Iterator[Optimized]:
     """Yield the optimised kernel, and then smaller versions, for a caller whose pool does not fit.
 
-    In each further version, the buffer that grew most is forbidden to grow. The last version is the
-    ``original`` kernel, of which ``kernel`` is the normalized form.
+    In each further version, the buffer that grew most is forbidden to grow. The last version has
+    only the changes of ``fit``. ``kernel`` is the normalized form of the ``original``.
     """
+    oracles = cache(oracles)
+
+    def finished(version: Version, estimate: Callable[[], Estimate]) -> Optimized:
+        stmt = original if version.kernel is kernel else version.kernel.stmt
+        warnings = [proposal.warning for proposal in version.decisions if proposal.warning]
+        return Optimized(stmt, version.notes, version.changed_by(PIPELINE), warnings, estimate)
+
+    start = fitted(Version(kernel), oracles) if options.allows("fit") else Version(kernel)
     # With a symbolic size, there is no telling what more bytes would cost.
     has_symbolic_size = any(map(is_symbolic, kernel.positions))
     fixed = set(kernel.positions.values()) if has_symbolic_size else set()
     while True:
-        version = _apply_all(kernel, Request(options, fixed), sizes)
-        if version.stmt.same_as(kernel.stmt):
-            yield replace(version, stmt=original)
+        best = _best_attempt(start, Request(options, frozenset(fixed)), oracles)
+        version = best.result.changed_to(with_waits(best.result.kernel), "waits")
+        yield finished(version, best.estimate)
+        if version.kernel is start.kernel:
             return
-        yield version
         if not version.growth:
             break
         fixed.add(max(version.growth, key=version.growth.__getitem__))
     reason = "the kernel would exceed the shared memory limit"
-    notes = (replace(n, made=False, reason=reason) if n.made else n for n in version.notes)
-    yield Optimized(original, list(notes))
+    later = version.decisions[len(start.decisions) :]
+    kept = (
+        each.refused(reason)
+        for each in later
+        if max(each.buffers, default=0) in kernel.positions.values()
+    )
+    yield finished(
+        start.noting(list(kept)), lambda: Selector(oracles(start.kernel)).estimate(start.kernel)
+    )
 
 
-def _apply_all(kernel: AnalyzedKernel, request: Request, sizes: SizeOracle) -> Optimized:
-    selector, pipelined = Selector(sizes), set[int]()
-    locations: dict[Note, str | None] = {}
-    for optimization in OPTIMIZATIONS:
-        subjects: dict[Hashable, list[Proposal[Any]]] = {}
-        for proposal in optimization.propose(kernel, request):
-            subjects.setdefault(proposal.subject, []).append(proposal)
-        chosen = [selector.select(kernel, alternatives) for alternatives in subjects.values()]
-        for proposal in chosen:
-            for note in _notes(proposal):
-                if note not in locations:
-                    locations[note] = _location(kernel, note.buffer, proposal.path)
-            request = replace(request, needs_layout=request.needs_layout | proposal.needs_layout)
-        if changes := [proposal.change for proposal in chosen if proposal.change is not None]:
-            pipelined.update(*(each.buffers for each in changes if isinstance(each, Pipeline)))
-            kernel = _logged(optimization.name, kernel, optimization.apply(kernel, changes))
-    kernel = _logged("waits", kernel, with_waits(kernel))
-    notes = [replace(note, location=location) for note, location in locations.items()]
-    return Optimized(kernel.stmt, notes, frozenset(pipelined), dict(selector.added.bytes))
+class _Attempt:
+    """Applies the optimisations to one version of the kernel, which may have been restructured."""
+
+    def __init__(self, start: Version, request: Request, oracles: Oracles) -> None:
+        self.start, self.request = start, request
+        self.selector, version = Selector(oracles(start.kernel)), start
+        for optimization in OPTIMIZATIONS:
+            subjects: dict[Hashable, list[Proposal[Any]]] = {}
+            request = replace(request, needs_layout=version.needs_layout)
+            for proposal in optimization.propose(version.kernel, request):
+                subjects.setdefault(proposal.subject, []).append(proposal)
+            chosen = [self.selector.select(version.kernel, each) for each in subjects.values()]
+            version = version.after(optimization, chosen)
+        self.result = version
+
+    def estimate(self) -> Estimate:
+        """Return the cost model's view of the result."""
+        return self.selector.estimate(self.result.kernel)
+
+    @cached_property
+    def cycles(self) -> float:
+        return self.estimate().cycles()
+
+    @property
+    def size(self) -> int:
+        """An estimate of the result's pool."""
+        return self.selector.sizes.pool(self.selector.added.bytes)
+
+    def why_not_reached(self, goal: Goal) -> str:
+        """Return why the optimisations did not do what a restructuring was for, or "" if they did."""
+        own = replace(self.result, decisions=self.result.decisions[len(self.start.decisions) :])
+        missed = goal.buffers - own.changed_by(goal.option)
+        if not missed or (missed != goal.buffers and not goal.needs_all):
+            return ""
+        notes = (note for note in self.result.notes if note.buffer in missed and not note.made)
+        reasons = (note.reason for note in notes if note.option in (goal.option, DIRECT))
+        return next(reasons, f"{goal.option} would still not apply")
+
+    def count_demanded(self) -> int:
+        """Return how many buffers got a direct copy or a pipeline that the options demand."""
+        demanded = filter(self.request.options.demands, (DIRECT, PIPELINE))
+        return sum(len(self.result.changed_by(option)) for option in demanded)
 
 
-def _logged(name: str, kernel: AnalyzedKernel, stmt: Stmt) -> AnalyzedKernel:
-    """Return the version that a step made, and log it if it is new."""
-    if _log.isEnabledFor(logging.DEBUG) and not stmt.same_as(kernel.stmt):
-        _log.debug("after %s:\n%s", name, stmt.script())
-    return kernel.changed_to(stmt)
+def _best_attempt(start: Version, request: Request, oracles: Oracles) -> _Attempt:
+    """Optimise the kernel, and then try each restructuring on top of those that were kept."""
+    best = _Attempt(start, request, oracles)
+    base = start.changed_to(with_staging_removed(start.kernel), "forwarding")
+    refusals: list[Proposal[Any]] = []
+    for restructuring in RESTRUCTURINGS:
+        proposals = list(restructuring.propose(base.kernel, request))
+        refusals += (proposal for proposal in proposals if proposal.change is None)
+        if changes := [proposal for proposal in proposals if proposal.change is not None]:
+            attempt = _Attempt(base.after(restructuring, changes), request, oracles)
+            if objection := _objection(attempt, best, changes):
+                refusals += (
+                    each.refused(f"{restructuring.name} is not done, as even then {objection}")
+                    for each in changes
+                )
+            else:
+                best, base = attempt, attempt.start
+    best.result = best.result.noting([replace(each, path=None) for each in refusals])
+    return best
 
 
-def _notes(proposal: Proposal[Any]) -> Iterator[Note]:
-    for option, made, reason in proposal.verdicts:
-        yield from (Note(option, buffer, made, reason) for buffer in proposal.buffers)
-
-
-def _location(kernel: AnalyzedKernel, position: int, path: Path | None) -> str | None:
-    accesses = kernel.table.of(kernel.buffer_at(position))
-    path = path or (accesses[0].path if accesses else None)
-    return tree.location(tree.at(kernel.stmt, path)) if path else None
+def _objection(attempt: _Attempt, best: _Attempt, changes: Sequence[Proposal[Any]]) -> str:
+    """Return why a restructured kernel is not better than the best so far, or "" if it is."""
+    if attempt.size > attempt.selector.sizes.budget.launch_limit:
+        return f"the kernel would take {attempt.size:,} bytes, which is over the limit"
+    for goal in (proposal.goal for proposal in changes):
+        if goal and (reason := attempt.why_not_reached(goal)):
+            return reason
+    if attempt.count_demanded() != best.count_demanded():
+        is_more = attempt.count_demanded() > best.count_demanded()
+        return "" if is_more else "a change that the options demand would be lost"
+    if attempt.cycles < RESTRUCTURING_PAYS * best.cycles:
+        return ""
+    return too_little_gain(best.cycles, attempt.cycles)

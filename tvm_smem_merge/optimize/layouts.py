@@ -10,7 +10,7 @@ from ..analysis.outline import Access
 from .traffic import Count, Phases
 
 # wmma needs its tile on a multiple of 32 bytes, and its rows a multiple of 16 apart.
-_FRAGMENT_ALIGNMENT, _FRAGMENT_PITCH = 32, 16
+FRAGMENT_ALIGNMENT, FRAGMENT_PITCH = 32, 16
 # A few registers cost nothing, and this many more are as bad as twice the wavefronts.
 FREE_REGISTERS, DOUBLING = 8, 128
 
@@ -85,13 +85,13 @@ class Padding:
     def suits(self, access: Access, affine: AffineAnalysis) -> bool:
         """Return whether no gap falls within a row, and rows stay evenly spaced and aligned."""
         is_fragment = access.form == "fragment"
-        step = _FRAGMENT_PITCH if is_fragment else access.width
+        step = FRAGMENT_PITCH if is_fragment else access.width
         if self.period % access.width or self.gap % step:
             return False
-        pitch = _constant_pitch(access, affine)
+        pitch = constant_pitch(access, affine)
         if pitch is None or pitch * access.unit % self.period:
             return False
-        wanted = min(_FRAGMENT_ALIGNMENT, affine.ranges.alignment(access.index) * access.unit)
+        wanted = min(FRAGMENT_ALIGNMENT, affine.ranges.alignment(access.index) * access.unit)
         if not is_fragment or self.gap % wanted == 0:
             return True
         linear, rest = self.split(affine.for_emission(access.index), access.unit)
@@ -165,7 +165,7 @@ def choose(problem: Problem, may_grow: bool) -> Choice:
     return best
 
 
-def _constant_pitch(access: Access, affine: AffineAnalysis) -> int | None:
+def constant_pitch(access: Access, affine: AffineAnalysis) -> int | None:
     """Return the elements between an access's rows, or None if that is not a constant."""
     if access.rows == 1:
         return 0
@@ -205,10 +205,10 @@ def _layouts(problem: Problem) -> Iterator[Layout]:
     """Yield the swizzles and the paddings that are worth trying."""
     accesses, size, memory = problem.accesses, problem.size, problem.phases.memory
     # Fragments may be wider than a gap, as their rows are only ever moved whole.
-    widths = (_FRAGMENT_PITCH if a.form == "fragment" else a.width for a in accesses)
+    widths = (FRAGMENT_PITCH if a.form == "fragment" else a.width for a in accesses)
     piece, row, strides = max(memory.word, *widths), memory.row, problem.phases.strides()
     periods = [*strides, *(stride + piece - memory.word for stride in strides)]
-    periods += [(_constant_pitch(a, problem.affine) or 0) * a.unit for a in accesses if a.rows > 1]
+    periods += [(constant_pitch(a, problem.affine) or 0) * a.unit for a in accesses if a.rows > 1]
     powers = [1 << bits for bits in range(2, size.bit_length()) if 1 << bits < size]
     for period in (each for each in powers if each >= row):
         yield from (Swizzle(each, period, row) for each in powers if piece <= each < row)

@@ -8,8 +8,8 @@
 ``rings.py`` builds the pipeline.
 """
 
-import math
 from collections.abc import Iterator
+from numbers import Integral
 
 from tvm import ir, tirx
 
@@ -30,6 +30,8 @@ OPTION = "pipeline_stages"
 AUTO_STAGES = 2, 3, 4
 # For the stages' addresses, and for the test of whether there is more to fetch.
 REGISTERS, INSTRUCTIONS = 8, 8
+# The share of the gain that is left when a loop prefetches only some of its buffers.
+PARTIAL_PREFETCH = 0.5
 
 
 def propose_pipelines(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Pipeline]]:
@@ -46,14 +48,15 @@ def propose_pipelines(kernel: AnalyzedKernel, request: Request) -> Iterator[Prop
     fills = [access for access in writes if access.writes]
     by_loop: dict[Path | None, list[Access]] = {}
     for fill in fills:
-        by_loop.setdefault(_consuming_loop(kernel, fill), []).append(fill)
-    unfilled = set(kernel.positions.values()) - _positions(kernel, fills)
+        by_loop.setdefault(consuming_loop(kernel, fill), []).append(fill)
+    copied = {kernel.positions[fill.buffer] for fill, _ in kernel.fills}
+    unfilled = (copied | kernel.copied_asynchronously) - _positions(kernel, fills)
     for path, own in by_loop.items():
         try:
             if path is None:
                 raise Unprovable("no loop both fills and reads it")
             inside = [fill for fill in fills if tree.is_within(fill.path, path)]
-            buffers = _ring_buffers(kernel, path, _positions(kernel, inside))
+            buffers = ring_buffers(kernel, path, _positions(kernel, inside))
             if not buffers.isdisjoint(request.fixed):
                 raise Unprovable("its stages could exceed the shared memory limit")
         except Unprovable as reason:
@@ -76,7 +79,7 @@ def _positions(kernel: AnalyzedKernel, accesses: list[Access]) -> set[int]:
     return {kernel.positions[each.buffer] for each in accesses}
 
 
-def _consuming_loop(kernel: AnalyzedKernel, fill: Access) -> Path | None:
+def consuming_loop(kernel: AnalyzedKernel, fill: Access) -> Path | None:
     """Return the innermost loop around a fill that also reads its buffer."""
     for path, _ in reversed(fill.scope.loops):
         if not all(access.writes for access in kernel.table.within(fill.buffer, path)):
@@ -84,7 +87,7 @@ def _consuming_loop(kernel: AnalyzedKernel, fill: Access) -> Path | None:
     return None
 
 
-def _ring_buffers(kernel: AnalyzedKernel, path: Path, copied: set[int]) -> frozenset[int]:
+def ring_buffers(kernel: AnalyzedKernel, path: Path, copied: set[int]) -> frozenset[int]:
     """Return the buffers that the loop's fills write, or raise ``Unprovable``."""
     loop = tree.at(kernel.stmt, path)
     if not isinstance(loop, tirx.For) or loop.step is not None:
@@ -140,7 +143,7 @@ def _require_early_fills(
 ) -> None:
     """Check that the fills can run some iterations early, and still copy the same values."""
     body = rings.Body.of(kernel, loop, path, buffers)
-    early = [body.statements[i] for i in body.early]
+    early = [body.statements[i] for i in body.needed_by(kernel, body.fills)]
     own_locals = rings.assigned_once_in(kernel, early)
     harmless = tirx.For, tirx.SeqStmt, tirx.Bind, tirx.IfThenElse, tirx.AttrStmt, tirx.DeclBuffer
     for stmt in tree.find_all(early, tirx.Stmt):
@@ -173,22 +176,41 @@ def _candidates(
     path, loop = around[-1]
     assert isinstance(loop, tirx.For)
     runs, count = costs.iterations(around[:-1]), costs.iterations(around[-1:])
-    cycles = costs.instructions(loop.body) * (1 + kernel.warps / costs.INSTRUCTIONS_PER_CYCLE)
-    given = request.options.pipeline_stages
-    offered = (
-        [each for each in AUTO_STAGES if each <= count] if given in (None, "auto") else [given]
-    )
-    # If they are as good, "auto" uses the room that there is, and ``optimize`` spares it.
-    for stages in sorted(map(int, offered), reverse=given == "auto"):
+    given, offered = request.options.pipeline_stages, [n for n in AUTO_STAGES if n <= count]
+    if isinstance(given, Integral):
+        offered = [*range(int(given), 1, -1)]
+    elif given == "auto":
+        offered.reverse()  # of two that are as good, "auto" uses the room and ``optimize`` spares it
+    # The loop still waits for any buffer that it fills without prefetching.
+    inside = (fill for fill, _ in kernel.fills if tree.is_within(fill.path, path))
+    share = 1 if _positions(kernel, list(inside)) <= buffers else PARTIAL_PREFETCH
+    for number, stages in enumerate(offered):
         pipeline = Pipeline(path, buffers, stages, rings.slots(loop, stages))
-        # Latency varies. Were it exponential, this much would outlast the iterations before.
-        exposed = math.exp(-(stages - 1) * cycles / costs.LATENCY) / (stages - 1)
+        hidden = share * (1 - costs.exposed_latency(loop, kernel.warps, stages - 1))
         cost = Cost(
             instructions=runs * count * INSTRUCTIONS,
-            latency=-runs * (count - 1) * (1 - exposed) * costs.LATENCY,
+            round_trips=-runs * (count - 1) * hidden,
+            barriers=-runs * count * _spare_barriers(kernel, loop, path, buffers),
             registers=REGISTERS,
             bytes={i: rings.growth(kernel, pipeline, i) for i in buffers},
         )
-        verdicts = [Verdict(OPTION, True, f"prefetched through {stages} stages")]
-        is_forced = request.options.demands(OPTION)
-        yield Proposal(sorted(buffers), verdicts, pipeline, cost, subject=path, is_forced=is_forced)
+        is_fallback = isinstance(given, Integral) and stages < int(given)
+        warning = f"{given} stages would exceed the shared memory limit, so {stages} are used"
+        yield Proposal(
+            sorted(buffers),
+            [Verdict(OPTION, True, f"prefetched through {pipeline.slots} stages")],
+            pipeline,
+            cost,
+            subject=path,
+            is_forced=request.options.demands(OPTION),
+            fallback=number if is_fallback else 0,
+            warning=warning if is_fallback else "",
+        )
+
+
+def _spare_barriers(
+    kernel: AnalyzedKernel, loop: tirx.For, path: Path, buffers: frozenset[int]
+) -> int:
+    """Estimate the barriers that an iteration saves. Those among its first fills become one."""
+    body = rings.Body.of(kernel, loop, path, buffers)
+    return max(0, sum(position <= body.fills[-1] + 1 for position in body.barriers) - 1)

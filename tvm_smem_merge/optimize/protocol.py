@@ -31,6 +31,14 @@ class Verdict(NamedTuple):
     reason: str
 
 
+class Goal(NamedTuple):
+    """An option that must go on to change all of some buffers, or else at least one of them."""
+
+    option: str
+    buffers: frozenset[int]
+    needs_all: bool = True
+
+
 @dataclass(frozen=True, eq=False)
 class Proposal(Generic[Change]):
     """A candidate ``change`` to the shared buffers at some positions, or with none, a refusal."""
@@ -45,13 +53,19 @@ class Proposal(Generic[Change]):
     """Proposals with the same subject are alternatives, of which the cheapest is taken."""
     is_forced: bool = True
     """Whether it is taken even if it is not expected to pay."""
+    fallback: int = 0
+    """An alternative with a higher number is taken only if none with a lower one fits."""
+    warning: str = ""
+    """What the user is told if it is taken."""
+    goal: Goal | None = None
+    """What a restructuring is for. It is dropped if that is not reached."""
     path: Path | None = None
     """The statement that it is about, unless that is the buffer's first access."""
 
     def refused(self, reason: str) -> Proposal[Change]:
         """Return the proposal without its change, and with a reason for that."""
         verdicts = [Verdict(v.option, False, reason) if v.made else v for v in self.verdicts]
-        return replace(self, verdicts=verdicts, change=None, needs_layout=frozenset())
+        return replace(self, verdicts=verdicts, change=None, needs_layout=frozenset(), warning="")
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from __future__ import annotations
 
 import math
 from bisect import bisect_left
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import partial
 from itertools import permutations, takewhile
 from typing import NamedTuple
@@ -58,8 +58,6 @@ class Body(NamedTuple):
     statements: Sequence[Stmt]
     fills: list[int]
     """Those that write the rings."""
-    early: list[int]
-    """The fills, and the definitions that they need. These run ahead."""
     barriers: list[int]
 
     @classmethod
@@ -69,13 +67,17 @@ class Body(NamedTuple):
         for position in rings:
             writes = (a for a in kernel.table.of(kernel.buffer_at(position)) if a.writes)
             fills.update(a.path[len(path) + 1] if len(statements) > 1 else 0 for a in writes)
-        early, used = list[int](), set[Var]()
-        for position, stmt in reversed(list(enumerate(statements))):
-            if position in fills or not used.isdisjoint(_defined_by(kernel, stmt)):
-                early.insert(0, position)
-                used.update(tree.find_all(stmt, ir.Var))
         barriers = [position for position, stmt in enumerate(statements) if _is_barrier(stmt)]
-        return cls(statements, sorted(fills), early, barriers)
+        return cls(statements, sorted(fills), barriers)
+
+    def needed_by(self, kernel: AnalyzedKernel, fills: Collection[int]) -> list[int]:
+        """Return the positions of some fills and of the definitions that they need, in order."""
+        needed, used = list[int](), set[Var]()
+        for position, stmt in reversed(list(enumerate(self.statements))):
+            if position in fills or not used.isdisjoint(_defined_by(kernel, stmt)):
+                needed.insert(0, position)
+                used.update(tree.find_all(stmt, ir.Var))
+        return needed
 
 
 def place_of(kernel: AnalyzedKernel, path: Path) -> tuple[Block, LoopStatement] | None:
@@ -91,6 +93,26 @@ def assigned_once_in(kernel: AnalyzedKernel, statements: Sequence[Stmt]) -> list
     """Return the locals that act as bound variables, and that some statements assign."""
     stores = tree.find_all(statements, tirx.BufferStore)
     return [store.buffer for store in stores if tree.key(store.buffer) in kernel.outline.defined_at]
+
+
+def with_own_locals(kernel: AnalyzedKernel, early: Sequence[Stmt]) -> list[Stmt]:
+    """Return statements that are to run ahead, after an allocation of each local that they assign."""
+    allocated = {allocation.buffer for allocation in tree.find_all(early, tirx.AllocBuffer)}
+    assigned = (local for local in assigned_once_in(kernel, early) if local not in allocated)
+    return [*map(tirx.AllocBuffer, assigned), *early]
+
+
+def in_slot(kernel: AnalyzedKernel, stmt: Stmt, pitches: Mapping[int, int], slot: Var) -> Stmt:
+    """Move the accesses to some buffers into a slot, given the bytes between each one's slots."""
+
+    def shifted(pitch: int, index: Expr, unit: int) -> Expr:
+        return kernel.affine.for_emission(index).expr(slot * (pitch // unit))
+
+    maps: dict[Buffer, addressing.Relocation] = {}
+    for position, pitch in pitches.items():
+        names = addressing.names_of(kernel.outline.allocations[position])
+        maps |= dict.fromkeys(names, addressing.Relocation(partial(shifted, pitch)))
+    return addressing.relocated(stmt, maps)
 
 
 def slots(loop: tirx.For, stages: int) -> int:
@@ -163,7 +185,8 @@ class _Builder:
         self.rings = {each.buffer for each in self.allocations}
         self.stage = Var("stage", ir.PrimType("int32"))
         self.counter = tree.declared("last_stage", 1, "int32", "local")
-        self.statements = tree.parts(self._in_stage(loop.body))
+        pitches = {position: _pitch(kernel, position) for position in pipeline.buffers}
+        self.statements = tree.parts(in_slot(kernel, loop.body, pitches, self.stage))
         self.fills = self._prefetch()
         # Each is _BEFORE, _AFTER, or the position of one of the old barriers.
         self.sites = {site[0] for site in sites_for(self._ordering()) if isinstance(site, tuple)}
@@ -177,10 +200,8 @@ class _Builder:
 
     def _prefetch(self) -> Stmt:
         """Return the fills of one iteration, with the bindings and the locals that they need."""
-        early = [self.statements[i] for i in self.body.early]
-        allocated = {allocation.buffer for allocation in tree.find_all(early, tirx.AllocBuffer)}
-        own_locals = [b for b in assigned_once_in(self.kernel, early) if b not in allocated]
-        fills = tree.sequence([*map(tirx.AllocBuffer, own_locals), *early])
+        early = [self.statements[i] for i in self.body.needed_by(self.kernel, self.body.fills)]
+        fills = tree.sequence(with_own_locals(self.kernel, early))
         return marks.map_marks(
             fills, lambda mark, nest: mark._replace(is_prefetch=True).around(nest)
         )
@@ -225,18 +246,6 @@ class _Builder:
 
     def _barrier(self, site: Hashable) -> list[Stmt]:
         return [tree.barrier()] if site in self.sites else []
-
-    def _in_stage(self, stmt: Stmt) -> Stmt:
-        def shifted(pitch: int, index: Expr, unit: int) -> Expr:
-            return self.kernel.affine.for_emission(index).expr(self.stage * (pitch // unit))
-
-        maps: dict[Buffer, addressing.Relocation] = {}
-        for position, allocation in zip(
-            sorted(self.pipeline.buffers), self.allocations, strict=True
-        ):
-            mapped = addressing.Relocation(partial(shifted, _pitch(self.kernel, position)))
-            maps |= dict.fromkeys(addressing.names_of(allocation), mapped)
-        return addressing.relocated(stmt, maps)
 
     def _ordering(self) -> model.Ordering:
         """Return what the pipeline's barriers must separate, with the loop written out once round.

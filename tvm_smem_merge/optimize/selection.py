@@ -5,11 +5,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from .analyzed import AnalyzedKernel
-from .costs import Cost, Model, SizeOracle
+from .costs import Cost, Estimate, Model, SizeOracle
 from .protocol import Proposal
 
 # The model is rough, so a change that is not forced must take less than this share of the time.
 PAYS = 0.99
+
+
+def too_little_gain(before: float, after: float) -> str:
+    """Return the reason for refusing a change, given the modelled cycles without and with it."""
+    return f"the cost model does not expect it to pay: {before / after:.2f} times the speed"
 
 
 class Selector:
@@ -32,14 +37,22 @@ class Selector:
             self.added += best.cost
         return best
 
+    def estimate(self, kernel: AnalyzedKernel) -> Estimate:
+        """Return the model's view of ``kernel``, which has all the selected changes."""
+        return (self.model or Model(kernel, self.sizes)).estimate(self.added)
+
     def _cheapest(self, model: Model, alternatives: Sequence[Proposal[Any]]) -> Proposal[Any]:
         cycles = {proposal: model.cycles(self.added + proposal.cost) for proposal in alternatives}
-        fewest = min(cycles.values())
-        best = next(proposal for proposal in alternatives if PAYS * cycles[proposal] <= fewest)
-        if fewest == math.inf:
+        fitting = [proposal for proposal in alternatives if cycles[proposal] < math.inf]
+        if not fitting:
             size = min(self.sizes.pool((self.added + each.cost).bytes) for each in alternatives)
-            return best.refused(f"the kernel would take {size:,} bytes, which is over the limit")
-        is_forced = any(proposal.is_forced for proposal in alternatives)
-        if is_forced or cycles[best] < PAYS * model.cycles(self.added):
+            reason = f"the kernel would take {size:,} bytes, which is over the limit"
+            return alternatives[0].refused(reason)
+        preferred = min(proposal.fallback for proposal in fitting)
+        fitting = [proposal for proposal in fitting if proposal.fallback == preferred]
+        fewest = min(cycles[proposal] for proposal in fitting)
+        best = next(proposal for proposal in fitting if PAYS * cycles[proposal] <= fewest)
+        unchanged = model.cycles(self.added)
+        if any(each.is_forced for each in alternatives) or cycles[best] < PAYS * unchanged:
             return best
-        return best.refused("the cost model does not expect it to pay")
+        return best.refused(too_little_gain(unchanged, cycles[best]))

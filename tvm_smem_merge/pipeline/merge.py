@@ -17,9 +17,9 @@ from ..optimize import driver
 from ..optimize.analyzed import AnalyzedKernel
 from ..optimize.copies.instructions import instruction_for
 from ..optimize.costs import SizeOracle
-from ..optimize.driver import Note, Optimized
 from ..optimize.normalize import normalized
 from ..optimize.rings import without_kills
+from ..optimize.versions import Note, Optimized
 from ..options import OPTIMIZATIONS, Options
 from ..planner import policy, verify
 from ..planner.budget import Budget
@@ -93,6 +93,8 @@ def merge_kernel(job: Job) -> tuple[Stmt, Outcome]:
         outcome = _plan_and_verify(job, version, version_outline)
         if outcome.launches:
             break
+    for warning in version.warnings:
+        warn(f"in kernel {job.name!r}, {warning}")
     return _rewrite(outcome), outcome
 
 
@@ -116,9 +118,8 @@ def _optimize(job: Job, outline: Outline) -> Iterator[Optimized]:
     warned = [option for option in allowed if job.options.demands(option)]
     if not obstacle:
         kernel = AnalyzedKernel(normalized(job.stmt, outline), job.aliases(), job.device)
-        sizes = SizeOracle(_budget(job, outline), lambda: _analyze(job, job.stmt, outline).kernel)
         try:
-            yield from driver.versions(kernel, job.stmt, job.options, sizes)
+            yield from driver.versions(kernel, job.stmt, job.options, partial(_oracle, job))
             return
         except Unverified as objection:
             obstacle, warned = f"a change failed its check ({objection}). {_BUG}", allowed
@@ -126,6 +127,12 @@ def _optimize(job: Job, outline: Outline) -> Iterator[Optimized]:
         warn(f"{', '.join(warned)} changed nothing, as {obstacle}")
     buffers = range(len(outline.allocations))
     yield Optimized(job.stmt, [Note(o, i, False, obstacle) for o in allowed for i in buffers])
+
+
+def _oracle(job: Job, kernel: AnalyzedKernel) -> SizeOracle:
+    """Return what estimates the pool of one version of the kernel."""
+    stmt, outline = kernel.stmt, kernel.outline
+    return SizeOracle(_budget(job, outline), lambda: _analyze(job, stmt, outline).kernel)
 
 
 def why_not_modelled(outline: Outline) -> str:

@@ -18,7 +18,8 @@ from .dependences import barrier_sites
 from .mappings import Mapping, counter
 from .marks import Mark
 from .nests import Nest
-from .recognition import Copy
+from .recognition import Copy, find_copies
+from .staging import staged_values
 
 
 class CopyPlan(NamedTuple):
@@ -53,6 +54,15 @@ def emit_copies(kernel: AnalyzedKernel, plans: Sequence[CopyPlan]) -> Stmt:
     return tree.edited(kernel.stmt, edits)
 
 
+def with_staging_removed(kernel: AnalyzedKernel) -> Stmt:
+    """Return the kernel with each copy that passes through a local made without it."""
+    if not staged_values(kernel):
+        return kernel.stmt
+    copies = (each for each in find_copies(kernel, lambda _: False) if isinstance(each, Copy))
+    plans = [CopyPlan(copy, copy.nest, Mapping(), None) for copy in copies if copy.staged]
+    return emit_copies(kernel, plans) if plans else kernel.stmt
+
+
 def _without_staging(
     kernel: AnalyzedKernel, plans: Sequence[CopyPlan]
 ) -> Iterator[tuple[Path, Edit]]:
@@ -70,7 +80,7 @@ def _after_the_rest(
     sites: Collection[Hashable],
     rest: Stmt,
 ) -> list[Stmt]:
-    statements = [rest] if _does_work(kernel, rest) else []
+    statements = [rest] if does_work(kernel, rest) else []
     statements += (stmt for plan in plans for stmt in plan.statements())
     if Site(root) in sites:
         statements.insert(0, tree.barrier())
@@ -79,7 +89,7 @@ def _after_the_rest(
     return statements
 
 
-def _does_work(kernel: AnalyzedKernel, rest: Stmt) -> bool:
+def does_work(kernel: AnalyzedKernel, rest: Stmt) -> bool:
     """Return whether what is left of a root does more than define variables for its own use."""
     for stmt in tree.find_all(rest, tirx.Stmt):
         if isinstance(stmt, tirx.BufferStore):

@@ -53,7 +53,7 @@ class Mapping:
     def fits(self, nest: Nest) -> bool:
         """Return whether the nest's points make whole groups."""
         if self.moves_points:
-            return self._count % self.group == 0
+            return self.count % self.group == 0
         return self.group == 1 or (bool(nest.loops) and nest.loops[-1].extent % self.group == 0)
 
     def points(self, nest: Nest) -> Any:
@@ -61,7 +61,7 @@ class Mapping:
         threads, numbers = count_points(nest.threads), np.arange(count_points(nest.axes))
         if not self.moves_points:
             return numbers.reshape(-1, self.group, threads).transpose(0, 2, 1)
-        turns = _reordered(numbers, nest, self.order)[self._point(np.arange(self._count))]
+        turns = _reordered(numbers, nest, self.order)[self._point(np.arange(self.count))]
         turns = np.pad(turns, (0, -len(turns) % (threads * self.group)), constant_values=IDLE)
         return turns.reshape(-1, threads, self.group)
 
@@ -71,7 +71,7 @@ class Mapping:
         if not self.moves_points:
             return self._own_member(nest, member)
         threads = count_points(nest.threads)
-        groups = self._count // self.group
+        groups = self.count // self.group
         iteration = Axis(counter("iteration"), -(-groups // threads))
         turn = rank([iteration, *nest.threads])
         simplify = simplifier([iteration, *nest.threads, member])
@@ -83,6 +83,37 @@ class Mapping:
         moved = [simplify(tree.substituted(expr, values)) for expr in nest.expressions]
         return replace(nest, loops=(iteration,)).with_expressions([*is_turn, *moved])
 
+    def without_repeats(self, nest: Nest, inputs: Sequence[Any]) -> "Mapping | None":
+        """Return the mapping cut down to its first turns, if the others only repeat those.
+
+        ``inputs`` have a value for each point, and a turn repeats another if they agree in all.
+        """
+        turns = self.points(nest).ravel()[: self.count]
+        columns = np.stack([values[turns] for values in inputs])
+        count = len(np.unique(columns[0]))
+        if (
+            self.count % count
+            or (columns != np.tile(columns[:, :count], self.count // count)).any()
+        ):
+            return None
+        digits = []
+        for weight, radix in self.digits:
+            kept = min(radix, count)
+            if radix % kept or count % kept:
+                return None
+            digits.append(Digit(weight, kept))
+            count //= kept
+        return replace(self, digits=tuple(digits))
+
+    def turn(self, nest: Nest) -> Expr:
+        """Return the turn of the nest's current point, or of the point that it repeats."""
+        point, turn, weight = rank([nest.axes[position] for position in self.order]), tree.ZERO, 1
+        for digit in self.digits:
+            turn += point // digit.weight % digit.radix * weight
+            weight *= digit.radix
+        simplified: Expr = simplifier(nest.axes)(turn)
+        return simplified
+
     def _own_member(self, nest: Nest, member: Axis) -> Nest:
         if self.group == 1:
             return nest
@@ -92,7 +123,8 @@ class Mapping:
         return grouped.substituted({variable: value})
 
     @property
-    def _count(self) -> int:
+    def count(self) -> int:
+        """The number of turns."""
         return math.prod(digit.radix for digit in self.digits)
 
     def _point(self, turn: Any) -> Any:

@@ -122,6 +122,7 @@ def joined(member: Nest, group: Axis) -> Nest:
     if first.load.mask is not None:
         fill = first.load.fill
         if group.extent > 1:
+            assert member.load.fill is not None
             numbers = (tirx.const(number, "int32") for number in range(group.extent))
             fills = [tree.renewed(tirx.Let(group.variable, n, member.load.fill)) for n in numbers]
             fill = tirx.Shuffle(fills, [*range(value.ty.dtype.lanes)])

@@ -26,16 +26,23 @@ class MaskedLoad(NamedTuple):
     fill: Expr | None = None
 
 
+def as_conditional(value: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """Return the condition and the two arms of a ``Select`` or an ``if_then_else``."""
+    if isinstance(value, tirx.Select):
+        return value.condition, value.true_value, value.false_value
+    if isinstance(value, ir.Call) and effects.name_of(value) == "prim.if_then_else":
+        condition, if_true, if_false = value.args
+        return condition, if_true, if_false
+    return None
+
+
 def masked_load(value: Expr) -> MaskedLoad | None:
     """Find a load from global memory that, under some conditions, is the whole value."""
     if isinstance(value, ir.TensorLoad):
         return MaskedLoad(value) if tree.is_global(value.source) else None
-    if isinstance(value, tirx.Select):
-        condition, if_true, if_false = value.condition, value.true_value, value.false_value
-    elif isinstance(value, ir.Call) and effects.name_of(value) == "prim.if_then_else":
-        condition, if_true, if_false = value.args
-    else:
+    if not (parts := as_conditional(value)):
         return None
+    condition, if_true, if_false = parts
     if condition.ty.dtype != "bool" or not effects.is_pure(value):
         return None
     arms = (condition, if_true, if_false), (tirx.Not(condition), if_false, if_true)
@@ -104,6 +111,8 @@ class Nest:
     def split(self, lanes: int) -> Nest:
         """Return the nest with a further loop over its vector, which takes ``lanes`` at a time."""
         step = Axis(ir.Var("lane", ir.PrimType("int32")), self.value.ty.dtype.lanes // lanes)
+        if any(map(_may_outgrow_its_type, tree.find_all(self.value, Expr))):
+            raise Unprovable("it computes on vectors of narrow integers, which wrap unlike scalars")
         buffer, index, views = self.destination.source, self.index, self.views
         dtype = buffer.ty.dtype.dtype
         if dtype.lanes > 1:
@@ -121,7 +130,11 @@ class Nest:
 
     def statement(self) -> Stmt:
         """Return the loops, the guards and the store."""
-        body: Stmt = tirx.BufferStore(self.destination.source, self.value, [self.index], self.span)
+        buffer = self.destination.source
+        return self.around(tirx.BufferStore(buffer, self.value, [self.index], self.span))
+
+    def around(self, body: Stmt) -> Stmt:
+        """Return the loops and the guards around another statement."""
         for guard in reversed(self.guards):
             body = tirx.IfThenElse(guard, body, None)
         kind = tirx.ForKind.UNROLLED if self.is_unrolled else tirx.ForKind.SERIAL
@@ -129,3 +142,11 @@ class Nest:
             first, count = (tirx.const(bound, variable.ty.dtype) for bound in (0, extent))
             body = tirx.For(variable, first, count, kind, body)
         return tree.renewed(body)
+
+
+def _may_outgrow_its_type(expr: Expr) -> bool:
+    """Return whether C would widen an operation on scalars, and keep bits that a lane loses."""
+    if not isinstance(expr, tirx.Add | tirx.Sub | tirx.Mul | tirx.LShift | tirx.BitwiseNot):
+        return False
+    dtype = expr.ty.dtype
+    return "int" in str(dtype) and dtype.bits < 32 and dtype.lanes > 1

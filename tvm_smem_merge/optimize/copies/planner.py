@@ -28,6 +28,8 @@ from .recognition import Copy, NotACopy, find_copies
 COALESCE, DIRECT, BANKS = "coalesce_copies", "direct_copies", "avoid_bank_conflicts"
 # A gather's addresses are guessed, so a smaller gain in sectors may be chance.
 WORTHWHILE = 0.8
+# The instructions of an ordinary copy also wait for its data, and hold it in registers.
+THROUGH_REGISTERS = 1.25
 MAX_COPIES = 512
 # A copy's bank conflicts are judged beside at most this many other accesses by copies.
 MAX_NEIGHBOURS = 4
@@ -182,13 +184,14 @@ class _Planner:
     def _cycles(self, candidate: Candidate) -> float:
         """Return the modelled time of the copy, and of all other accesses to its shared buffer."""
         barriers = candidate.plan.copy.runs if self._needs_barrier(candidate) else 0
+        instructions = candidate.accesses * costs.INSTRUCTIONS_PER_ACCESS / self.kernel.warps
         cost = Cost(
             wavefronts=self.conflicts.left_by(candidate).actual,
             sectors=candidate.sectors.actual,
-            instructions=candidate.accesses * costs.INSTRUCTIONS_PER_ACCESS / self.kernel.warps,
+            instructions=instructions * (1 if candidate.plan.mark else THROUGH_REGISTERS),
             barriers=barriers,
         )
-        return cost.busy_cycles(self.kernel.warps)
+        return sum(cost.busy_cycles(self.kernel.warps)) + cost.barriers * costs.WEIGHTS.barrier
 
     def _needs_barrier(self, candidate: Candidate) -> bool:
         plan = candidate.plan

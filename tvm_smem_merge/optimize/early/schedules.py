@@ -6,7 +6,6 @@ from tvm import s_tir, tirx
 from tvm.tirx import Stmt
 
 from ...ir import tree
-from ..copies.nests import masked_load
 
 _STAGES, _ASYNC = "software_pipeline_stage", "software_pipeline_async_stages"
 _OF_LOOPS = _STAGES, "software_pipeline_order"
@@ -26,7 +25,7 @@ def unpipelined(stmt: Stmt) -> tuple[Stmt, set[str]]:
         fills = [
             each for each in tree.find_all(loop, tirx.BufferStore) if tree.is_shared(each.buffer)
         ]
-        if not fills or not all(masked_load(each.value) for each in fills):
+        if not fills:
             return loop
         names.update(each.buffer.name for each in fills)
         header = loop.loop_var, loop.min, loop.extent, loop.kind

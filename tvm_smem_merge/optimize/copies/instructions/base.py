@@ -39,6 +39,9 @@ class Landing(NamedTuple):
 class DirectCopyInstruction(ABC):
     """Plans and emits one target's direct copies. The device's ``memory`` has their sizes."""
 
+    can_scatter = True
+    """Whether each thread names its own destination, so that a copy can skip padding."""
+
     def __init__(self, memory: MemoryModel) -> None:
         self.memory = memory
 

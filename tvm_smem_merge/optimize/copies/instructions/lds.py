@@ -30,6 +30,8 @@ _NO_LDS_ACCESS, _NO_LOAD = 0xC07F, 0x0F70
 class GlobalLoadLds(DirectCopyInstruction):
     """The direct load of gfx942 and gfx950."""
 
+    can_scatter = False
+
     def source_alignment(self, size: int) -> int:
         return self.memory.word
 
