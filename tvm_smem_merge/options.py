@@ -46,9 +46,9 @@ class Options:
                     f"{OPTIONS}: {name} must be one of {', '.join(map(repr, choices))}, "
                     f"not {value!r}. Did you mean {nearest(value, choices)!r}?"
                 )
-        for name in ("merge", "optimize", *SWITCHES):
+        for name in ("merge", "optimize", "fit", *SWITCHES):
             value = getattr(self, name)
-            is_absent = value is None and name in SWITCHES
+            is_absent = value is None and name in ("fit", *SWITCHES)
             _require(name, value, isinstance(value, bool) or is_absent, "True or False")
         if (stages := self.pipeline_stages) not in (None, "auto"):
             _require("pipeline_stages", stages, _is_whole(stages), 'an integer or "auto"')

@@ -167,7 +167,7 @@ def _in_place_of(stock: Any, run: Callable[[Any, Any], Any]) -> Any:
 
 
 def _local_stages(make_stock: Callable[[], Any]) -> Any:
-    """Wrap ManifestSharedMemoryLocalStage to first remove the pipelines that ours replace.
+    """Wrap ManifestSharedMemoryLocalStage to first decide on the schedule's pipelines.
 
     It is the first of TVM's passes that build a schedule's software pipeline.
     """
@@ -176,9 +176,9 @@ def _local_stages(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         if (options := _options_in(context)) is None:
             return stock(mod)
-        from .pipeline.passes import without_replaced_pipelines
+        from .pipeline.trials import with_pipelines_chosen
 
-        return stock(without_replaced_pipelines(mod, options))
+        return stock(with_pipelines_chosen(mod, options))
 
     return _in_place_of(stock, run)
 

@@ -24,7 +24,7 @@ from ..devices import Device
 from ..ir import tree
 from ..ir.sizes import size_in_bytes
 from ..ir.tree import Path
-from . import layouts, traffic
+from . import fusion, layouts, traffic
 from .sampling import Sampler
 from .traffic import Count, Phases
 
@@ -35,6 +35,9 @@ class AnalyzedKernel:
     def __init__(self, stmt: Stmt, aliases: Aliases, device: Device) -> None:
         self.stmt, self.aliases, self.device, self.memory = stmt, aliases, device, device.memory
         self.phases = cache(lambda buffer: self.phases_of(self.table.of(buffer)))
+        self.compiled_phases = cache(
+            lambda buffer: self.as_compiled(self.table.of(buffer), self.phases(buffer))
+        )
 
     def changed_to(self, stmt: Stmt) -> AnalyzedKernel:
         """Return another version of the kernel."""
@@ -168,6 +171,16 @@ class AnalyzedKernel:
     def phases_of(self, accesses: Sequence[Access]) -> Phases:
         """Return the phases of some accesses to one shared buffer."""
         return traffic.phases(traffic.requests_of(accesses, self.sampler), self.memory)
+
+    def as_compiled(self, accesses: Sequence[Access], unfused: Phases) -> Phases:
+        """Return the phases of some accesses once a compiler has fused their reads.
+
+        A layout may keep reads from being fused, so this is what it has to beat.
+        """
+        wider = fusion.fused(accesses, self.affine, self.memory.widest)
+        if wider == list(accesses):
+            return unfused
+        return min(unfused, self.phases_of(wider), key=lambda phases: phases.wavefronts().actual)
 
     def count(self, buffer: Buffer) -> Count:
         """Return a global buffer's sectors, or a shared one's wavefronts."""

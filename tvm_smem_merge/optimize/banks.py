@@ -20,7 +20,6 @@ from .analyzed import AnalyzedKernel
 from .copies.instructions.lds import swizzle_sources
 from .copies.marks import Mark
 from .costs import Cost
-from .fusion import as_compiled
 from .layouts import Layout, Swizzle
 from .protocol import Optimization, Proposal, Request, Verdict
 
@@ -42,9 +41,9 @@ def propose_layouts(kernel: AnalyzedKernel, request: Request) -> Iterator[Propos
         if best.layout is None:
             yield Proposal([position], [Verdict(OPTION, False, best.reason)])
             continue
-        if best.layout.size(size) > size and not is_needed:
+        if best.layout.size(size) > size:
             choices.append(layouts.choose(problem, may_grow=False))
-        old = (phases if is_demanded else as_compiled(kernel, accesses, phases)).wavefronts().actual
+        old = (phases if is_demanded else kernel.compiled_phases(buffer)).wavefronts().actual
         for layout, wavefronts, _, registers in choices:
             if layout:
                 growth = layout.size(size) - size

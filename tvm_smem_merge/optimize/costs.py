@@ -113,8 +113,11 @@ class Estimate(NamedTuple):
 class SizeOracle:
     """Tells the optimisations how large a kernel's pool may be, and how large it would become."""
 
-    def __init__(self, budget: Budget, kernel: Callable[[], model.Kernel]) -> None:
-        self.budget, self._build_kernel = budget, kernel
+    def __init__(
+        self, budget: Budget, kernel: Callable[[], model.Kernel], plan: Callable[[], int]
+    ) -> None:
+        """Take functions that build the planner's model, and that give the planned pool's size."""
+        self.budget, self._build_kernel, self._plan = budget, kernel, plan
         self._pool = cache(self._estimate)
 
     def pool(self, growth: Mapping[int, int]) -> int:
@@ -124,7 +127,7 @@ class SizeOracle:
     @cached_property
     def planned(self) -> int:
         """The size of the planner's best pool, with no growth."""
-        return policy.plan(self._kernel, lambda smallest: smallest).size
+        return self._plan()
 
     def _estimate(self, growth: tuple[int, ...]) -> int:
         return self._sizer(growth)
@@ -142,6 +145,9 @@ class Model:
     """Estimates the time of one version of a kernel, and of changes to it."""
 
     def __init__(self, kernel: AnalyzedKernel, sizes: SizeOracle) -> None:
+        # An option that demands layouts is judged by the conflicts that the source has.
+        is_literal = sizes.budget.options.demands("avoid_bank_conflicts")
+        self.phases = kernel.phases if is_literal else kernel.compiled_phases
         self.kernel, self.sizes, self.budget, self.warps = kernel, sizes, sizes.budget, kernel.warps
 
     def cycles(self, added: Cost) -> float:
@@ -172,7 +178,7 @@ class Model:
         sources = _sources(kernel)
         instructions, products = count_instructions(kernel.stmt)
         return Cost(
-            wavefronts=sum(kernel.count(buffer).actual for buffer in kernel.positions),
+            wavefronts=sum(self.phases(buffer).wavefronts().actual for buffer in kernel.positions),
             sectors=traffic.sectors_of(sources, kernel.sampler).actual,
             instructions=instructions + sum(map(_instructions_of, kernel.table.accesses)),
             products=products,

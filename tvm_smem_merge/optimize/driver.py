@@ -14,7 +14,7 @@ from .banks import LAYOUTS
 from .copies.emission import with_staging_removed
 from .copies.planner import COPIES, DIRECT
 from .copies.waits import with_waits
-from .costs import Estimate, SizeOracle
+from .costs import Cost, Estimate, Model, SizeOracle
 from .fitting import fitted
 from .pipelining import OPTION as PIPELINE
 from .pipelining import PIPELINES
@@ -39,14 +39,22 @@ def versions(
     In each further version, the buffer that grew most is forbidden to grow. The last version has
     only the changes of ``fit``. ``kernel`` is the normalized form of the ``original``.
     """
-    oracles = cache(oracles)
+    oracles, start = cache(oracles), Version(kernel)
+    if options.allows("fit"):
+        start = fitted(start, options, oracles)
 
     def finished(version: Version, estimate: Callable[[], Estimate]) -> Optimized:
-        stmt = original if version.kernel is kernel else version.kernel.stmt
-        warnings = [proposal.warning for proposal in version.decisions if proposal.warning]
-        return Optimized(stmt, version.notes, version.changed_by(PIPELINE), warnings, estimate)
+        return Optimized(
+            original if version.kernel is kernel else version.kernel.stmt,
+            version.notes,
+            pipelined=version.changed_by(PIPELINE),
+            warnings=[proposal.warning for proposal in version.decisions if proposal.warning],
+            estimate=estimate,
+            unchanged=Model(kernel, oracles(kernel)),
+            is_fitted=start.kernel is not kernel,
+            nearest=start.nearest,
+        )
 
-    start = fitted(Version(kernel), oracles) if options.allows("fit") else Version(kernel)
     # With a symbolic size, there is no telling what more bytes would cost.
     has_symbolic_size = any(map(is_symbolic, kernel.positions))
     fixed = set(kernel.positions.values()) if has_symbolic_size else set()
@@ -60,15 +68,11 @@ def versions(
             break
         fixed.add(max(version.growth, key=version.growth.__getitem__))
     reason = "the kernel would exceed the shared memory limit"
-    later = version.decisions[len(start.decisions) :]
-    kept = (
-        each.refused(reason)
-        for each in later
-        if max(each.buffers, default=0) in kernel.positions.values()
-    )
-    yield finished(
-        start.noting(list(kept)), lambda: Selector(oracles(start.kernel)).estimate(start.kernel)
-    )
+    own = set(kernel.positions.values())
+    undone = [each for each in version.decisions[len(start.decisions) :] if own >= {*each.buffers}]
+    refusals = [replace(proposal.refused(reason), path=None) for proposal in undone]
+    model = Model(start.kernel, oracles(start.kernel))
+    yield finished(start.noting(refusals), lambda: model.estimate(Cost()))
 
 
 class _Attempt:

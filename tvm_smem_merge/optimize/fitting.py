@@ -1,5 +1,140 @@
-from typing import Any
+"""``fit``: makes the cheapest set of changes that brings a kernel within its limit.
+
+The remedies here are less padding and later fills. Fewer stages of a schedule's own pipeline must
+be chosen before TVM builds that pipeline, which ``pipeline/trials.py`` does.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+
+from ..ir.sizes import is_symbolic
+from ..options import Options
+from . import layouts
+from .analyzed import AnalyzedKernel
+from .costs import Cost, Model, SizeOracle
+from .protocol import Proposal, Verdict
+from .restructuring.sinking import Sinking, apply_sinkings, sinkings_of
+from .restructuring.unpadding import Unpadding, apply_unpadding, unpadding_of
+from .versions import Version
+
+OPTION = "fit"
+# Each set of remedies that is tried takes a plan. Past this many, the best so far is taken.
+MAX_PLANS = 48
+# A pool may be this much larger than its buffers, for each buffer's alignment.
+_SLACK = 1024
 
 
-def fitted(version: Any, oracles: Any) -> Any:
-    return version
+@dataclass(frozen=True, eq=False)
+class _Remedy:
+    change: Sinking | Unpadding
+    cost: Cost
+
+
+_Set = frozenset[_Remedy]
+
+
+def saving_and_price(saved: int, time_before: float, time_after: float) -> str:
+    """Describe what a remedy does to a kernel's bytes, and to its modelled time."""
+    percent = round(100 * (time_after / time_before - 1))
+    price = f"{percent}% more time" if percent > 0 else "no more time"
+    return f"which saves {saved:,} bytes; the cost model expects {price}"
+
+
+def fitted(
+    start: Version, options: Options, oracles: Callable[[AnalyzedKernel], SizeOracle]
+) -> Version:
+    """Return a version that fits. A kernel that fits already, or that cannot, stays as it is."""
+    kernel, sizes = start.kernel, oracles(start.kernel)
+    limit = sizes.budget.launch_limit
+    if sizes.budget.is_assumed and not options.demands(OPTION):
+        return start
+    if any(map(is_symbolic, kernel.positions)):
+        return start
+    if sum(kernel.size(buffer) + _SLACK for buffer in kernel.positions) <= limit:
+        return start
+    if sizes.planned <= limit:
+        return start
+    remedies, model = _remedies(kernel), Model(kernel, sizes)
+    changed = cache(lambda chosen: _applied(kernel, [r for r in remedies if r in chosen]))
+
+    def size(chosen: _Set) -> int:
+        return oracles(changed(chosen)).planned
+
+    def time(chosen: _Set) -> float:
+        return model.estimate(sum((remedy.cost for remedy in chosen), Cost())).cycles()
+
+    nearest = min(size(frozenset(remedies)), sizes.planned)
+    chosen = _cheapest(remedies, lambda each: size(each) <= max(limit, nearest), time)
+    proposals = []
+    for remedy in (remedy for remedy in remedies if remedy in chosen):
+        without, position = chosen - {remedy}, remedy.change.position
+        effect = saving_and_price(size(without) - size(chosen), time(without), time(chosen))
+        done = f"{remedy.change}, {effect}"
+        if nearest > limit:
+            why_not = f"the kernel would still take {nearest:,} bytes if it were {done}"
+            proposals.append(Proposal[_Remedy]([position], [Verdict(OPTION, False, why_not)]))
+        else:
+            packed = frozenset([position] if isinstance(remedy.change, Unpadding) else [])
+            verdicts = [Verdict(OPTION, True, done)]
+            proposals.append(Proposal([position], verdicts, remedy, needs_layout=packed))
+    if nearest > limit:
+        return replace(start.noting(proposals), nearest=nearest)
+    return start.noting(proposals).changed_to(changed(chosen).stmt, OPTION)
+
+
+def _remedies(kernel: AnalyzedKernel) -> list[_Remedy]:
+    """Return every change that may save bytes, with what it adds to a block's cost."""
+    remedies = []
+    for buffer, position in kernel.positions.items():
+        for sinking in sinkings_of(kernel, position):
+            # The fill no longer overlaps the others, and has a barrier on either side.
+            cost = Cost(round_trips=sinking.runs, barriers=2 * sinking.runs)
+            remedies.append(_Remedy(sinking, cost))
+        if unpadding := unpadding_of(kernel, position):
+            packed = kernel.changed_to(apply_unpadding(kernel, [unpadding]))
+            new = packed.buffer_at(position)
+            problem = packed.layout_problem(new, packed.table.of(new), packed.phases(new), ())
+            wavefronts = layouts.choose(problem, may_grow=False).wavefronts.actual
+            added = max(0, wavefronts - kernel.count(buffer).actual)
+            remedies.append(_Remedy(unpadding, Cost(wavefronts=added)))
+    return remedies
+
+
+def _applied(kernel: AnalyzedKernel, remedies: Sequence[_Remedy]) -> AnalyzedKernel:
+    changes = [remedy.change for remedy in remedies]
+    if sinkings := [change for change in changes if isinstance(change, Sinking)]:
+        kernel = kernel.changed_to(apply_sinkings(kernel, sinkings))
+    if unpaddings := [change for change in changes if isinstance(change, Unpadding)]:
+        kernel = kernel.changed_to(apply_unpadding(kernel, unpaddings))
+    return kernel
+
+
+def _cheapest(
+    remedies: Sequence[_Remedy], is_enough: Callable[[_Set], bool], time: Callable[[_Set], float]
+) -> _Set:
+    """Return the cheapest set of remedies that is enough, by branch and bound.
+
+    The dearest remedy is left out first, so the first set that is found has none to spare.
+    """
+    order = sorted(remedies, key=lambda remedy: -time(frozenset([remedy])))
+    best: _Set | None = None
+    plans = 0
+
+    def search(kept: _Set, undecided: Sequence[_Remedy]) -> None:
+        nonlocal best, plans
+        if best is not None:
+            is_no_better = (time(kept), len(kept)) >= (time(best), len(best))
+            if is_no_better or plans >= MAX_PLANS:
+                return
+        if not undecided:
+            best = kept
+            return
+        plans += 1
+        if is_enough(kept.union(undecided[1:])):
+            search(kept, undecided[1:])
+        search(kept | {undecided[0]}, undecided[1:])
+
+    search(frozenset(), order)
+    assert best is not None
+    return best

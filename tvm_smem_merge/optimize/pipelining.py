@@ -145,15 +145,8 @@ def _require_early_fills(
     body = rings.Body.of(kernel, loop, path, buffers)
     early = [body.statements[i] for i in body.needed_by(kernel, body.fills)]
     own_locals = rings.assigned_once_in(kernel, early)
-    harmless = tirx.For, tirx.SeqStmt, tirx.Bind, tirx.IfThenElse, tirx.AttrStmt, tirx.DeclBuffer
-    for stmt in tree.find_all(early, tirx.Stmt):
-        if isinstance(stmt, tirx.BufferStore | tirx.AllocBuffer):
-            position = kernel.positions.get(kernel.table.root(stmt.buffer))
-            is_part_of_fill = position in buffers or stmt.buffer in own_locals
-        else:
-            is_part_of_fill = isinstance(stmt, harmless) or tree.is_no_op(stmt)
-        if not is_part_of_fill:
-            raise Unprovable("the statements that fill it also do other work")
+    if not rings.only_fill(kernel, early, buffers):
+        raise Unprovable("the statements that fill it also do other work")
     evaluated: list[ir.Node] = [loop.min, loop.extent, *early]
     if not effects.is_pure(evaluated):
         raise Unprovable("its fill makes a call that may have side effects")

@@ -95,6 +95,20 @@ def assigned_once_in(kernel: AnalyzedKernel, statements: Sequence[Stmt]) -> list
     return [store.buffer for store in stores if tree.key(store.buffer) in kernel.outline.defined_at]
 
 
+def only_fill(kernel: AnalyzedKernel, statements: Sequence[Stmt], buffers: Collection[int]) -> bool:
+    """Return whether some statements write only these shared buffers and locals of their own."""
+    own_locals = assigned_once_in(kernel, statements)
+    harmless = tirx.For, tirx.SeqStmt, tirx.Bind, tirx.IfThenElse, tirx.AttrStmt, tirx.DeclBuffer
+    for stmt in tree.find_all(statements, tirx.Stmt):
+        if isinstance(stmt, tirx.BufferStore | tirx.AllocBuffer):
+            position = kernel.positions.get(kernel.table.root(stmt.buffer))
+            if position not in buffers and stmt.buffer not in own_locals:
+                return False
+        elif not isinstance(stmt, harmless) and not tree.is_no_op(stmt):
+            return False
+    return True
+
+
 def with_own_locals(kernel: AnalyzedKernel, early: Sequence[Stmt]) -> list[Stmt]:
     """Return statements that are to run ahead, after an allocation of each local that they assign."""
     allocated = {allocation.buffer for allocation in tree.find_all(early, tirx.AllocBuffer)}

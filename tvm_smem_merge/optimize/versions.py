@@ -16,7 +16,7 @@ from tvm.tirx import Stmt
 from ..config import LOGGER
 from ..ir import tree
 from .analyzed import AnalyzedKernel
-from .costs import Estimate
+from .costs import Estimate, Model
 from .protocol import Optimization, Proposal
 
 _log = logging.getLogger(LOGGER)
@@ -44,6 +44,12 @@ class Optimized:
     warnings: Sequence[str] = ()
     estimate: Callable[[], Estimate] | None = None
     """Asks the cost model about this version, if the kernel was modelled."""
+    unchanged: Model | None = None
+    """The cost model of the kernel as it came."""
+    is_fitted: bool = False
+    """Whether ``fit`` changed the kernel."""
+    nearest: int | None = None
+    """The fewest bytes that ``fit`` could reach, if that was not enough."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +61,7 @@ class Version:
     notes: tuple[Note, ...] = ()
     growth: Mapping[int, int] = field(default_factory=dict)
     """The bytes that each shared buffer has gained."""
+    nearest: int | None = None
 
     def after(self, optimization: Optimization[Any], chosen: Sequence[Proposal[Any]]) -> Version:
         """Return the version with the chosen changes made, and with the refusals noted."""
@@ -72,7 +79,8 @@ class Version:
             for note in _notes(proposal):
                 if note not in notes:
                     notes[note] = replace(note, location=self._location(note.buffer, proposal))
-        return Version(self.kernel, (*self.decisions, *proposals), tuple(notes.values()), growth)
+        decisions = (*self.decisions, *proposals)
+        return replace(self, decisions=decisions, notes=tuple(notes.values()), growth=growth)
 
     def changed_to(self, stmt: Stmt, step: str) -> Version:
         """Return the version that a step made, and log it if it is new."""

@@ -1,7 +1,7 @@
 """Merges one kernel in five steps: optimise, analyse, plan, verify and rewrite."""
 
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tvm.tirx import Stmt
@@ -28,6 +28,7 @@ from ..rewrite.indexing import with_indices
 from ..rewrite.pointers import with_fences, with_pointers
 from ..rewrite.pool import Pool, array_kind, lay_out, lay_out_by_kind, lay_out_by_overlap, split
 from ..rewrite.retype import all_static, bools_as_words, nibbles_as_bytes
+from .history import History
 
 MAX_BUFFERS = 256
 MAX_STATEMENTS = 50_000
@@ -48,6 +49,7 @@ class Job:
     aliases: Callable[[], Aliases]
     device: Device
     options: Options
+    history: History = field(default_factory=History)
 
 
 @dataclass(frozen=True)
@@ -90,12 +92,24 @@ def merge_kernel(job: Job) -> tuple[Stmt, Outcome]:
     for version in _optimize(job, outline):  # each is smaller than the one before
         is_changed = not version.stmt.same_as(job.stmt)
         version_outline = outline_of(version.stmt, job.aliases) if is_changed else outline
-        outcome = _plan_and_verify(job, version, version_outline)
+        outcome = _plan_and_verify(job, _with_history(job, version, outline), version_outline)
         if outcome.launches:
             break
     for warning in version.warnings:
         warn(f"in kernel {job.name!r}, {warning}")
     return _rewrite(outcome), outcome
+
+
+def _with_history(job: Job, version: Optimized, outline: Outline) -> Optimized:
+    """Add what ``fit`` did to the kernel's schedule to a version's notes."""
+    positions = {each.buffer.name: i for i, each in enumerate(outline.allocations)}
+    early = [
+        Note("fit", positions[note.buffer], note.made, note.reason)
+        for note in job.history.notes
+        if note.kernel == job.name and note.buffer in positions
+    ]
+    nearest = job.history.nearest.get(job.name, version.nearest)
+    return replace(version, notes=[*early, *version.notes], nearest=nearest)
 
 
 def _with_supported_types(job: Job) -> Job:
@@ -110,12 +124,12 @@ def _with_supported_types(job: Job) -> Job:
 
 def _optimize(job: Job, outline: Outline) -> Iterator[Optimized]:
     """Yield the versions of the kernel that the options ask for, from fastest to smallest."""
-    allowed = [option for option in OPTIMIZATIONS if job.options.allows(option)]
+    allowed = [option for option in (*OPTIMIZATIONS, "fit") if job.options.allows(option)]
     if not allowed or not outline.allocations:
         yield Optimized(job.stmt)
         return
     obstacle = why_not_modelled(outline)
-    warned = [option for option in allowed if job.options.demands(option)]
+    warned = [option for option in OPTIMIZATIONS if job.options.demands(option)]
     if not obstacle:
         kernel = AnalyzedKernel(normalized(job.stmt, outline), job.aliases(), job.device)
         try:
@@ -132,7 +146,11 @@ def _optimize(job: Job, outline: Outline) -> Iterator[Optimized]:
 def _oracle(job: Job, kernel: AnalyzedKernel) -> SizeOracle:
     """Return what estimates the pool of one version of the kernel."""
     stmt, outline = kernel.stmt, kernel.outline
-    return SizeOracle(_budget(job, outline), lambda: _analyze(job, stmt, outline).kernel)
+    return SizeOracle(
+        _budget(job, outline),
+        kernel=lambda: _analyze(job, stmt, outline).kernel,
+        plan=lambda: int(_plan_and_verify(job, Optimized(stmt), outline).pool.size),
+    )
 
 
 def why_not_modelled(outline: Outline) -> str:

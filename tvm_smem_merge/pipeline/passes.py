@@ -1,10 +1,8 @@
 """The module passes, which find each function's device and options and merge its kernels."""
 
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import replace
 from functools import cache, partial
 from itertools import chain, count, islice
 from typing import Any
@@ -18,14 +16,13 @@ from .. import devices
 from ..analysis.aliases import aliases_in
 from ..config import FLAG, OPTIONS
 from ..devices import Device
-from ..errors import CannotPool, MergeWarning, SharedMemoryLimitError, nearest, warn
+from ..errors import CannotPool, SharedMemoryLimitError, nearest, warn
 from ..ir import tree
-from ..optimize.early.schedules import unpipelined
 from ..optimize.early.unrolling import with_unrolling_deferred
 from ..options import OPTIMIZATIONS, SWITCHES, Options, matches
 from ..recursion import deep_recursion
 from ..rewrite import shield
-from .lowering import lower
+from .history import History
 from .merge import Job, Outcome, merge_kernel
 
 Pass = Any
@@ -49,6 +46,7 @@ def merge_pass(
     parsed = Options.parse(options)
 
     def left_to_tvm(var: Any, func: PrimFunc) -> PrimFunc:
+        _, func = History.taken_from(func)
         return stock(tvm.IRModule({var: func}))[var] if stock else func
 
     @deep_recursion()
@@ -61,7 +59,7 @@ def merge_pass(
         for var, func in functions:
             if not isinstance(func, tirx.PrimFunc) or _MERGED in func.attrs:
                 continue
-            device = _device_of(func)
+            device = device_of(func)
             if device and parsed.kernels:
                 names += _kernel_names(var, func)
             if device and not _should_merge(var, func, parsed):
@@ -75,7 +73,7 @@ def merge_pass(
                     func = left_to_tvm(var, func)
             else:
                 func = left_to_tvm(var, func)
-                target = _target_of(func)
+                target = target_of(func)
                 if "cpu" not in target.keys:
                     unsupported_kinds.add(target.kind.name)
             merged[var] = func.with_attr(_MERGED, True)
@@ -98,7 +96,7 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
     parsed = Options.parse(options)
 
     def before(var: Any, func: PrimFunc) -> PrimFunc:
-        if not (device := _device_of(func)) or not _should_merge(var, func, parsed):
+        if not (device := device_of(func)) or not _should_merge(var, func, parsed):
             return func
         kernels = _kernels(var, func, parsed)
 
@@ -110,34 +108,9 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
 
         return tree.map_kernels(func, prepared)
 
-    return _mapped(storage_rewrite(_mapped(mod, before)), lambda _, func: shield.unshielded(func))
-
-
-@deep_recursion()
-def without_replaced_pipelines(mod: Any, options: Mapping[str, Any]) -> Any:
-    """Remove a schedule's software pipeline through registers, if ours will replace it.
-
-    A trial lowering without the schedule's pipeline shows whether we pipeline the same buffers.
-    """
-    parsed = Options.parse(options)
-
-    def replaced(var: Any, func: PrimFunc) -> PrimFunc:
-        if not _may_pipeline(parsed.of_function(func.attrs)):
-            return func
-        if not (device := _device_of(func)) or not device.memory.direct_copy:
-            return func
-        body, names = unpipelined(func.body)
-        if not names:
-            return func
-        plain = func.with_body(body)
-        with collecting() as outcomes, warnings.catch_warnings():
-            warnings.simplefilter("ignore", MergeWarning)  # the real run will warn
-            lower(tvm.IRModule({var: plain}), _target_of(func))
-        for outcome in outcomes:
-            names -= {outcome.given.kernel.buffers[i].name for i in outcome.version.pipelined}
-        return func if names else plain
-
-    return _mapped(mod, replaced)
+    return map_functions(
+        storage_rewrite(map_functions(mod, before)), lambda _, func: shield.unshielded(func)
+    )
 
 
 @contextmanager
@@ -153,7 +126,10 @@ def collecting() -> Iterator[list[Outcome]]:
 
 def unoptimized(config: Mapping[str, Any], **options: Any) -> dict[str, Any]:
     """Return a configuration that merges each kernel and changes nothing else in it."""
-    plain = dict.fromkeys(("optimize", *SWITCHES), False) | {"pipeline_stages": 1, "merge": True}
+    plain = dict.fromkeys(("optimize", "fit", *SWITCHES), False) | {
+        "pipeline_stages": 1,
+        "merge": True,
+    }
     # They are passed as per-kernel options, because those override a function's attribute.
     return {**config, FLAG: True, OPTIONS: {"kernels": {"*": plain | options}}}
 
@@ -163,7 +139,7 @@ def is_all_merged(mod: Any) -> bool:
     return all(_MERGED in f.attrs for f in mod.functions.values() if isinstance(f, tirx.PrimFunc))
 
 
-def _mapped(mod: Any, transform: Callable[[Any, PrimFunc], PrimFunc]) -> Any:
+def map_functions(mod: Any, transform: Callable[[Any, PrimFunc], PrimFunc]) -> Any:
     """Apply ``transform`` to each PrimFunc. The module is copied only if a function changes."""
     changed = mod
     for var, func in mod.functions.items():
@@ -173,13 +149,13 @@ def _mapped(mod: Any, transform: Callable[[Any, PrimFunc], PrimFunc]) -> Any:
     return changed
 
 
-def _target_of(func: PrimFunc) -> Any:
+def target_of(func: PrimFunc) -> Any:
     return func.attrs.get("target") or tvm.target.Target.current()
 
 
-def _device_of(func: PrimFunc) -> Device | None:
+def device_of(func: PrimFunc) -> Device | None:
     """Return a function's device, or None if its target is unsupported. No target means CUDA."""
-    if (target := _target_of(func)) is None:
+    if (target := target_of(func)) is None:
         return devices.device("cuda", {"arch": "a function without a target"})
     return devices.device(target.kind.name, target.attrs)
 
@@ -209,24 +185,16 @@ def _should_merge(var: Any, func: PrimFunc, options: Options) -> bool:
     return all(common.of_kernel(name).merge for name in _kernel_names(var, func))
 
 
-def _may_pipeline(options: Options) -> bool:
-    """Return whether the options allow pipelining for any kernel.
-
-    This runs before a function's kernels can be told apart, so it cannot ask for a single one.
-    """
-    per_kernel = (replace(options, **overrides) for overrides in options.kernels.values())
-    return any(variant.allows("pipeline_stages") for variant in (options, *per_kernel))
-
-
 def _merge_function(
     var: Any, func: PrimFunc, device: Device, options: Options
 ) -> tuple[PrimFunc, list[Outcome]]:
     outcomes, kernels = list[Outcome](), _kernels(var, func, options)
+    history, func = History.taken_from(func)
     aliases = cache(partial(aliases_in, func))
 
     def merge(kernel: Stmt) -> Stmt:
         name, kernel_options = next(kernels)
-        merged, outcome = merge_kernel(Job(name, kernel, aliases, device, kernel_options))
+        merged, outcome = merge_kernel(Job(name, kernel, aliases, device, kernel_options, history))
         outcomes.append(outcome)
         return merged
 

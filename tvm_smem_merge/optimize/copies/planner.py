@@ -16,7 +16,6 @@ from ...options import Options
 from .. import costs, layouts, traffic
 from ..analyzed import AnalyzedKernel
 from ..costs import Cost
-from ..fusion import as_compiled
 from ..protocol import Optimization, Proposal, Request, Verdict
 from ..traffic import Count, Phases
 from .candidates import Candidate, Candidates
@@ -258,7 +257,7 @@ class _Conflicts:
         accesses = [a for a in kernel.table.of(kernel.buffer_at(position)) if a.path not in copied]
         phases = kernel.phases_of(accesses)
         is_forced = self.request.options.demands(BANKS)
-        return accesses, phases, phases if is_forced else as_compiled(kernel, accesses, phases)
+        return accesses, phases, phases if is_forced else kernel.as_compiled(accesses, phases)
 
     def _left_by(self, candidate: Candidate) -> Count:
         kernel, options, copy = self.kernel, self.request.options, candidate.plan.copy

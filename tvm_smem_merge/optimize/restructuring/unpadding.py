@@ -40,7 +40,7 @@ class Unpadding(NamedTuple):
         return self.rows.height * self.pitch
 
     def __str__(self) -> str:
-        return f"shortened its padded rows from {self.rows.pitch} bytes to {self.pitch}"
+        return f"packed into rows of {self.pitch} bytes instead of {self.rows.pitch}"
 
 
 def unpadding_of(kernel: AnalyzedKernel, position: int) -> Unpadding | None:
