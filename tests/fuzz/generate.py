@@ -117,13 +117,13 @@ class _Generator:
         ]
 
     def carried(self, depth, counters):
-        """A value written on one trip and read on all."""
+        """Write a value on one trip, and read it on all."""
         buffer, trip = self.pick(self.buffers), self.pick([0, 0, 0, 1])
         once = Nest("if", f"{self.pick(counters)} == {trip}", True, [[self.write(buffer, "all")]])
         return [once, self.read(buffer, "all")]
 
     def guarded(self, depth, counters):
-        """A write by some threads, or by either arm, and then a read by all."""
+        """Write in some threads, or in either arm, and then read in all."""
         if not self.wide:
             return []
         buffer = self.pick(self.wide)
@@ -132,7 +132,7 @@ class _Generator:
         return [Nest("if", self.thread_condition(counters), False, arms), self.read(buffer, row)]
 
     def partly(self, depth, counters):
-        """A write that looks whole unless its predicate or its wrapping is heeded, and a read."""
+        """Write what looks whole unless its predicate or wrapping is heeded, and read it."""
         tops = [buffer for buffer in self.wide if buffer.declared == "top"]
         if not tops:
             return []

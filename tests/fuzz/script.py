@@ -79,7 +79,7 @@ class _Printer:
         return lines
 
     def aliases(self):
-        """Views and pointers are made at the top, far from their uses."""
+        """Make the views and the pointers at the top, far from their uses."""
         lines = []
         for use in uses(self.program):
             b = use.buffer

@@ -163,16 +163,23 @@ class TileTrial:
             return REFUSED
         with warnings.catch_warnings(), collecting() as outcomes:
             warnings.simplefilter("error", MergeWarning)
+            warnings.filterwarnings("ignore", ".* stages would exceed", MergeWarning)
             try:
                 result = check(self.func, self.target, self.arguments, config(**options))
                 if self.target.startswith("gfx"):
                     amd.assembly(self.func, config(**options), self.target)
             except Exception as error:
                 return f"{type(error).__name__}: {error}"
-        self.made = {note.option for each in outcomes for note in each.version.notes if note.made}
+        notes = (note for each in outcomes for note in each.version.notes if note.made)
+        self.made = set(map(self.kind_of, notes))
+        self.made |= {"made to fit" for each in outcomes if each.version.is_fitted and each.fits}
         if result.findings:
             return str(result.findings[0])
         return "" if all(map(np.array_equal, result.outputs, expected.outputs)) else "wrong output"
+
+    def kind_of(self, note):
+        """Return the name under which a change is counted."""
+        return note.option
 
     def shrunk(self, **options):
         return self

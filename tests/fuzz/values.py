@@ -16,6 +16,7 @@ import tvm
 from tvm.script import tirx as T
 
 from tvm_smem_merge import MergeWarning, check
+from tvm_smem_merge.ir import tree
 from tvm_smem_merge.pipeline.passes import collecting
 from tvm_smem_merge.simulate import arguments
 
@@ -224,6 +225,16 @@ class Generator:
         return "\n".join([f"Tx.cta.copy({tile}, A[k, 0:{SIZE}])", SYNC, self.read(tile, row)])
 
 
+def _pipelines_a_wait(kernel):
+    """Return whether a loop both steps through the stages of a ring and holds a ``while``."""
+    for loop in tree.find_all(kernel, tvm.tirx.For):
+        stores = (stmt for stmt in tree.parts(loop.body) if isinstance(stmt, tvm.tirx.BufferStore))
+        has_stages = any(store.buffer.name == "last_stage" for store in stores)
+        if has_stages and tree.find_all(loop, tvm.tirx.While):
+            return True
+    return False
+
+
 class ValueTrial:
     """A kernel that stock TVM cannot lower, or leaves a fault in, is REFUSED."""
 
@@ -286,7 +297,7 @@ class ValueTrial:
         if findings:
             return str(findings[0])
         # One block cannot show a stale prefetch of another's data, so look for the prefetch itself.
-        if self.has_wait and any(each.version.pipelined for each in outcomes):
+        if self.has_wait and any(_pipelines_a_wait(each.version.stmt) for each in outcomes):
             return "a prefetch passes a wait for another block"
         return "" if all(map(np.array_equal, outputs, expected)) else "wrong output"
 

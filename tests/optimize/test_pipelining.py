@@ -243,7 +243,7 @@ def test_paged_attention_gathers_its_pages_through_stages():
 
 
 def scheduled(dtype):
-    """A loop that TVM pipelines through registers, as dlight's tensor-core matmuls are."""
+    """Return a loop that TVM pipelines through registers, as it does dlight's matmuls."""
     a = te.placeholder((8, 64), dtype, "A")
     k = te.reduce_axis((0, 8), "k")
     total = te.compute((64,), lambda i: te.sum(a[k, 63 - i].astype("float32"), k), "total")

@@ -26,7 +26,7 @@ from ..helpers.samples import SAMPLES
 
 
 def tiles(*words):
-    """A kernel whose float32 buffers are all live together."""
+    """Return a kernel whose float32 buffers are all live together."""
     lines = [f"t{i}: float32[{size}]" for i, size in enumerate(words)]
     for i, size in enumerate(words):
         lines += [f"for j in range({size // 64}):", f"    t{i}[j * 64 + tx] = A[j % 8, tx]"]

@@ -28,7 +28,7 @@ def output(body, n=3, given=ON, target="sm_80"):
 
 
 def rewriting(*lines):
-    """``a`` is written again after ``b`` was used, so the two share only if that covers it all."""
+    """Write ``a`` again after ``b`` was used. The two share only if that covers all of it."""
     first = [line.strip() for line in TWO_PHASES.strip().splitlines()]
     return "\n".join([*first, "sync()", *lines, "sync()", "X[2, tx] = a[tx]"])
 

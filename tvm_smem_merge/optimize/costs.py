@@ -1,8 +1,8 @@
 """Models a kernel's time on one SM, so that changes can be weighed against each other.
 
 A block keeps the SM's units busy, and otherwise waits. The units partly overlap, and the SM idles
-only while all of its resident blocks wait. ``benchmarks/fit_model.py`` fits ``WEIGHTS`` to a simulated
-A100, and docs/benchmarks.md gives the error.
+only while all of its resident blocks wait. ``benchmarks/fit_model.py`` fits ``WEIGHTS`` to a
+simulated A100, and docs/benchmarks.md gives the error.
 """
 
 from __future__ import annotations
@@ -52,6 +52,7 @@ INSTRUCTIONS_PER_ACCESS = 2
 """A load or a store, with the arithmetic for its address."""
 TYPICAL_SMS = 128
 ADDRESS_REGISTERS, MAX_REGISTERS = 32, 255
+LIVE_OPERANDS = 0.25
 # A prefetch hides most of its latency behind this many of a warp's instructions, or products.
 _HIDING_INSTRUCTIONS, _INSTRUCTIONS_PER_PRODUCT = 3200, 12
 
@@ -156,7 +157,7 @@ class Model:
         return self.estimate(added).cycles() if fits else math.inf
 
     def estimate(self, added: Cost) -> Estimate:
-        """Return all that the time depends on. A pool that does not fit counts as one that just does."""
+        """Return all that the time depends on. A pool over the limit gets one block to an SM."""
         cost, pool = self._cost + added, self.sizes.pool(added.bytes)
         # A block must fit an SM, so a compiler spills what is over.
         most = min(MAX_REGISTERS, 2048 // (self.warps + -self.warps % 4))
@@ -300,5 +301,7 @@ def _declared_registers(kernel: Stmt, warp: int) -> float:
         if not tree.is_shared(buffer):
             count = math.prod(getattr(extent, "value", 1) for extent in buffer.ty.shape)
             sharers = 1 if tree.is_local(buffer) else warp
-            words.append(count * element_bits(buffer.ty.dtype.dtype) / sharers / 32)
+            # An operand's fragment lives only from its load to its products.
+            share = LIVE_OPERANDS if "matrix_" in buffer.ty.storage_scope else 1
+            words.append(share * count * element_bits(buffer.ty.dtype.dtype) / sharers / 32)
     return sum(each for each in words if each > 4)

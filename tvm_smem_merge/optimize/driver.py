@@ -104,7 +104,7 @@ class _Attempt:
         return self.selector.sizes.pool(self.selector.added.bytes)
 
     def why_not_reached(self, goal: Goal) -> str:
-        """Return why the optimisations did not do what a restructuring was for, or "" if they did."""
+        """Return why the optimisations missed a restructuring's goal, or "" if they did not."""
         own = replace(self.result, decisions=self.result.decisions[len(self.start.decisions) :])
         missed = goal.buffers - own.changed_by(goal.option)
         if not missed or (missed != goal.buffers and not goal.needs_all):

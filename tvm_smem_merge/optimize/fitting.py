@@ -23,6 +23,7 @@ OPTION = "fit"
 MAX_PLANS = 48
 # A pool may be this much larger than its buffers, for each buffer's alignment.
 _SLACK = 1024
+NOT_ENOUGH = "this change would not be enough"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,7 @@ def saving_and_price(saved: int, time_before: float, time_after: float) -> str:
     """Describe what a remedy does to a kernel's bytes, and to its modelled time."""
     percent = round(100 * (time_after / time_before - 1))
     price = f"{percent}% more time" if percent > 0 else "no more time"
-    return f"which saves {saved:,} bytes; the cost model expects {price}"
+    return f"which saves the kernel {saved:,} bytes; the cost model expects {price}"
 
 
 def fitted(
@@ -72,7 +73,7 @@ def fitted(
         effect = saving_and_price(size(without) - size(chosen), time(without), time(chosen))
         done = f"{remedy.change}, {effect}"
         if nearest > limit:
-            why_not = f"the kernel would still take {nearest:,} bytes if it were {done}"
+            why_not = f"{NOT_ENOUGH}: {done}"
             proposals.append(Proposal[_Remedy]([position], [Verdict(OPTION, False, why_not)]))
         else:
             packed = frozenset([position] if isinstance(remedy.change, Unpadding) else [])

@@ -173,7 +173,8 @@ def _candidates(
     if isinstance(given, Integral):
         offered = [*range(int(given), 1, -1)]
     elif given == "auto":
-        offered.reverse()  # of two that are as good, "auto" uses the room and ``optimize`` spares it
+        # Of two that are as good, "auto" uses the room that there is, and ``optimize`` spares it.
+        offered.reverse()
     # The loop still waits for any buffer that it fills without prefetching.
     inside = (fill for fill, _ in kernel.fills if tree.is_within(fill.path, path))
     share = 1 if _positions(kernel, list(inside)) <= buffers else PARTIAL_PREFETCH

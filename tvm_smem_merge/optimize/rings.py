@@ -110,7 +110,7 @@ def only_fill(kernel: AnalyzedKernel, statements: Sequence[Stmt], buffers: Colle
 
 
 def with_own_locals(kernel: AnalyzedKernel, early: Sequence[Stmt]) -> list[Stmt]:
-    """Return statements that are to run ahead, after an allocation of each local that they assign."""
+    """Return statements that are to run ahead, with allocations of the locals they assign."""
     allocated = {allocation.buffer for allocation in tree.find_all(early, tirx.AllocBuffer)}
     assigned = (local for local in assigned_once_in(kernel, early) if local not in allocated)
     return [*map(tirx.AllocBuffer, assigned), *early]

@@ -117,7 +117,7 @@ def _fitted(original: _Trial) -> _Trial:
         return best
     nearest = {outcome.job.name: _nearest(outcome) for outcome in best.outcomes if not outcome.fits}
     refusals = tuple(
-        note._replace(made=False, reason=f"it would not be enough if it were {note.reason}")
+        note._replace(made=False, reason=f"{fitting.NOT_ENOUGH}: {note.reason}")
         for note in best.history.notes
     )
     original.history = History(refusals, nearest)

@@ -99,7 +99,7 @@ def _fill(store: tirx.BufferStore, value: Expr, group: int) -> Stmt:
 def rolled_loop(variable: Var, extent: int, body: Stmt) -> Stmt:
     """Return a loop that the device's compiler may not unroll, for a path that is seldom taken.
 
-    Unrolled, it would hold several iterations' values at once, in registers that every path pays for.
+    Unrolled, it would hold several iterations' values in registers, which every path pays for.
     """
     annotations = {"disable_unroll": True}
     return tirx.For(variable, 0, extent, tirx.ForKind.SERIAL, body, None, annotations)

@@ -58,12 +58,14 @@ def shortened(stmt: Stmt, variable: Var) -> Iterator[Shortened]:
     for fewer in range(count - 1, 1, -1):
         annotations = {**loop.annotations, _STAGES: [min(stage, fewer - 1) for stage in stages]}
         new = _replaced(stmt, variable, _with(loop, loop.body, annotations))
-        yield Shortened(new, f"cut from {count} stages to {fewer}")
+        yield Shortened(new, f"its pipeline is cut from {count} stages to {fewer}")
     if count == 2 and any(_DOUBLE_BUFFER in block.annotations for block in _blocks(loop)):
         body = _without_block_annotations(loop.body, (_DOUBLE_BUFFER,))
         new = _replaced(stmt, variable, _with(loop, body, loop.annotations))
-        yield Shortened(new, "cut from 2 stages in shared memory to 1")
-    yield Shortened(_replaced(stmt, variable, _plain(loop)), f"cut from {count} stages to 1")
+        yield Shortened(new, "its pipeline is cut from 2 stages in shared memory to 1")
+    yield Shortened(
+        _replaced(stmt, variable, _plain(loop)), f"its pipeline is cut from {count} stages to 1"
+    )
 
 
 def most_shared_bytes(func: PrimFunc) -> float:
@@ -71,9 +73,7 @@ def most_shared_bytes(func: PrimFunc) -> float:
     loops = pipelined_loops(func.body)
     stages = max(2, *(1 + int(stage) for loop in loops for stage in loop.annotations[_STAGES]))
     filled = set().union(*map(filled_by, loops))
-    (compact,) = s_tir.transform.CompactBufferAllocation()(
-        tvm.IRModule({"f": func})
-    ).functions.values()
+    compact = s_tir.transform.CompactBufferAllocation()(tvm.IRModule({"main": func}))["main"]
     buffers = [buffer for block in _blocks(compact.body) for buffer in block.alloc_buffers]
     buffers += (allocation.buffer for allocation in tree.find_all(compact.body, tirx.AllocBuffer))
     shared = filter(tree.is_shared, buffers)

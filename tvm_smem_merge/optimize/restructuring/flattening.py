@@ -27,7 +27,7 @@ _MAX_ITERATIONS = 2**31 - 1
 
 
 class Flattening(NamedTuple):
-    """The ``loops``, outermost first, become one at ``path``, whose body starts with ``bindings``."""
+    """The ``loops``, outermost first, become one at ``path``. ``bindings`` move inside it."""
 
     path: Path
     loops: list[tirx.For]

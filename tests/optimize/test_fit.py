@@ -1,0 +1,150 @@
+"""``fit`` brings a kernel within its limit, changes no other, and keeps every kernel right."""
+
+import numpy as np
+import pytest
+import tvm
+from tvm import te
+
+from tvm_smem_merge import SharedMemoryLimitError, check, plan
+
+from ..helpers.kit import ON, assert_is_as_stock, config, kernel, source, within
+
+EARLY_FILL = """
+        k: float32[64]
+        v: float32[64]
+        row = T.alloc_local((1,), "int32")
+        row[0] = 1
+        for i in range(3):
+            k[tx] = A[i, tx]
+            {}
+            X[i + 3, tx] = v[flip]
+"""
+FILL, USE = "v[tx] = A[row[0], tx]", "X[i, tx] = k[flip]"
+
+
+def early_fill(*lines):
+    return kernel(within(EARLY_FILL, "\n            ".join(lines)))
+
+
+def fitted(func, limit, target="sm_80", **options):
+    (planned,) = plan(func, target, fit=True, limit_bytes=limit, **options).kernels
+    return planned, [c.reason for c in planned.changes if c.option == "fit" and c.made]
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942", "opencl", "metal", "webgpu"])
+def test_a_fill_moves_down_to_take_a_dead_buffers_bytes(target):
+    func = early_fill(FILL, USE)
+    planned, (reason,) = fitted(func, 256, target)
+    assert planned.bytes == 256 and "just before its first use" in reason
+    assert "saves the kernel 256 bytes; the cost model expects" in reason
+    assert_is_as_stock(func, target, fit=True, limit_bytes=256)
+
+
+CANNOT_MOVE = {
+    "its index changes": [FILL, "row[0] = row[0] + 1", USE],
+    "its source changes": ["v[tx] = X[i, tx]", USE],
+    "it does other work": [
+        "for j in range(2):\n                v[tx] = A[j, tx]\n                row[0] = row[0] + 1",
+        'X[i, tx] = k[flip] + T.Cast("float32", row[0])',
+    ],
+    "it may be skipped": [
+        FILL,
+        USE,
+        "if i == n - 1:\n                continue",
+    ],
+}
+
+
+@pytest.mark.parametrize("name", CANNOT_MOVE)
+def test_a_fill_that_cannot_move_stays(name):
+    func = early_fill(*CANNOT_MOVE[name])
+    assert_is_as_stock(func, fit=True, limit_bytes=256)
+    assert not fitted(func, 256)[0].fits
+
+
+PADDED = """
+        a: float32[576]
+        b: float32[1088]
+        for i in range(8):
+            a[tx * 9 + i] = A[i, tx]
+        for i in range(16):
+            b[tx * 17 + i] = A[i % 8, tx] + 1.0
+        for i in range(8):
+            X[i, tx] = a[flip * 9 + i] + b[flip * 17 + i + 8] + b[flip * 17 + i]
+"""
+
+
+def test_only_as_much_padding_goes_as_has_to():
+    func = kernel(PADDED)
+    for limit, count in (6656, 0), (6400, 1), (6144, 2):
+        planned, reasons = fitted(func, limit)
+        assert planned.bytes == limit and len(reasons) == count
+        assert_is_as_stock(func, fit=True, limit_bytes=limit)
+    assert all(row.after == row.ideal_after for row in planned.traffic if row.buffer is not None)
+
+
+def test_padding_that_is_used_stays():
+    func = kernel(PADDED + "        a[tx * 9 + 8] = 1.0\n        X[0, tx] = a[flip * 9 + 8]")
+    assert_is_as_stock(func, fit=True, limit_bytes=6144)
+    assert not fitted(func, 6144)[0].fits
+
+
+def test_a_kernel_that_fits_or_cannot_is_left_as_it_was():
+    func = kernel(PADDED)
+    assert source(func, config(fit=True)) == source(func, ON)
+    planned, reasons = fitted(func, 6000)
+    assert (planned.bytes, planned.fits, reasons) == (6656, False, [])
+
+
+def test_optimize_turns_it_on_unless_it_is_off():
+    func, given = early_fill(FILL, USE), {"optimize": True, "limit_bytes": 256}
+    fits = [plan(func, "sm_80", **given, fit=fit).kernels[0].fits for fit in (None, False)]
+    assert fits == [True, False]
+
+
+def pipelined_copy(stages, is_asynchronous):
+    """Return a schedule that copies through a tile of 256 bytes, in a pipeline of its own."""
+    a = te.placeholder((8, 64), "float32", "A")
+    x = te.compute((8, 64), lambda i, j: a[i, 63 - j] + 1.0, "X")
+    schedule = tvm.s_tir.Schedule(te.create_prim_func([a, x]))
+    block = schedule.get_sblock("X")
+    rows, columns = schedule.get_loops(block)
+    grid, rows = schedule.split(rows, [1, None])
+    tile = schedule.cache_read(block, 0, "shared")
+    schedule.compute_at(tile, rows)
+    schedule.bind(grid, "blockIdx.x")
+    for loop in (columns, schedule.get_loops(tile)[-1]):
+        schedule.bind(loop, "threadIdx.x")
+    schedule.annotate(rows, "software_pipeline_stage", [0, stages - 1])
+    schedule.annotate(rows, "software_pipeline_order", [0, 1])
+    if is_asynchronous:
+        schedule.annotate(rows, "software_pipeline_async_stages", [0])
+    return schedule.mod["main"]
+
+
+@pytest.mark.parametrize("is_asynchronous", [False, True])
+@pytest.mark.parametrize("stages", [3, 2, 1])
+def test_a_schedule_keeps_as_many_stages_as_fit(stages, is_asynchronous):
+    func, limit = pipelined_copy(4, is_asynchronous), stages * 256
+    given = config(fit=True, limit_bytes=limit) | {"tirx.use_async_copy": is_asynchronous}
+    (planned,) = plan(func, "sm_80", given).kernels
+    (change,) = (change for change in planned.changes if change.made)
+    assert planned.bytes == limit and f"from 4 stages to {stages}, " in change.reason
+    a = np.random.default_rng(0).random((8, 64), "float32")
+    result = check(func, "sm_80", [a, a * 0], given)
+    assert not result.findings and np.array_equal(result.outputs[1], a[:, ::-1] + 1)
+
+
+def test_the_error_says_what_fit_would_reach():
+    with pytest.raises(SharedMemoryLimitError, match=r"(?s)fit=True.*512 bytes.*4 stages to 2"):
+        source(pipelined_copy(4, False), config(limit_bytes=600))
+    with pytest.raises(SharedMemoryLimitError, match=r"(?s)fit=True.*256 bytes.*first use"):
+        source(early_fill(FILL, USE), config(limit_bytes=256))
+
+
+@pytest.mark.parametrize("fit", [None, True])
+def test_the_error_says_how_near_fit_comes(fit):
+    with pytest.raises(SharedMemoryLimitError, match=r"(?s)Even .*fit.* 6,144 bytes.*[Ss]hrink.*b"):
+        source(kernel(PADDED), config(limit_bytes=6000, fit=fit))
+    with pytest.raises(SharedMemoryLimitError, match=r"(?s)Even .*fit.* 256 bytes"):
+        source(pipelined_copy(4, False), config(limit_bytes=200, fit=fit))
