@@ -30,6 +30,7 @@ from .load import load, read_bytes
 from .verdicts import Verdict, as_json, check_function
 
 MAX_REPORT_BYTES = 256 << 20
+MAX_OPTIONS_BYTES = 16 << 20
 
 
 def demo(_: Namespace) -> bool:
@@ -41,7 +42,8 @@ def demo(_: Namespace) -> bool:
 def plan(args: Namespace) -> bool:
     """Print the report on a file's kernels, and return whether they all fit."""
     target, options, config = _target(args), _options(args), _config(args)
-    _refuse_to_overwrite(args.file, args.svg, "--svg")
+    for file in filter(None, (args.file, args.options)):
+        _refuse_to_overwrite(file, args.svg, "--svg")
     mod, sizes = load(args.file, args.name), dict(args.set)
     report = make_report(mod, target, config, ptxas=args.ptxas, sizes=sizes, **options)
     report = report if args.only is None else report.only(args.only)
@@ -210,11 +212,30 @@ def _target(args: Namespace, parse: Callable[[str], Any] = as_target) -> Any:
 
 
 def _config(args: Namespace) -> dict[str, Any]:
+    """Return the pass configuration. The options of ``--options`` override those of ``--config``."""
     valid = [*tvm.transform.PassContext.list_configs()]
     for key, _ in args.config:
         if key not in valid:
             raise ValueError(f"--config has no key {key!r}. Did you mean {nearest(key, valid)!r}?")
-    return dict(args.config)
+    config = dict(args.config)
+    Options.parse(config.get(OPTIONS, {}))
+    if args.options:
+        config[OPTIONS] = {**config.get(OPTIONS, {}), **_stored_options(args.options)}
+    return config
+
+
+def _stored_options(path: Path) -> dict[str, Any]:
+    """Return the options in a JSON file, or raise a ValueError that names the file."""
+    content = read_bytes(path, MAX_OPTIONS_BYTES)
+    try:
+        options = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from error
+    try:
+        Options.parse(options, "the file")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
+    return dict(options)
 
 
 def _options(args: Namespace) -> dict[str, Any]:

@@ -81,6 +81,8 @@ def _kernel_flags() -> ArgumentParser:
         "TVM's pass configuration, as in tirx.use_async_copy=true",
         json.loads,
     )
+    options_help = "the merge's options as JSON, such as tune writes; flags override them"
+    flags.add_argument("--options", type=Path, metavar="FILE.json", help=options_help)
     return flags
 
 
@@ -105,7 +107,7 @@ def _add_pairs(flags: ArgumentParser, flag: str, form: str, help_text: str, conv
     """Add a repeatable flag that takes NAME=VALUE. ``convert`` parses the value."""
 
     def pair(text: str) -> tuple[str, Any]:
-        name, equals, value = text.rpartition("=")
+        name, equals, value = text.partition("=")
         try:
             if equals:
                 return name, convert(value)
