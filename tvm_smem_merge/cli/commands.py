@@ -19,7 +19,7 @@ from ..ir.parameters import require_known
 from ..options import Options, matches
 from ..pipeline.lowering import as_local_target, as_module, as_target, functions_of, is_model, lower
 from ..pipeline.passes import collecting, unoptimized
-from ..report.diff import diff_text, differences
+from ..report.diff import Severity, diff_text, differences
 from ..report.planning import plan as make_report
 from ..report.report import NO_KERNELS, Report
 from ..simulate.check import check as run_check
@@ -61,11 +61,16 @@ def plan(args: Namespace) -> bool:
 def diff(args: Namespace) -> bool:
     """Print what changed between two stored reports, and return whether no kernel got worse."""
     old, new = _stored(args.old).kernels, _stored(args.new).kernels
-    if old and not new:  # an empty report must not pass a check in CI
-        raise ValueError(f"{args.new} has {NO_KERNELS}")
-    changed = differences(old, new)
+    # A comparison of nothing must not pass a check in CI.
+    for path, kernels in ((args.new, new), (args.old, old)):
+        if not kernels:
+            raise ValueError(f"{path} has {NO_KERNELS}")
+    if {kernel.name for kernel in old}.isdisjoint(kernel.name for kernel in new):
+        firsts = f"one starts with {old[0].name!r}, the other with {new[0].name!r}"
+        raise ValueError(f"{args.old} and {args.new} have no kernel in common: {firsts}")
+    changed = differences(old, new, args.strict)
     print(diff_text(changed))
-    return not any(difference.is_worse for difference in changed)
+    return all(difference.severity is not Severity.WORSE for difference in changed)
 
 
 def check(args: Namespace) -> bool:
@@ -212,7 +217,7 @@ def _target(args: Namespace, parse: Callable[[str], Any] = as_target) -> Any:
 
 
 def _config(args: Namespace) -> dict[str, Any]:
-    """Return the pass configuration. The options of ``--options`` override those of ``--config``."""
+    """Return the pass configuration. The options in ``--options`` override ``--config``."""
     valid = [*tvm.transform.PassContext.list_configs()]
     for key, _ in args.config:
         if key not in valid:

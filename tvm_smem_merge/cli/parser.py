@@ -39,6 +39,11 @@ def parser() -> ArgumentParser:
     diff = commands.add_parser("diff", help="show what changed between two outputs of plan --json")
     diff.add_argument("old", type=Path, metavar="OLD.json")
     diff.add_argument("new", type=Path, metavar="NEW.json")
+    strict_help = (
+        "also fail if bank conflicts or sectors grow markedly, a pipeline is lost, "
+        "or a WebGPU kernel passes 16 KiB"
+    )
+    diff.add_argument("--strict", action="store_true", help=strict_help)
 
     purpose = "run the kernels on the CPU, find races, and compare with the unmerged outputs"
     check = commands.add_parser("check", parents=common, help=purpose)

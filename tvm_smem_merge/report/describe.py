@@ -1,19 +1,20 @@
 """Turns the outcome of merging a kernel into its ``KernelReport``."""
 
-from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
-from tvm.tirx import Buffer
+import tvm
 
-from ..analysis.walk import outline_of
 from ..ir import tree
-from ..optimize.analyzed import AnalyzedKernel
-from ..optimize.normalize import normalized
-from ..pipeline.merge import VOLATILE, Outcome, why_not_modelled
+from ..optimize.driver import Note
+from ..pipeline.merge import VOLATILE, Outcome
 from ..planner.explain import explain
 from .ptxas import Usage
-from .records import BarrierReport, BufferReport, Change, KernelReport, Separation, Traffic
+from .records import BarrierReport, BufferReport, Change, KernelReport, Separation
 from .symbolic import readable
+from .traffic import traffic_of
+
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
 
 
 def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None) -> KernelReport:
@@ -53,6 +54,10 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
     if isinstance(size, int):
         blocks_per_sm = budget.blocks_per_sm(size, registers)
         bytes_over_next_block = budget.over_next_block(size, registers)
+    lower_bound, padding = None, 0
+    if not kernel.symbolic:
+        # A target with several arrays can drop a gap that the planner left for alignment.
+        lower_bound, padding = min(plan.lower_bound, int(size)), max(0, int(size) - plan.size)
     if isinstance(unmerged, int):
         unmerged_blocks_per_sm = budget.blocks_per_sm(unmerged, registers)
     return KernelReport(
@@ -62,8 +67,8 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         bytes=size,
         unmerged_bytes=unmerged,
         own_bytes=budget.own_bytes or 0,
-        lower_bound=None if kernel.symbolic else plan.lower_bound,
-        optimal=not kernel.symbolic and plan.size == plan.lower_bound,
+        lower_bound=lower_bound,
+        optimal=size == lower_bound,
         limit=budget.limit,
         limit_source=budget.limit_source,
         fits=outcome.builds,
@@ -80,12 +85,28 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         added_barriers=tuple(
             BarrierReport(step, b.earlier, b.later, _location(outcome, b.site)) for step, b in added
         ),
-        traffic=_traffic(outcome) if counting and kernel.buffers else (),
-        changes=tuple(Change(**asdict(note)) for note in outcome.version.notes),
+        traffic=traffic_of(outcome) if counting and kernel.buffers else (),
+        changes=tuple(change_of(note, note.buffer) for note in outcome.version.notes),
         registers=registers,
         spilled_bytes=spilled_bytes,
         fences_added=len(plan.fences),
+        padding_bytes=padding,
     )
+
+
+def change_of(note: Note, buffer: int) -> Change:
+    """Return an optimisation's note as a change to the buffer at a position of the report."""
+    return Change(note.option, buffer, note.made, note.reason, _if_editable(note.location))
+
+
+def _if_editable(location: str | None) -> str | None:
+    """Return a location, unless it is in TVM or another installed package.
+
+    Users do not edit those files, and their paths would make a stored report differ by machine.
+    """
+    path = Path(location or "")
+    is_in_tvm = path.is_relative_to(Path(tvm.__file__).parent)
+    return None if is_in_tvm or _PACKAGE_FOLDERS.intersection(path.parts) else location
 
 
 def _location(outcome: Outcome, site: Any) -> str | None:
@@ -95,7 +116,7 @@ def _location(outcome: Outcome, site: Any) -> str | None:
     """
     stmt = tree.at(outcome.version.stmt, site.path)
     parts = reversed(tree.parts(stmt)) if site.after else [stmt]
-    return next(filter(None, map(tree.location, parts)), None)
+    return _if_editable(next(filter(None, map(tree.location, parts)), None))
 
 
 def _reason(why: str, *buffers: Any) -> str:
@@ -108,24 +129,3 @@ def _reason(why: str, *buffers: Any) -> str:
     if VOLATILE in kinds:
         return "volatile" if why == "other-pool" and len(kinds) > 1 else why
     return "other-type" if len(kinds) > 1 else why
-
-
-def _traffic(outcome: Outcome) -> tuple[Traffic, ...]:
-    """Count each buffer's wavefronts or sectors, before and after the optimisations."""
-    job = outcome.job
-    if why_not_modelled(outcome.given.outline):
-        return ()
-    original = normalized(job.stmt, outline_of(job.stmt, job.aliases))
-    before = after = AnalyzedKernel(original, job.aliases(), job.device)
-    if not outcome.version.stmt.same_as(job.stmt):
-        after = before.changed_to(outcome.version.stmt)
-    # A new layout replaces the Buffer object, so shared buffers are matched by position.
-    pairs = [*zip(before.positions, after.positions, strict=True)]
-    used = dict.fromkeys(access.buffer for access in before.table.accesses)
-    pairs += [(buffer, buffer) for buffer in used if buffer not in before.positions]
-
-    def row(old: Buffer, new: Buffer) -> Traffic:
-        counts = map(round, (*before.count(old), *after.count(new)))
-        return Traffic(str(old.name), before.positions.get(old), *counts)
-
-    return tuple(row(old, new) for old, new in pairs if old in used)

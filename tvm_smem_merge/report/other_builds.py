@@ -3,34 +3,54 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import tvm
-from tvm.ir import Expr
+from tvm.ir import Call, Expr
+from tvm.tirx import Evaluate, Stmt
 
 from ..config import FLAG, OPTIONS, STOCK_FLAG
 from ..devices import Backend
 from ..errors import MergeWarning
+from ..ir import tree
+from ..ir.effects import control_effects, name_of
 from ..ir.sizes import declared_bytes
 from ..pipeline.lowering import device_functions, lower
 from ..pipeline.merge import Outcome
 from ..pipeline.passes import collecting
+from ..planner.model import Barrier
 from ..rewrite.retype import bools_as_words
 
 
-def stock_bytes(
+class StockKernel(NamedTuple):
+    """A kernel in stock TVM. Its ``size`` is None if that is not known at launch time."""
+
+    size: int | Expr | None = None
+    barriers: int | None = None
+
+
+def stock_kernels(
     mod: Any, target: Any, config: Mapping[str, Any], backend: Backend
-) -> dict[str, int | Expr]:
-    """Return each kernel's shared bytes in stock TVM with no flag, if TVM can lower it."""
-    sizes = {}
+) -> dict[str, StockKernel]:
+    """Return each kernel's shared bytes and barriers with no flag, if TVM can lower it."""
+    kernels = {}
     # Without common subexpressions, symbolic sizes keep the user's names.
     stock = {**config, FLAG: False, STOCK_FLAG: False, "tirx.disable_cse_tir": True}
     for lowered, _ in lowerings(mod, target, stock):
         for name, func in device_functions(lowered).items():
             body = bools_as_words(func.body) if backend.access == "elements" else func.body
-            with suppress(ValueError):  # the size is not known at launch time
-                sizes[name] = declared_bytes(body, backend.pads_triples)
-    return sizes
+            size = None
+            with suppress(ValueError):
+                size = declared_bytes(body, backend.pads_triples)
+            kernels[name] = StockKernel(size, count_barriers(func.body))
+    return kernels
+
+
+def count_barriers(body: Stmt) -> int:
+    """Return how many block-wide barriers a kernel's code has. One in a loop counts once."""
+    values = (stmt.value for _, stmt in tree.walk(body) if isinstance(stmt, Evaluate))
+    calls = (value for value in values if isinstance(value, Call))
+    return sum(Barrier() in control_effects(name_of(call), list(call.args)) for call in calls)
 
 
 def optimized(mod: Any, target: Any, config: Mapping[str, Any]) -> dict[str, Outcome]:

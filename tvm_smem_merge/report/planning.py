@@ -1,9 +1,11 @@
 """Implements ``plan``, which lowers a module under the flag and reports on each kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
+
+from tvm.ir import Expr
 
 from ..config import FLAG, OPTIONS
 from ..ir.parameters import require_known
@@ -11,12 +13,13 @@ from ..options import OPTIMIZATIONS
 from ..pipeline import lowering
 from ..pipeline.merge import Outcome
 from ..pipeline.passes import collecting
+from ..planner.budget import Budget
 from ..recursion import deep_recursion
 from . import other_builds
-from .describe import describe
+from .describe import change_of, describe
 from .own_pools import own_pools
 from .ptxas import require_nvcc, usages
-from .records import Change, KernelReport
+from .records import Bytes, Change, KernelReport, numbered
 from .report import Report
 from .symbolic import at_sizes, readable
 
@@ -59,23 +62,38 @@ def plan(
         described.sort(key=lambda kernel: -outcomes[kernel.name].plan.size)
     if not collected:
         return Report((), is_model)
-    stock = other_builds.stock_bytes(mod, target, config, collected[0].budget.device.backend)
-    previews = _preview_optimize(mod, target, config, described, outcomes)
+    stock = other_builds.stock_kernels(mod, target, config, collected[0].budget.device.backend)
+    optimized = _optimized(mod, target, config, outcomes)
     hand_made_pools = own_pools(mod, target, config)
+    functions = lowering.device_functions(lowered)
 
     def completed(kernel: KernelReport) -> KernelReport:
         name, budget = kernel.name, outcomes[kernel.name].budget
-        size = readable(at_sizes(stock[name], sizes)) if name in stock else None
-        blocks = budget.blocks_per_sm(size, kernel.registers) if isinstance(size, int) else None
-        return replace(
-            kernel,
-            own_pool=hand_made_pools.get(name),
-            stock_bytes=size,
-            stock_blocks_per_sm=blocks,
-            optimize_would=previews.get(name),
-        )
+        if name in functions:
+            kernel = replace(kernel, barriers=other_builds.count_barriers(functions[name].body))
+        if name in stock:
+            size, blocks = _price(stock[name].size, sizes, budget, kernel.registers)
+            barriers = stock[name].barriers
+            kernel = replace(
+                kernel, stock_bytes=size, stock_blocks_per_sm=blocks, stock_barriers=barriers
+            )
+        if name in optimized:
+            size, blocks = _price(optimized[name].pool.size, sizes, budget, kernel.registers)
+            changes = _further_changes(kernel, optimized[name])
+            kernel = replace(
+                kernel, optimize_would=changes, optimize_bytes=size, optimize_blocks_per_sm=blocks
+            )
+        return replace(kernel, own_pool=hand_made_pools.get(name))
 
     return Report(tuple(map(completed, described)), is_model)
+
+
+def _price(
+    size: int | Expr | None, sizes: Mapping[str, int], budget: Budget, registers: int | None
+) -> tuple[Bytes | None, int | None]:
+    """Return another build's bytes as a report gives them, and its blocks per SM."""
+    figure = None if size is None else readable(at_sizes(size, sizes))
+    return figure, budget.blocks_per_sm(figure, registers) if isinstance(figure, int) else None
 
 
 def _require_sizes(sizes: Mapping[str, int], mod: Any) -> None:
@@ -97,29 +115,20 @@ def _at_sizes(outcome: Outcome, sizes: Mapping[str, int]) -> Outcome:
     return replace(outcome, given=given, pool=replace(pool, arrays=arrays, offsets=offsets))
 
 
-def _preview_optimize(
-    mod: Any,
-    target: Any,
-    config: Mapping[str, Any],
-    kernels: Sequence[KernelReport],
-    outcomes: Mapping[str, Outcome],
-) -> dict[str, tuple[Change, ...]]:
-    """Return the further changes that ``optimize`` would make, by kernel name.
+def _optimized(
+    mod: Any, target: Any, config: Mapping[str, Any], outcomes: Mapping[str, Outcome]
+) -> Mapping[str, Outcome]:
+    """Return each kernel's outcome under ``optimize``, by name.
 
     That takes another lowering, which is skipped when it could only repeat the first.
     """
-    with_buffers = [outcomes[kernel.name] for kernel in kernels if kernel.buffers]
+    with_buffers = [outcome for outcome in outcomes.values() if outcome.given.kernel.buffers]
     if not with_buffers:
         return {}
     is_already_on = config.get(OPTIONS, {}).get("optimize", False)
     if is_already_on or not any(map(_optimize_would_allow_more, with_buffers)):
-        return {kernel.name: () for kernel in kernels}
-    optimized = other_builds.optimized(mod, target, config)
-    return {
-        kernel.name: _further_changes(kernel, optimized[kernel.name])
-        for kernel in kernels
-        if kernel.name in optimized
-    }
+        return outcomes
+    return other_builds.optimized(mod, target, config)
 
 
 def _optimize_would_allow_more(outcome: Outcome) -> bool:
@@ -134,13 +143,12 @@ def _further_changes(kernel: KernelReport, optimized: Outcome) -> tuple[Change, 
 
     Buffers are matched by name, because the two builds may order them differently.
     """
-    names = [buffer.name for buffer in kernel.buffers]
+    positions = {key: i for i, key in enumerate(numbered(b.name for b in kernel.buffers))}
+    keys = numbered(buffer.name for buffer in optimized.given.kernel.buffers)
     done = {(change.option, change.buffer) for change in kernel.changes if change.made}
     changes = []
     for note in optimized.version.notes:
-        if not note.made:
-            continue
-        name = optimized.given.kernel.buffers[note.buffer].name
-        if name in names and (note.option, names.index(name)) not in done:
-            changes.append(Change(note.option, names.index(name), True, note.reason, note.location))
+        position = positions.get(keys[note.buffer]) if note.made else None
+        if position is not None and (note.option, position) not in done:
+            changes.append(change_of(note, position))
     return tuple(changes)

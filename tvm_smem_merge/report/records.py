@@ -1,6 +1,7 @@
-"""The records of a report. Their fields are those of the JSON format; see docs/report.md."""
+"""The records of a report. Their fields are those of the JSON format; see docs/format.md."""
 
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -50,7 +51,7 @@ class Traffic:
     """A buffer's modelled and ideal traffic for one block, before and after the optimisations.
 
     A shared buffer is counted in wavefronts. A global buffer is counted in sectors, and its
-    ``buffer`` is None.
+    ``buffer`` is None. ``is_read`` is None in a stored report that does not say.
     """
 
     name: str
@@ -59,6 +60,12 @@ class Traffic:
     ideal_before: int
     after: int
     ideal_after: int
+    is_read: bool | None = None
+
+    @property
+    def ratio(self) -> float:
+        """How many times its ideal the buffer takes, as it is built."""
+        return self.after / self.ideal_after if self.ideal_after else 1
 
 
 @dataclass(frozen=True)
@@ -123,6 +130,16 @@ class KernelReport:
     stock_bytes: Bytes | None = None
     stock_blocks_per_sm: int | None = None
     optimize_would: tuple[Change, ...] | None = None
+    optimize_bytes: Bytes | None = None
+    optimize_blocks_per_sm: int | None = None
+    barriers: int | None = None
+    stock_barriers: int | None = None
+    padding_bytes: int = 0
+
+
+def all_traffic(kernel: KernelReport) -> tuple[Traffic, ...]:
+    """Return a kernel's rows of traffic, with those of its hand-made pool."""
+    return kernel.traffic + (kernel.own_pool.traffic if kernel.own_pool else ())
 
 
 def as_laid_out(kernel: KernelReport, pool: OwnPool) -> KernelReport:
@@ -146,6 +163,16 @@ def labels(kernel: KernelReport) -> list[str]:
     names = [printable(buffer.name) or "unnamed" for buffer in kernel.buffers]
     counts = Counter(names)
     return [f"{name}#{i}" if counts[name] > 1 else name for i, name in enumerate(names)]
+
+
+def numbered(names: Iterable[str]) -> list[tuple[str, int]]:
+    """Pair each name with how often it came before, to match the buffers of two builds."""
+    seen: Counter[str] = Counter()
+    keys = []
+    for name in names:
+        keys.append((name, seen[name]))
+        seen[name] += 1
+    return keys
 
 
 def figure(value: Bytes) -> str:

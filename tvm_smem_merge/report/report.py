@@ -7,12 +7,15 @@ from dataclasses import asdict, dataclass
 
 from ..errors import nearest
 from ..options import matches
-from . import notebook, svg, text
+from . import text
+from .graphics import notebook, svg
 from .records import KernelReport
 from .stored import FORMAT, VERSION, read
 from .summary import summary
 
-NO_KERNELS = "no kernel to merge: no loop is bound to threads, or the target is not supported"
+NO_KERNELS = (
+    "no kernel to merge: no loop is bound to threads, the target is not supported, or merge is off"
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -32,7 +35,7 @@ class Report:
         return "\n\n".join(map(text.kernel_text, self.kernels))
 
     def summary(self) -> str:
-        """Return a line for each kernel, those that need attention first, and then totals."""
+        """Return a line for each kernel, those with problems first, and then totals."""
         return summary(self.kernels) if self.kernels else NO_KERNELS
 
     def only(self, glob: str) -> Report:

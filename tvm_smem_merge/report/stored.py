@@ -11,7 +11,7 @@ from .records import KernelReport, as_laid_out, printable
 from .text import REASONS
 
 FORMAT = "tvm-smem-merge-report"
-VERSION = 2
+VERSION = 3
 """A new version may only add fields that have defaults, so that older reports still open."""
 _STEP_FIELDS = {"loops", "own_barriers", "step"}
 _MAX_STEPS, _MAX_DIGITS = 1 << 24, 100

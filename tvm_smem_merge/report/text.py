@@ -1,6 +1,7 @@
 """Formats a kernel's report as text."""
 
-from collections.abc import Iterator, Sequence
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
 
 from ..devices import ASSUMED_MEMORY, BROWSER_BYTES, OPT_IN_BYTES
 from .records import (
@@ -15,6 +16,8 @@ from .records import (
 )
 
 MAX_SEPARATIONS = 8
+WIDTH = 100
+"""The columns of a terminal, which the summary and ``diff`` stay within."""
 REASONS = {
     "live-together": "they are live together",
     "carried": "{buffer} carries a value around a loop",
@@ -39,6 +42,9 @@ def headline(kernel: KernelReport) -> str:
     if kernel.stock_bytes is not None:
         sizes = f"stock TVM's {figure(kernel.stock_bytes)} -> {sizes}"
     barriers = f"{counted(kernel.barriers_added, 'barrier')} added"
+    if kernel.barriers is not None and kernel.stock_barriers is not None:
+        # Stock TVM reuses bytes too, and may need the very barrier that the merge adds.
+        barriers = f"{kernel.stock_barriers:,} -> {counted(kernel.barriers, 'barrier')}"
     return f"{name}: {sizes}, {kernel.scope}, {barriers}{by_hand}"
 
 
@@ -71,6 +77,11 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def wrapped(line: str, indent: str = "  ", width: int = WIDTH) -> list[str]:
+    """Break a line to fit a terminal. Only a word that is wider than the terminal is broken."""
+    return textwrap.wrap(line, width, subsequent_indent=indent, break_on_hyphens=False)
+
+
 def _figures(kernel: KernelReport) -> Iterator[str]:
     """Yield the lines on the limit, the lower bound, occupancy and registers."""
     limit = f"{kernel.limit:,} bytes ({kernel.limit_source})"
@@ -84,8 +95,7 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
     yield from _launch_warnings(kernel)
     yield f"sum of the buffers: {figure(kernel.unmerged_bytes)} bytes"
     if kernel.lower_bound is not None:
-        verdict = "so the plan is optimal" if kernel.optimal else "which the plan exceeds"
-        yield f"lower bound: {kernel.lower_bound:,} bytes, {verdict}"
+        yield _lower_bound(kernel, kernel.lower_bound)
     if kernel.blocks_per_sm is not None:
         stock = "" if kernel.stock_blocks_per_sm is None else f"{kernel.stock_blocks_per_sm} -> "
         blocks = f"{stock}{kernel.blocks_per_sm}"
@@ -97,6 +107,17 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
         yield f"blocks per SM{basis}: {blocks}; {more}"
     if kernel.registers is not None:
         yield f"registers: {kernel.registers}, with {kernel.spilled_bytes:,} bytes spilled"
+
+
+def _lower_bound(kernel: KernelReport, bound: int) -> str:
+    excess = kernel.bytes - bound if isinstance(kernel.bytes, int) else 0
+    if excess <= 0:
+        return f"lower bound: {bound:,} bytes, so the plan is optimal"
+    line = f"lower bound: {bound:,} bytes, which the pool exceeds by {excess:,}"
+    if kernel.padding_bytes:
+        share = "all" if kernel.padding_bytes == excess else f"{kernel.padding_bytes:,}"
+        line += f", {share} of them for alignment"
+    return line
 
 
 def over_browsers_limit(kernel: KernelReport) -> bool:
@@ -172,18 +193,48 @@ def _traffic(kernel: KernelReport, names: list[str]) -> Iterator[str]:
 
 
 def _changes(kernel: KernelReport, names: list[str]) -> Iterator[str]:
-    def line(change: Change) -> str:
-        what = f"{'' if change.made else 'left alone, as '}{printable(change.reason)}"
-        return f"{_at(change.location)}{printable(change.option)}, {names[change.buffer]}: {what}"
-
-    if kernel.changes:
-        yield from ["", *map(line, kernel.changes)]
+    """Yield what the options did or refused to do, and then what ``optimize`` would do."""
+    if changes := [change for change in kernel.changes if not _is_needless(kernel, change)]:
+        yield from ["", *_change_lines(changes, names)]
     if kernel.optimize_would:
-        yield from [
-            "",
-            "with optimize:",
-            *(f"  {line(change)}" for change in kernel.optimize_would),
-        ]
+        yield from ["", f"with optimize:{_price_of_optimize(kernel)}"]
+        yield from (f"  {line}" for line in _change_lines(kernel.optimize_would, names))
+
+
+def _is_needless(kernel: KernelReport, change: Change) -> bool:
+    """Return whether a refusal is about a buffer that is unused, or has no conflicts to cure."""
+    if change.made:
+        return False
+    is_ideal = any(row.buffer == change.buffer and row.ratio <= 1 for row in kernel.traffic)
+    is_unused = kernel.buffers[change.buffer].size == 0
+    return is_unused or (change.option == "avoid_bank_conflicts" and is_ideal)
+
+
+def _change_lines(changes: Iterable[Change], names: list[str]) -> Iterator[str]:
+    """Yield a line for each change. Buffers of which the same is said share a line."""
+    buffers: dict[tuple[str, str], list[str]] = {}
+    for change in changes:
+        heading = f"{_at(change.location)}{printable(change.option)}"
+        what = f"{'' if change.made else 'left alone, as '}{printable(change.reason)}"
+        buffers.setdefault((heading, what), []).append(names[change.buffer])
+    for (heading, what), own in buffers.items():
+        yield from _statement(f"{heading}, {', '.join(dict.fromkeys(own))}", what)
+
+
+def _statement(subject: str, what: str) -> list[str]:
+    """Return "subject: what", on two lines if one would be too wide once it is indented."""
+    line = f"{subject}: {what}"
+    return [line] if len(line) + 4 <= WIDTH else [f"{subject}:", f"  {what}"]
+
+
+def _price_of_optimize(kernel: KernelReport) -> str:
+    """Return the bytes and the blocks per SM, without and with ``optimize``."""
+    if kernel.optimize_bytes is None:  # a report of version 2 does not have them
+        return ""
+    price = f" {figure(kernel.bytes)} -> {figure(kernel.optimize_bytes)} bytes"
+    if kernel.blocks_per_sm is not None and kernel.optimize_blocks_per_sm is not None:
+        price += f", {kernel.blocks_per_sm} -> {kernel.optimize_blocks_per_sm} blocks per SM"
+    return price
 
 
 def _at(location: str | None) -> str:
@@ -207,21 +258,23 @@ def _barriers(kernel: KernelReport, names: list[str]) -> Iterator[str]:
 def _peak(kernel: KernelReport, names: list[str]) -> Iterator[str]:
     """Yield the buffers at the pool's peak, and why each pair of them cannot share bytes."""
     sizes = (f"{names[i]} ({figure(kernel.buffers[i].size)})" for i in kernel.peak)
-    yield f"peak: {' + '.join(sizes) or 'nothing'}"
+    peak_line = f"peak: {' + '.join(sizes) or 'nothing'}"
+    yield from wrapped(peak_line, indent="      ", width=WIDTH - 2)
     peak = set(kernel.peak)
     pairs = [pair for pair in kernel.apart if {pair.buffer, pair.other} <= peak]
-    # Pairs that are simply live together are the least surprising, so they come last.
-    pairs.sort(key=lambda pair: pair.reason == "live-together")
-    yield from (f"  {_separation(kernel, pair, names)}" for pair in pairs[:MAX_SEPARATIONS])
-    if rest := pairs[MAX_SEPARATIONS:]:
-        line = f"  and {len(rest)} more pairs"
-        if all(pair.reason == "live-together" for pair in rest):
-            line += ", all live together"
-        yield line
+    # Pairs that are simply live together are no surprise, so several of them share a line.
+    others = [pair for pair in pairs if pair.reason != "live-together"]
+    together = [pair for pair in pairs if pair.reason == "live-together"]
+    for pair in others[:MAX_SEPARATIONS] + (together if len(together) == 1 else []):
+        yield from (f"  {line}" for line in _separation(kernel, pair, names))
+    if len(others) > MAX_SEPARATIONS:
+        yield f"  and {counted(len(others) - MAX_SEPARATIONS, 'more pair')}"
+    if len(together) > 1:
+        yield f"  {'every other pair' if others else 'each pair of them'} is live together"
 
 
-def _separation(kernel: KernelReport, pair: Separation, names: list[str]) -> str:
+def _separation(kernel: KernelReport, pair: Separation, names: list[str]) -> list[str]:
     pinned = printable(kernel.buffers[pair.buffer].pinned or "")
     reason = REASONS[pair.reason].format(buffer=names[pair.buffer], pinned=pinned)
     first, second = sorted((pair.buffer, pair.other))
-    return f"{names[first]} and {names[second]} cannot share: {reason}"
+    return _statement(f"{names[first]} and {names[second]} cannot share", reason)

@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from html import escape
 
-from . import svg, text
-from .records import KernelReport
+from .. import text
+from ..records import KernelReport
+from . import svg
 
 
 def page(summary: str, kernels: Sequence[KernelReport]) -> str:

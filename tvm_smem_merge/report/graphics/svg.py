@@ -3,16 +3,20 @@
 The image has its own background, so that it is legible on light and dark pages.
 """
 
+import textwrap
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from .records import KernelReport, as_laid_out, figure, labels
-from .text import headline, own_pool_line
+from ..records import KernelReport, as_laid_out, figure, labels, printable
+from ..text import headline, own_pool_line
 
 WIDTH, LEFT, RIGHT, LINE = 900, 76, 20, 18
 PLOT_HEIGHT = 220
+# The limit is drawn if the pool takes this share of it. Otherwise the map would be mostly empty.
+NEAR_LIMIT = 2 / 3
+SHORTEST_NAME = 12
 FONT, CHARACTER = "DejaVu Sans Mono, Menlo, Consolas, monospace", 7.3
 INK, FAINT, PAPER, ADDED, LIMIT = "#1f2328", "#6e7781", "#ffffff", "#0550ae", "#cf222e"
 FILLS = ["#a6cee3", "#b2df8a", "#fdd49e", "#cab2d6", "#fbb4c4", "#8dd3c7", "#ece77a", "#d0d7de"]
@@ -24,8 +28,10 @@ def draw(kernels: Sequence[KernelReport]) -> str:
     root.attrib |= {"font-family": FONT, "font-size": "12"}
     paper, bottom = _add(root, "rect", width=WIDTH, rx=6, fill=PAPER), 0.0
     for kernel in kernels:
-        bottom += 26
-        _text(root, 12, bottom, headline(kernel), WIDTH - 24, font_weight="bold")
+        bottom += 8
+        for line in textwrap.wrap(headline(kernel), _characters(WIDTH - 24)):
+            bottom += LINE
+            _text(root, 12, bottom, line, WIDTH - 24, font_weight="bold")
         if kernel.steps and kernel.buffers:
             bottom = _Map(root, kernel, bottom + 10).draw()
         if (pool := kernel.own_pool) and pool.steps:
@@ -45,10 +51,21 @@ def _add(parent: Element, tag: str, **attributes: Any) -> Element:
 
 
 def _text(parent: Element, x: float, y: float, text: str, room: float, **style: Any) -> None:
-    """Append text, cut short with an ellipsis if it is wider than ``room`` pixels."""
-    max_characters = max(1, int(room / CHARACTER))
+    """Append text, shortened if it is wider than ``room`` pixels."""
     element = _add(parent, "text", x=x, y=y, **{"fill": INK, **style})
-    element.text = text if len(text) <= max_characters else text[: max_characters - 1] + "…"
+    element.text = _shortened(text, _characters(room))
+
+
+def _characters(pixels: float) -> int:
+    return max(1, int(pixels / CHARACTER))
+
+
+def _shortened(text: str, length: int) -> str:
+    """Cut the middle out of a text that is too long. Long names tend to differ at their ends."""
+    if len(text) <= length:
+        return text
+    tail = (length - 1) // 2
+    return f"{text[: length - 1 - tail]}…{text[len(text) - tail :]}"
 
 
 class _Map:
@@ -64,21 +81,22 @@ class _Map:
         self.loops_top = top
         self.top = top + 14 * (max(self.depths, default=-1) + 1) + 8
         self.is_exact = isinstance(kernel.bytes, int)
+        self.share = int(kernel.bytes) / kernel.limit if self.is_exact and kernel.limit else 0
         self.y = self._scale()
         self.bottom = max(self.y.values())
 
     def _scale(self) -> dict[int, float]:
         """Return the y coordinate of each byte offset at which a line is drawn.
 
-        A band's height is proportional to its bytes, but at least one line of text. The free space
-        below the limit has a fixed height.
+        A band's height is proportional to its bytes, but at least one line of text.
         """
         edges = {0, *(edge for buffer in self.kernel.buffers for edge in buffer.drawn_at)}
         used, y = max(edges), {0: self.top}
-        limit = {self.kernel.limit} if self.is_exact else set()
+        limit = {self.kernel.limit} if self.share >= NEAR_LIMIT else set()
         for low, high in pairwise(sorted(edges | limit)):
-            share = PLOT_HEIGHT * (high - low) / used if high <= used else 1.5 * LINE
-            y[high] = y[low] + max(share, LINE)
+            # Free space is to the scale of the whole pool, whose thin bands may have been widened.
+            height = PLOT_HEIGHT if high <= used else y[low] - self.top
+            y[high] = y[low] + max(height * (high - low) / max(used, 1), LINE)
         return y
 
     def x(self, step: float) -> float:
@@ -93,7 +111,7 @@ class _Map:
         self._barriers()
         for index in range(len(self.names)):
             self._label(index)
-        if self.is_exact and self.kernel.limit:
+        if self.share >= NEAR_LIMIT:
             y = self.y[self.kernel.limit]
             line = f"M{LEFT} {y:.1f}H{WIDTH - RIGHT}"
             _add(self.root, "path", d=line, stroke=LIMIT, stroke_width=2)
@@ -126,7 +144,7 @@ class _Map:
             place = {"x": self.x(first), "y": top, "width": (last + 1 - first) * self.step}
             style = {"fill": FILLS[index % len(FILLS)], "stroke": PAPER, "rx": 2}
             box = _add(self.root, "rect", height=bottom - top, **place, **style)
-            _add(box, "title").text = self._caption(index)
+            _add(box, "title").text = f"{self.names[index]}: {self._place(index)}"
 
     def _label(self, index: int) -> None:
         """Label a buffer's boxes with its name or, if that is too wide, its legend number."""
@@ -153,20 +171,44 @@ class _Map:
         style = {"stroke": ADDED, "stroke_width": 2} if is_added else dashed
         _add(self.root, "path", d=f"M{x:.1f} {top:.1f}V{bottom:.1f}", **style)
 
-    def _caption(self, index: int) -> str:
+    def _place(self, index: int) -> str:
         buffer = self.kernel.buffers[index]
-        place = f"{figure(buffer.size)} bytes at {figure(buffer.offset)}"
-        return f"{self.names[index]}: {buffer.dtype}, {place}"
+        return f"{printable(buffer.dtype)}, {figure(buffer.size)} bytes at {figure(buffer.offset)}"
 
     def _legend(self, y: float) -> float:
-        column = (WIDTH - LEFT - RIGHT) / 2
-        for is_added, text in ((False, "the kernel's own barrier"), (True, "added barrier")):
-            x = LEFT + column if is_added else LEFT
-            self._barrier(x + 6, y - 11, y + 3, is_added)
-            _text(self.root, x + 18, y, text, column)
-        for index in range(len(self.names)):
-            x, line = LEFT + index % 2 * column, y + LINE * (1 + index // 2)
+        """Draw the legend from ``y`` down, and return the y coordinate of its last line."""
+        room = WIDTH - LEFT - RIGHT
+        entries = [self._entry(index, room) for index in range(len(self.names))]
+        columns = 2 if max(map(len, entries)) <= _characters(room / 2 - 24) else 1
+        for index, entry in enumerate(entries):
+            x, line = LEFT + index % columns * room / 2, y + LINE * (index // columns)
             fill = FILLS[index % len(FILLS)]
             _add(self.root, "rect", x=x, y=line - 10, width=12, height=12, fill=fill)
-            _text(self.root, x + 18, line, f"{index} {self._caption(index)}", column - 24)
+            _text(self.root, x + 18, line, entry, room - 24)
+        kinds = [
+            (False, "the kernel's own barrier", self.kernel.own_barriers),
+            (True, "added barrier", self.kernel.added_barriers),
+        ]
+        if present := [(is_added, text) for is_added, text, barriers in kinds if barriers]:
+            line += LINE
+        for column, (is_added, text) in enumerate(present):
+            x = LEFT + column * room / 2
+            self._barrier(x + 6, line - 11, line + 3, is_added)
+            _text(self.root, x + 18, line, text, room / 2)
+        if self.share:
+            line += LINE
+            _text(self.root, LEFT, line, self._share_of_limit(), room, fill=FAINT)
         return line
+
+    def _entry(self, index: int, room: float) -> str:
+        """Return a buffer's line of the legend. Its name is shortened so that its size fits."""
+        number, place = f"{index} ", f": {self._place(index)}"
+        length = max(_characters(room - 24) - len(number + place), SHORTEST_NAME)
+        return f"{number}{_shortened(self.names[index], length)}{place}"
+
+    def _share_of_limit(self) -> str:
+        size, limit = int(self.kernel.bytes), self.kernel.limit
+        if size > limit:
+            return f"The pool is {size - limit:,} bytes over the limit of {limit:,}."
+        share = f"{100 * size // limit}%" if self.share >= 0.01 else "less than 1%"
+        return f"The pool takes {share} of the limit of {limit:,} bytes."
