@@ -5,9 +5,13 @@ import subprocess
 from itertools import combinations
 
 import pytest
+import tvm
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tvm import te
+from tvm.s_tir import dlight
 
+from benchmarks import library
 from tvm_smem_merge import devices, plan
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.planner import policy
@@ -89,8 +93,42 @@ def test_a_barrier_is_not_worth_64_bytes(words, size):
     ],
 )
 def test_occupancy_adds_a_barrier_only_where_it_pays(words, threads, options, shares):
-    (found,) = plan(phases(words, threads), "sm_80", policy="occupancy", **options).kernels
+    no_reuse_in_stock = {"tirx.disable_storage_rewrite": True}
+    func = phases(words, threads)
+    (found,) = plan(func, "sm_80", no_reuse_in_stock, policy="occupancy", **options).kernels
     assert (found.bytes, found.barriers_added) == ((words * 4, 1) if shares else (words * 8, 0))
+
+
+@pytest.mark.parametrize("target", ["sm_80", "gfx942", "metal", "opencl", "webgpu"])
+@pytest.mark.parametrize(
+    "options", [{"policy": "occupancy"}, {"kernels": {"*": {"policy": "occupancy"}}}]
+)
+def test_occupancy_takes_no_more_than_stock_tvm(target, options):
+    (found,) = plan(phases(64), target, **options).kernels
+    assert found.bytes == found.stock_bytes == 256
+
+
+def test_occupancy_takes_no_more_than_stock_tvm_of_dynamic_memory():
+    func = kernel(TWO_PHASES.replace("[64]", "[64] dyn"))
+    (found,) = plan(func, "sm_80", policy="occupancy").kernels
+    assert found.bytes == found.stock_bytes == 256
+
+
+def test_occupancy_takes_no_more_than_stock_tvm_for_a_matmul_on_metal():
+    a, b = (te.placeholder(shape, "float16") for shape in ((1, 128, 128), (128, 128)))
+    with tvm.target.Target("metal") as target:
+        func = te.create_prim_func([a, b, library.linear(a, b)])
+        schedule = dlight.gpu.Matmul().apply(func, target, False)
+    (found,) = plan(schedule, target, policy="occupancy").kernels
+    assert (found.unmerged_bytes, found.stock_bytes, found.bytes) == (7168, 5120, 5120)
+
+
+def test_occupancy_spares_the_barriers_that_stock_tvm_does_not_need():
+    declarations, uses = TWO_PHASES.strip().splitlines()[:2], TWO_PHASES.splitlines()[3:]
+    func = kernel("\n".join([*map(str.strip, declarations), "for k in range(n):", *uses]))
+    (found,) = plan(func, "sm_80", policy="occupancy").kernels
+    assert (found.stock_bytes, found.bytes, found.barriers_added) == (512, 512, 0)
+    assert pool_bytes(func) == 256
 
 
 def test_occupancy_still_takes_reuse_that_is_free():

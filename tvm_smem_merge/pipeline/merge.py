@@ -40,7 +40,8 @@ class Job:
     """One kernel to merge, with its device and its options.
 
     ``aliases`` returns the views of global memory in the kernel's function. It is a callable
-    because few builds need them.
+    because few builds need them. ``saved_by_stock`` is the bytes that stock TVM's own reuse would
+    save, if they were measured.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Job:
     aliases: Callable[[], Aliases]
     device: Device
     options: Options
+    saved_by_stock: int | None = None
 
 
 @dataclass(frozen=True)
@@ -161,6 +163,9 @@ def _planned(job: Job, version: Optimized, outline: Outline, reuse: bool) -> Out
     """Return the outcome of planning a version. Only a plan with ``reuse`` is verified."""
     given = _analyze(job, version.stmt, outline, reuse)
     budget = replace(_budget(job, outline), symbolic=given.kernel.symbolic)
+    if job.saved_by_stock is not None:
+        unmerged = sum(buffer.size for buffer in given.kernel.buffers)
+        budget = replace(budget, stock_bytes=unmerged - job.saved_by_stock)
     if not given.kernel.buffers:
         return Outcome(job, version, given, Plan((), 0), Pool((), (), (), 1, False), budget)
     if reuse:

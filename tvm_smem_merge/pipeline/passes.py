@@ -25,6 +25,7 @@ from ..optimize.unrolling import with_unrolling_deferred
 from ..options import OPTIMIZATIONS, SWITCHES, Options, matches
 from ..recursion import deep_recursion
 from ..rewrite import shield
+from . import stock_reuse
 from .lowering import lower
 from .merge import Job, Outcome, merge_kernel
 
@@ -100,6 +101,8 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
     def before(var: Any, func: PrimFunc) -> PrimFunc:
         if not (device := _device_of(func)) or not _should_merge(var, func, parsed):
             return func
+        if _may_spare_barriers(parsed.of_function(func.attrs)):
+            func = stock_reuse.with_savings(func, storage_rewrite)
         kernels = _kernels(var, func, parsed)
 
         def prepared(kernel: Stmt) -> Stmt:
@@ -218,15 +221,24 @@ def _may_pipeline(options: Options) -> bool:
     return any(variant.allows("pipeline_stages") for variant in (options, *per_kernel))
 
 
+def _may_spare_barriers(options: Options) -> bool:
+    """Return whether any kernel has the occupancy policy."""
+    policies = [options.policy, *(own.get("policy") for own in options.kernels.values())]
+    return "occupancy" in policies
+
+
 def _merge_function(
     var: Any, func: PrimFunc, device: Device, options: Options
 ) -> tuple[PrimFunc, list[Outcome]]:
     outcomes, kernels = list[Outcome](), _kernels(var, func, options)
     aliases = cache(partial(aliases_in, func))
+    func, savings = stock_reuse.take_savings(func)
+    saved = iter(savings)
 
     def merge(kernel: Stmt) -> Stmt:
         name, kernel_options = next(kernels)
-        merged, outcome = merge_kernel(Job(name, kernel, aliases, device, kernel_options))
+        job = Job(name, kernel, aliases, device, kernel_options, next(saved, None))
+        merged, outcome = merge_kernel(job)
         outcomes.append(outcome)
         return merged
 

@@ -17,6 +17,7 @@ class Budget:
     ``has_dynamic`` says that one of its buffers was declared dynamic, and ``symbolic`` that one is
     sized at launch. ``own_bytes`` is the size of the dynamic memory that the author laid out by
     hand, if any. A kernel has only one dynamic array, so our pool must then be static.
+    ``stock_bytes`` is what the buffers would take with stock TVM's reuse, if that is known.
     """
 
     device: Device
@@ -25,6 +26,7 @@ class Budget:
     has_dynamic: bool
     own_bytes: int | None = None
     symbolic: bool = False
+    stock_bytes: int | None = None
 
     @property
     def limit(self) -> int:
@@ -89,6 +91,9 @@ class Budget:
             largest = self.limit
             if multiprocessor and blocks:
                 largest = multiprocessor.room(blocks) - self._author_bytes
+            # Occupancy is only estimated, and on some devices unknown, so do no worse than TVM.
+            if self.stock_bytes is not None:
+                largest = min(largest, self.stock_bytes)
         elif smallest <= self.device.static_limit:
             largest = min(largest, self.device.static_limit)
         return max(smallest, min(largest, self.launch_limit))
