@@ -16,7 +16,7 @@ from ..helpers.kit import TWO_PHASES, kernel, python, script
 from ..helpers.samples import IMPORTS
 
 TYPED = IMPORTS + script(TWO_PHASES)
-SUMMARY = "main_kernel on sm_80: stock TVM's 256 -> 256 bytes, static, 1 barrier added"
+SUMMARY = "main_kernel on sm_80: stock TVM's 256 -> 256 bytes, static, 3 -> 3 barriers"
 
 
 @pytest.fixture

@@ -10,11 +10,9 @@ from tvm.relax.frontend import nn
 
 from benchmarks.library import TARGET
 from tvm_smem_merge import MergeWarning, Report, SharedMemoryLimitError, check, plan
-from tvm_smem_merge.cli import main
 
 from ..helpers import ROOT
 from ..helpers.kit import ON, TWO_PHASES, config, kernel, script, source
-from ..helpers.samples import IMPORTS
 
 V1 = ROOT / "tests/stored/report-v1.json"
 COLUMNS = "a: float32[2048]\na[tx * 32] = A[0, tx]\nX[0, tx] = a[flip * 32]"
@@ -30,21 +28,6 @@ def {}(A: T.Buffer((8, 64), "float32"), Trips: T.Buffer((1,), "int32")):
         s[tx] = A[i, tx]
         A[i, tx] = s[63 - tx]
 """
-
-
-@pytest.fixture
-def run(tmp_path, monkeypatch, capsys):
-    """Run a command in a folder whose kernel.py has some content."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(line, content=None):
-        if content:
-            Path("kernel.py").write_text(IMPORTS + content)
-        command, *rest = line.split()
-        file = [] if command == "diff" else ["kernel.py", "--target", "sm_80"]
-        return main([command, *file, *rest]), *capsys.readouterr()
-
-    return run
 
 
 def line_of(text):
@@ -102,13 +85,14 @@ def test_plan_previews_optimize_only_if_that_could_differ(monkeypatch, options, 
 
 def test_the_summary_folds_equal_plans_and_puts_trouble_first():
     mod = module(a=TWO_PHASES, b=TWO_PHASES, none="X[0, tx] = A[0, tx]", slow=COLUMNS)
-    assert plan(mod, "sm_80").summary().splitlines()[:6] == [
-        "stock   ours  blocks/SM  barriers  conflict  optimize would          attention  kernels",
-        "8,068  8,068         18               32.0x  copy directly, lay out  conflicts  slow_kernel",  # noqa: E501
-        "  256    256         32        +1            copy directly                      a_kernel, b_kernel",  # noqa: E501
+    assert plan(mod, "sm_80").summary().splitlines()[:7] == [
+        "kernel       stock   ours  blocks/SM  conflict  optimize",
+        "slow_kernel  8,068  8,068         18     32.0x     8,192",
+        "a_kernel       256    256         32                 256",
+        "  same: b_kernel",
         "",
         "4 kernels on sm_80, 3 with shared memory",
-        "against stock TVM: 8,580 -> 8,580 bytes in all; 0 smaller, 0 larger",
+        "against stock TVM: 8,580 -> 8,580 bytes in all",
     ]
     assert "DOES NOT FIT" in plan(mod, "sm_80", limit_bytes=300).summary().splitlines()[1]
 
@@ -173,10 +157,12 @@ def test_diff(run):
     Path("old").write_text(run("plan --json", script(TWO_PHASES))[1], "utf-16")
     Path("new").write_text(run("plan --json --pools a=own")[1], "utf-8-sig")
     status, out, _ = run("diff old new")
-    assert status == 1 and "WORSE main_kernel: 256 -> 512 bytes; 1 -> 0 barriers added" in out
+    assert status == 1 and "WORSE main_kernel: 256 -> 512 bytes; 3 -> 2 barriers" in out
     assert [run(f"diff {pair}")[0] for pair in ("new old", "old old")] == [0, 0]
-    status, out, _ = run(f"diff {V1} old")
-    assert status == 0 and "removed" in out and "main_kernel: new" in out
+    both = script(TWO_PHASES) + script(TWO_PHASES).replace("main", "phases")
+    Path("both").write_text(run("plan --json", both)[1])
+    status, out, _ = run(f"diff {V1} both")
+    assert status == 0 and "sums_kernel: removed" in out and "main_kernel: new" in out
 
 
 def test_diff_fails_on_a_lost_block_and_compares_symbolic_sizes(run):
@@ -196,7 +182,7 @@ def test_diff_fails_on_a_lost_block_and_compares_symbolic_sizes(run):
     ("damage", "cause"),
     [
         (lambda text: text[:200], "cut short"),
-        (lambda text: text.replace('"version": 1', '"version": 3'), "has version 3"),
+        (lambda text: text.replace('"version": 1', '"version": 4'), "has version 4"),
         (lambda text: text.replace('"later": 1', '"later": 7'), "names buffer 7, but there are 2"),
         (lambda text: text.replace('"later": 1', '"later": -1'), "names buffer -1"),
         (lambda text: text.replace('"limit": 166912', '"limit": "x"'), "kernels[0].limit"),

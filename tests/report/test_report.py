@@ -26,7 +26,7 @@ def emitted_bytes(code):
 
 def test_the_table():
     assert str(plan(kernel(TWO_PHASES), "sm_80")).splitlines() == [
-        "main_kernel on sm_80: stock TVM's 256 -> 256 bytes, static, 1 barrier added",
+        "main_kernel on sm_80: stock TVM's 256 -> 256 bytes, static, 3 -> 3 barriers",
         "  limit: 166,912 bytes (the most for a block on sm_80)",
         "  sum of the buffers: 512 bytes",
         "  lower bound: 256 bytes, so the plan is optimal",
@@ -45,7 +45,7 @@ def test_the_table():
         "  A                     sectors        16     16",
         "  X                     sectors        16     16",
         "",
-        "  with optimize:",
+        "  with optimize: 256 -> 256 bytes, 32 -> 32 blocks per SM",
         "    <str>:9: direct_copies, a: filled by cp.async, 16 bytes at a time",
     ]
 
@@ -107,9 +107,8 @@ def test_the_limit_error_gives_the_same_explanation():
     with pytest.raises(SharedMemoryLimitError) as error:
         source(func, config(limit_bytes=500))
     # A build does not work out what other builds would do.
-    alone = replace(
-        report.kernels[0], stock_bytes=None, stock_blocks_per_sm=None, optimize_would=None
-    )
+    unknown = "stock_bytes", "stock_blocks_per_sm", "stock_barriers", "optimize_would"
+    alone = replace(report.kernels[0], **dict.fromkeys(unknown))
     assert str(error.value) == str(Report((alone,)))
 
 
@@ -133,7 +132,8 @@ def test_a_kernel_without_shared_memory_and_a_module_without_kernels():
     assert str(report) == "main_kernel on sm_80: no shared memory"
     assert "no shared memory" in report.to_svg()
     assert str(plan(tvm.IRModule({}), "sm_80")) == (
-        "no kernel to merge: no loop is bound to threads, or the target is not supported"
+        "no kernel to merge: no loop is bound to threads, the target is not supported, "
+        "or merge is off"
     )
 
 
@@ -142,9 +142,9 @@ def texts(report):
 
 
 def test_the_map_names_all_of_30_buffers_and_marks_loops_and_the_limit():
-    assert {"loop", "limit", *(f"s{i}" for i in range(30))} <= set(
-        texts(plan(build_time.chain(30, 30), "sm_80"))
-    )
+    func = build_time.chain(30, 30)
+    report = plan(func, "sm_80", limit_bytes=plan(func, "sm_80").kernels[0].bytes)
+    assert {"loop", "limit", *(f"s{i}" for i in range(30))} <= set(texts(report))
 
 
 @pytest.mark.parametrize(
@@ -176,23 +176,30 @@ def test_a_stored_report_of_version_1_opens_whole():
     assert "<svg" in report.to_svg()
 
 
-def test_json_has_the_keys_of_version_2():
+@pytest.mark.parametrize("name", ["report-v2.json", "report-v2-pipelined.json", "report-v3.json"])
+def test_a_later_stored_report_opens_whole(name):
+    stored = json.loads((STORED / name).read_text())
+    report = Report.from_json(json.dumps(stored))
+    assert holds(json.loads(report.to_json()), stored | {"version": 3})
+    for printed in (str(report), report.summary(), report.to_svg()):
+        assert all(kernel.name in printed for kernel in report.kernels) and "None" not in printed
+
+
+def test_json_has_the_keys_of_version_3():
     def keys(value):
         if isinstance(value, dict):
             return {f"{k}.{rest}" for k, v in value.items() for rest in keys(v) | {""}}
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
     fresh = plan(kernel(TWO_PHASES), "sm_80").to_json()
-    stored = (STORED / "report-v2.json").read_text()
-    assert holds(json.loads(Report.from_json(stored).to_json()), json.loads(stored))
-    assert keys(json.loads(fresh)) <= keys(json.loads(stored))
+    assert keys(json.loads(fresh)) == keys(json.loads((STORED / "report-v3.json").read_text()))
 
 
 @pytest.mark.parametrize(
     ("stored", "cause"),
     [
         ("[]", "not a report"),
-        ('{"format": "tvm-smem-merge-report", "version": 3}', "has version 3"),
+        ('{"format": "tvm-smem-merge-report", "version": 4}', "has version 4"),
         ('{"format": "tvm-smem-merge-report", "version": 1, "kernels": [{}]}', "damaged"),
     ],
 )
