@@ -19,6 +19,13 @@ def texts(report):
     return {element.text: element.attrib for element in elements}
 
 
+def test_a_box_that_is_too_narrow_for_its_name_shows_its_number_and_what_fits():
+    (planned,) = plan(kernel(TWO_PHASES), "sm_80").kernels
+    buffers = tuple(replace(each, name=f"start_{'w' * 50}_{each.name}") for each in planned.buffers)
+    shown = texts(Report((replace(planned, buffers=buffers),)))
+    assert any(text.startswith("1 start_") and text.endswith("w_b") for text in shown)
+
+
 def test_a_distant_limit_is_stated_but_not_drawn():
     shown = texts(plan(kernel(TWO_PHASES), "sm_80", limit_bytes=6 * 256))
     assert "limit" not in shown and "The pool takes 16% of the limit of 1,536 bytes." in shown

@@ -8,15 +8,22 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from .records import KernelReport, Traffic, all_traffic, figure, numbered, printable
+from .records import (
+    NOTABLE_TRAFFIC,
+    KernelReport,
+    Traffic,
+    all_traffic,
+    figure,
+    numbered,
+    printable,
+)
 from .symbolic import value_at
 from .text import WIDTH, counted, over_browsers_limit, wrapped
 
 # The sample values of the variables, at which two symbolic sizes are compared.
 _SIZES = 1, 7, 64, 1000, 1 << 16
-# A buffer's traffic has changed markedly if its ratio to the ideal has changed by this factor, and
-# if the difference is at least this share of the kernel's wavefronts or sectors.
-_MARKED_FACTOR, _MARKED_SHARE = 1.25, 0.01
+# A buffer's traffic has changed markedly if its ratio to the ideal has changed by this factor.
+_MARKED_FACTOR = 1.25
 
 
 class Severity(IntEnum):
@@ -28,7 +35,7 @@ class Severity(IntEnum):
 
 
 class Difference(NamedTuple):
-    """What changed for one kernel, and the severity of the worst of those changes."""
+    """What changed for one kernel, the worst change first, and that change's severity."""
 
     kernel: str
     changes: Sequence[str]
@@ -47,7 +54,8 @@ def differences(
     changed = [Difference(name, ["removed"]) for name in before if name not in after]
     for name, kernel in after.items():
         if changes := list(_changes(before[name], kernel) if name in before else _as_new(kernel)):
-            severity = max(severity for _, severity in changes)
+            changes.sort(key=lambda change: -change[1])
+            _, severity = changes[0]
             if strict and severity is Severity.WARNING:
                 severity = Severity.WORSE
             changed.append(Difference(name, [words for words, _ in changes], severity))
@@ -115,7 +123,7 @@ def _traffic_changes(noun: str, old: list[Traffic], new: list[Traffic]) -> Itera
     total = sum(row.after for row in new)
     for key, row in after.items():
         was = before[key].ratio if key in before else gone
-        if abs(row.ratio - was) * row.ideal_after < _MARKED_SHARE * total:
+        if abs(row.ratio - was) * row.ideal_after < NOTABLE_TRAFFIC * total:
             continue
         words = f"{noun} of {printable(row.name)}: {was:.1f}x -> {row.ratio:.1f}x the ideal"
         # Wider accesses lower the ideal, so the ratio can rise while the count falls.

@@ -5,13 +5,22 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..planner.budget import NOT_WORTH_A_BARRIER
-from .records import Bytes, Change, KernelReport, Traffic, all_traffic, figure, printable
+from .records import (
+    NOTABLE_TRAFFIC,
+    Bytes,
+    Change,
+    KernelReport,
+    Traffic,
+    all_traffic,
+    figure,
+    printable,
+)
 from .text import WIDTH, aligned, counted, launch_fails, over_browsers_limit, wrapped
 
 UNKNOWN = "?"
 # A ratio below this would print as 1.0x.
 _LEAST_RATIO = 1.05
-# A difference of less than this share of a kernel's bytes, wavefronts or sectors does not count.
+# A kernel is markedly smaller or larger than in stock TVM only by more than this share of it.
 _LEAST_SHARE = 0.01
 _LONGEST_EXPRESSION = 10
 
@@ -127,7 +136,7 @@ def _worst_read(kernel: KernelReport) -> float:
 
 def _worst_ratio(rows: Sequence[Traffic]) -> float:
     """Return the largest ratio to the ideal, ignoring a buffer with little traffic, like a bias."""
-    least = _LEAST_SHARE * sum(row.after for row in rows)
+    least = NOTABLE_TRAFFIC * sum(row.after for row in rows)
     return max((row.ratio for row in rows if row.after - row.ideal_after >= least), default=1)
 
 

@@ -28,7 +28,7 @@ def draw(kernels: Sequence[KernelReport]) -> str:
     root.attrib |= {"font-family": FONT, "font-size": "12"}
     paper, bottom = _add(root, "rect", width=WIDTH, rx=6, fill=PAPER), 0.0
     for kernel in kernels:
-        bottom += 8
+        bottom += LINE if bottom else 8
         for line in textwrap.wrap(headline(kernel), _characters(WIDTH - 24)):
             bottom += LINE
             _text(root, 12, bottom, line, WIDTH - 24, font_weight="bold")
@@ -147,12 +147,16 @@ class _Map:
             _add(box, "title").text = f"{self.names[index]}: {self._place(index)}"
 
     def _label(self, index: int) -> None:
-        """Label a buffer's boxes with its name or, if that is too wide, its legend number."""
+        """Label a buffer's boxes with its name, or with its legend number if that is too wide."""
         buffer, name = self.kernel.buffers[index], self.names[index]
         middle = sum(self.y[edge] for edge in buffer.drawn_at) / 2 + 4
         for first, last in buffer.live:
             room = (last + 1 - first) * self.step - 2
-            label = name if len(name) * CHARACTER <= room else str(index)
+            label, length = name, _characters(room) - 2
+            if len(name) * CHARACTER > room:
+                label = str(index)
+                if length - len(label) > SHORTEST_NAME:
+                    label += f" {_shortened(name, length - len(label) - 1)}"
             if (width := len(label) * CHARACTER) <= room:
                 centre, fill = self.x((first + last + 1) / 2), FILLS[index % len(FILLS)]
                 # A patch of the box's colour, so that no barrier runs through the text.
