@@ -28,17 +28,19 @@ def test_the_page_on_models_can_be_followed(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (model, pages), (options,) = blocks(MODELS, "python"), blocks(MODELS, "json")
     Path("model.py").write_text(model)
+    Path("options.json").write_text(options)
     exec(pages, {})
     printed, statuses = "", []
     for line in "".join(blocks(MODELS, "sh")).splitlines():
         command, _, file = line.partition(" > ")
-        words = [w.replace("$(cat options.json)", options) for w in shlex.split(command)[1:]]
+        words = shlex.split(command)[1:]
         statuses.append(main(words))
         printed += (out := capsys.readouterr().out)
         if file:
             Path(file).write_text(out)
     assert (
-        statuses == [0, 0, 0, 0, 1, 0] and "batch_prefill_ragged" in Path("ragged.svg").read_text()
+        statuses == [0, 0, 0, 0, 1, 1, 0]
+        and "batch_prefill_ragged" in Path("ragged.svg").read_text()
     )
     assert [shown for shown in blocks(MODELS, "text") if shown not in printed] == []
 
@@ -73,7 +75,7 @@ def test_the_map_is_the_demos():
     [
         ("options.md", Options),
         *(
-            ("report.md", kind)
+            ("format.md", kind)
             for kind in vars(records).values()
             if hasattr(kind, "__match_args__")
         ),

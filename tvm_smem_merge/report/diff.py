@@ -8,22 +8,15 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from .records import (
-    NOTABLE_TRAFFIC,
-    KernelReport,
-    Traffic,
-    all_traffic,
-    figure,
-    numbered,
-    printable,
-)
+from .records import KernelReport, Traffic, all_traffic, figure, numbered, printable
 from .symbolic import value_at
 from .text import WIDTH, counted, over_browsers_limit, wrapped
 
 # The sample values of the variables, at which two symbolic sizes are compared.
 _SIZES = 1, 7, 64, 1000, 1 << 16
-# A buffer's traffic has changed markedly if its ratio to the ideal has changed by this factor.
-_MARKED_FACTOR = 1.25
+# A buffer's traffic has changed markedly if its ratio to the ideal has changed by this factor, and
+# if the difference is at least this share of the kernel's wavefronts or sectors.
+_MARKED_FACTOR, _MARKED_SHARE = 1.25, 0.01
 
 
 class Severity(IntEnum):
@@ -123,7 +116,7 @@ def _traffic_changes(noun: str, old: list[Traffic], new: list[Traffic]) -> Itera
     total = sum(row.after for row in new)
     for key, row in after.items():
         was = before[key].ratio if key in before else gone
-        if abs(row.ratio - was) * row.ideal_after < NOTABLE_TRAFFIC * total:
+        if abs(row.ratio - was) * row.ideal_after < _MARKED_SHARE * total:
             continue
         words = f"{noun} of {printable(row.name)}: {was:.1f}x -> {row.ratio:.1f}x the ideal"
         # Wider accesses lower the ideal, so the ratio can rise while the count falls.

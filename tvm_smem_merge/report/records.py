@@ -7,8 +7,6 @@ from typing import Any
 
 Bytes = int | str
 """A number, or an expression where sizes are symbolic."""
-NOTABLE_TRAFFIC = 0.05
-"""The summary and ``diff`` ignore less than this share of a kernel's wavefronts or sectors."""
 
 
 @dataclass(frozen=True)

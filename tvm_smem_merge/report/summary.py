@@ -5,16 +5,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..planner.budget import NOT_WORTH_A_BARRIER
-from .records import (
-    NOTABLE_TRAFFIC,
-    Bytes,
-    Change,
-    KernelReport,
-    Traffic,
-    all_traffic,
-    figure,
-    printable,
-)
+from .records import Bytes, Change, KernelReport, all_traffic, figure, printable
 from .text import WIDTH, aligned, counted, launch_fails, over_browsers_limit, wrapped
 
 UNKNOWN = "?"
@@ -22,6 +13,8 @@ UNKNOWN = "?"
 _LEAST_RATIO = 1.05
 # A kernel is markedly smaller or larger than in stock TVM only by more than this share of it.
 _LEAST_SHARE = 0.01
+# A buffer that wastes less than this share of a kernel's sectors, such as a bias, is not shown.
+_LEAST_EXCESS = 0.05
 _LONGEST_EXPRESSION = 10
 
 _Row = dict[str, str]
@@ -125,18 +118,13 @@ def _more_barriers(kernel: KernelReport) -> int | None:
 
 def _worst_conflict(kernel: KernelReport) -> float:
     """Return the largest ratio of wavefronts to ideal wavefronts among the shared buffers."""
-    return _worst_ratio([row for row in all_traffic(kernel) if row.buffer is not None])
+    return max((row.ratio for row in all_traffic(kernel) if row.buffer is not None), default=1)
 
 
 def _worst_read(kernel: KernelReport) -> float:
     """Return the largest ratio of sectors to ideal sectors among the global buffers it reads."""
     rows = [row for row in kernel.traffic if row.buffer is None and row.is_read is not False]
-    return _worst_ratio(rows)
-
-
-def _worst_ratio(rows: Sequence[Traffic]) -> float:
-    """Return the largest ratio to the ideal, ignoring a buffer with little traffic, like a bias."""
-    least = NOTABLE_TRAFFIC * sum(row.after for row in rows)
+    least = _LEAST_EXCESS * sum(row.after for row in rows)
     return max((row.ratio for row in rows if row.after - row.ideal_after >= least), default=1)
 
 
