@@ -21,7 +21,7 @@ SVG = "{http://www.w3.org/2000/svg}"
 
 
 def emitted_bytes(code):
-    return int(re.search(r"buf_shmem_ptr\[(\d+)\];", code)[1])
+    return sum(map(int, re.findall(r"__shared__ .* buf_shmem\w*_ptr\[(\d+)\];", code)))
 
 
 def test_the_table():
