@@ -6,7 +6,7 @@ from typing import Any
 import tvm
 
 from ..ir import tree
-from ..optimize.driver import Note
+from ..optimize.versions import Note
 from ..pipeline.merge import VOLATILE, Outcome
 from ..planner.explain import explain
 from .ptxas import Usage
