@@ -40,6 +40,15 @@ def test_check_takes_the_file(run):
     assert status == 1 and "156 bytes over the limit" in out
 
 
+@pytest.mark.filterwarnings("default::tvm_smem_merge.errors.MergeWarning")
+def test_check_warns_only_of_a_glob_that_matches_no_kernel_of_any_function(run):
+    globs = {glob: {"optimize": True} for glob in ("main_kernel", "second*", "absent*")}
+    Path("o.json").write_text(json.dumps({"kernels": globs}))
+    both = script(TWO_PHASES) + script(RING).replace("main", "second")
+    status, _, err = run("check --options o.json", both)
+    assert status == 0 and err.count("\n") == 1 and "'absent*', which matches no kernel" in err
+
+
 def test_tune_keeps_the_options_that_it_does_not_tune_and_plan_reads_them(run, tune_on):
     tune_on(PretendGpu(lambda code: 1 if "wait_group_1(" in code else 2))
     Path("o.json").write_text('{"scope": "dynamic"}')

@@ -18,7 +18,7 @@ from ..inputs import seeded_arguments
 from ..ir.parameters import require_known
 from ..options import Options, matches
 from ..pipeline.lowering import as_local_target, as_module, as_target, functions_of, is_model, lower
-from ..pipeline.passes import collecting, unoptimized
+from ..pipeline.passes import check_globs, collecting, unoptimized
 from ..report.diff import Severity, diff_text, differences
 from ..report.planning import plan as make_report
 from ..report.report import NO_KERNELS, Report
@@ -163,6 +163,7 @@ def _shared_buffers(
     """
     buffers = {}
     all_names: list[str] = []
+    kernel_names: list[str] = []
     for name, func in functions.items():
         with collecting() as outcomes, warnings.catch_warnings():
             warnings.simplefilter("ignore", MergeWarning)  # the real runs will warn
@@ -174,6 +175,7 @@ def _shared_buffers(
         kernels = [outcome.given.kernel for outcome in outcomes]
         names = [name, *(kernel.name for kernel in kernels)]
         all_names += names
+        kernel_names += names[1:]
         is_selected = args.only is None or any(matches(known, args.only) for known in names)
         if is_selected and (kernels or is_refused):
             buffers[name] = [buffer.name for kernel in kernels for buffer in kernel.buffers]
@@ -183,6 +185,10 @@ def _shared_buffers(
         )
     if not buffers:
         raise ValueError(f"{args.file} has {NO_KERNELS}")
+    check_globs(Options.parse(config.get(OPTIONS, {})), kernel_names)
+    # Each function is built alone, which would warn of the globs that are meant for the others.
+    # The filter ends with the command, as ``main`` restores the filters.
+    warnings.filterwarnings("ignore", "kernels has ", MergeWarning)
     return buffers
 
 

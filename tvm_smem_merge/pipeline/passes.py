@@ -81,7 +81,7 @@ def merge_pass(
         for kind in sorted(unsupported_kinds):
             warn(f"tvm_smem_merge does not support {kind}, so it is built as stock TVM builds it")
         _check_pool_names(parsed, outcomes)
-        _check_globs(parsed, names)
+        check_globs(parsed, names)
         if (collected := _collected.get()) is None:
             diagnose(outcomes)
         else:
@@ -213,7 +213,7 @@ def _merge_function(
     return tree.map_kernels(func, merge), outcomes
 
 
-def _check_globs(options: Options, names: list[str]) -> None:
+def check_globs(options: Options, names: list[str]) -> None:
     """Warn of each glob in the option ``kernels`` that matches no kernel."""
     if not names:
         return
