@@ -22,6 +22,7 @@ from ..optimize.early.unrolling import with_unrolling_deferred
 from ..options import OPTIMIZATIONS, SWITCHES, Options, matches
 from ..recursion import deep_recursion
 from ..rewrite import shield
+from . import stock_reuse
 from .history import History
 from .merge import Job, Outcome, merge_kernel
 
@@ -80,7 +81,7 @@ def merge_pass(
         for kind in sorted(unsupported_kinds):
             warn(f"tvm_smem_merge does not support {kind}, so it is built as stock TVM builds it")
         _check_pool_names(parsed, outcomes)
-        _check_globs(parsed, names)
+        check_globs(parsed, names)
         if (collected := _collected.get()) is None:
             diagnose(outcomes)
         else:
@@ -98,6 +99,8 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
     def before(var: Any, func: PrimFunc) -> PrimFunc:
         if not (device := device_of(func)) or not _should_merge(var, func, parsed):
             return func
+        if _may_spare_barriers(parsed.of_function(func.attrs)):
+            func = stock_reuse.with_savings(func, storage_rewrite)
         kernels = _kernels(var, func, parsed)
 
         def prepared(kernel: Stmt) -> Stmt:
@@ -185,23 +188,32 @@ def _should_merge(var: Any, func: PrimFunc, options: Options) -> bool:
     return all(common.of_kernel(name).merge for name in _kernel_names(var, func))
 
 
+def _may_spare_barriers(options: Options) -> bool:
+    """Return whether any kernel has the occupancy policy."""
+    policies = [options.policy, *(own.get("policy") for own in options.kernels.values())]
+    return "occupancy" in policies
+
+
 def _merge_function(
     var: Any, func: PrimFunc, device: Device, options: Options
 ) -> tuple[PrimFunc, list[Outcome]]:
     outcomes, kernels = list[Outcome](), _kernels(var, func, options)
     history, func = History.taken_from(func)
     aliases = cache(partial(aliases_in, func))
+    func, savings = stock_reuse.take_savings(func)
+    saved = iter(savings)
 
     def merge(kernel: Stmt) -> Stmt:
         name, kernel_options = next(kernels)
-        merged, outcome = merge_kernel(Job(name, kernel, aliases, device, kernel_options, history))
+        job = Job(name, kernel, aliases, device, kernel_options, history, next(saved, None))
+        merged, outcome = merge_kernel(job)
         outcomes.append(outcome)
         return merged
 
     return tree.map_kernels(func, merge), outcomes
 
 
-def _check_globs(options: Options, names: list[str]) -> None:
+def check_globs(options: Options, names: list[str]) -> None:
     """Warn of each glob in the option ``kernels`` that matches no kernel."""
     if not names:
         return
