@@ -13,13 +13,21 @@ if TYPE_CHECKING:
     from .report.planning import plan
     from .report.report import Report
     from .simulate.check import check
+    from .simulate.host.tensor_arguments import tensor_map
     from .tuner.search import autotune
 
 __version__ = "0.2.0"
 
 __all__ = ["CheckError", "MergeSharedMemory", "MergeWarning", "Report", "SharedMemoryLimitError"]
-__all__ += ["autotune", "check", "plan"]
-_HOMES = ".errors", ".plugin", ".report.planning", ".simulate.check", ".tuner.search"
+__all__ += ["autotune", "check", "plan", "tensor_map"]
+_HOMES = (
+    ".errors",
+    ".plugin",
+    ".report.planning",
+    ".simulate.check",
+    ".simulate.host.tensor_arguments",
+    ".tuner.search",
+)
 
 
 def __getattr__(name: str) -> object:

@@ -10,6 +10,7 @@ from .config import Scale
 from .ir.parameters import scalars_of
 from .ir.tree import is_buffer
 from .simulate.arguments import evaluated, sizes_of
+from .simulate.host.tensor_arguments import is_tensor_map, require_record
 from .simulate.values import element
 
 # Values are small, because integers are often indices and floats must be exact in any type.
@@ -28,7 +29,7 @@ def seeded_arguments(func: Any, seed: int, given: Mapping[str, Any], scale: Scal
     known = {v: n for v, n in values.items() if v.name in given and isinstance(n, int)}
     values |= sizes_of(arrays, known) | arrays
     rng = np.random.default_rng(seed)
-    sizes = {var: value for var, value in values.items() if not is_buffer(var)}
+    sizes = {v: n for v, n in values.items() if not is_buffer(v) and not is_tensor_map(v)}
     return [values[p] if p in values else _array(p, sizes, rng, scale) for p in func.params]
 
 
@@ -52,6 +53,8 @@ def _converted(parameter: Any, array: Any) -> Any:
 
 def _scalar(var: Any, given: Mapping[str, Any], scale: Scale) -> Any:
     """Return the value that is given for a scalar, or a default, as a number of its type."""
+    if is_tensor_map(var):
+        return require_record(var.name, given.get(var.name))
     dtype = str(getattr(var.ty, "dtype", ""))
     if not dtype:
         raise ValueError(f"cannot make an input for {var.name!r}, a pointer with no shape")

@@ -50,7 +50,7 @@ class Trial:
         try:
             lower(self.func, self.target, {"tirx.use_async_copy": True})
         except Exception as with_flag_off:
-            return str(with_flag_off) == str(error)
+            return str(with_flag_off) == str(error.__cause__)
         return False
 
     def shrunk(self, **options):

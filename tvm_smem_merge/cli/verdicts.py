@@ -11,6 +11,7 @@ from ..config import FLAG, STOCK_FLAG
 from ..pipeline.passes import unoptimized
 from ..report.text import counted
 from ..simulate.findings import Finding, Result, Unreached
+from ..simulate.host.lowering import plain_reason
 
 _NO_LIMIT = 1 << 30
 
@@ -91,7 +92,7 @@ def check_function(
     try:
         merged = run(switches)
     except tvm.error.InternalError as error:
-        return Verdict(name, build_error=str(error).splitlines()[0])
+        return Verdict(name, build_error=plain_reason(error))
     baselines = {"the unmerged build": unmerged}
     if stock := _sound_stock_run(run):
         baselines["stock TVM"] = stock

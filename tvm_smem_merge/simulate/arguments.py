@@ -9,6 +9,7 @@ from tvm import ir, tirx
 
 from ..ir.tree import find_all, is_buffer, substituted
 from .expressions import bits_of
+from .host.tensor_arguments import decoded, is_tensor_map, require_record, tensor_of
 from .memory import Memory, Pointer
 from .values import constant, element, element_of
 
@@ -35,6 +36,9 @@ def bind(parameters: Sequence[Any], arguments: Sequence[Any]) -> dict[Any, Any]:
             array = _checked(parameter, argument)
             bound[parameter] = _pointer(parameter, array)
             equations += _equations(parameter, array)
+        elif is_tensor_map(parameter):
+            record = require_record(parameter.name, argument)
+            bound[parameter] = decoded(record, _pointer(parameter, tensor_of(record)))
         elif isinstance(parameter.ty, ir.PointerType):
             bound[parameter] = _pointer(parameter, np.asarray(argument))
         elif not np.isscalar(argument):

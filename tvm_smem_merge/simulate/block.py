@@ -5,34 +5,41 @@ from contextlib import AbstractContextManager, contextmanager
 from copy import copy as shallow_copy
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from ..errors import CheckError
 from .findings import Findings, Site
-from .hazards import ByteAccess, Hazards
+from .hazards import ByteAccess, Hazards, How
 from .memory import NEVER_WRITTEN, Memory, Pointer
+from .naming import Scene
 from .ordering import Clocks, Warps
 from .ptx.proxy import AsyncProxy
+from .ptx.registers import Registers, require_whole_warpgroups
 from .scheduler import Scheduler
 from .values import Array, Element, Value, element, rearranged
+from .watchdog import ADVICE, Watchdog
 
 MAX_STEPS = 2_000_000
 MAX_COPIES = 1_024
 BYTE = element("uint8")
-How = Literal["plain", "atomic", "asynchronous"]
 
 
 @dataclass(frozen=True)
 class _UndefinedRead:
-    """A read of bytes that were never written. It is reported only if the value is then used."""
+    """A read of an undefined value. It is reported only if the value is then used.
+
+    It is either of bytes that one of ``buffers`` never wrote, or has another ``reason``.
+    """
 
     site: Site
-    buffer: str
     thread: int
+    buffers: tuple[str, ...]
     start: int
     size: int
+    reason: str
+    scene: Scene
 
 
 @dataclass
@@ -45,6 +52,7 @@ class Run:
     direct_sizes: tuple[int, ...] = ()
     """The sizes in bytes of the target's direct loads from global to shared memory."""
     findings: Findings = field(default_factory=Findings)
+    watchdog: Watchdog = field(default_factory=Watchdog)
     steps: int = 0
     origins: dict[Site, int] = field(default_factory=dict)
     """The taint that each statement gives to the unwritten bytes that it reads."""
@@ -56,8 +64,8 @@ class Run:
     def report_undefined(self, taint: int, use: Site) -> None:
         """Report that the statement ``use`` depends on the undefined read with this taint."""
         read = self.undefined_reads[taint]
-        sites = read.site, use
-        self.findings.add("undefined", sites, [read.thread], [read.buffer], read.start, read.size)
+        details = read.buffers, read.start, read.size, read.reason, read.scene
+        self.findings.add("undefined", (read.site, use), [read.thread], *details)
 
 
 @dataclass
@@ -89,6 +97,10 @@ class Block:
         self.jumped = {kind: np.zeros(size, bool) for kind in ("break", "continue", "return")}
         self._copies: list[_Copy] = []
         self._commits = np.zeros(size, np.int64)
+        # For each group, the time by which each thread's copies that an mbarrier tracks are done.
+        self._tracked: dict[int, Array] = {}
+        self.registers: Registers | None = None
+        """The watcher of the warp's registers, in a kernel that has wgmma."""
         self.allocations: dict[int, Pointer] = {}
         """The shared allocations, by the slot of their variable."""
         self.addressed: dict[str, Pointer] = {}
@@ -99,7 +111,7 @@ class Block:
         self.members = np.ones(size, bool)
         self.activate(self.members)
 
-    def run_by_warps(self, body: Callable[["Block"], None]) -> bool:
+    def run_by_warps(self, body: Callable[["Block"], None], has_wgmma: bool) -> bool:
         """Run each warp as a coroutine, so that warps can wait for each other.
 
         Return whether all of them finished.
@@ -110,8 +122,14 @@ class Block:
         for number, warp in enumerate(warps):
             warp.variables, warp.jumped, warp._copies = {**self.variables}, {**self.jumped}, []
             warp.addressed, warp.members = {}, self.everyone // clocks.size == number
+            warp._tracked = {}
+            if has_wgmma:
+                warp.registers = Registers(number * clocks.size, self.run.findings)
             warp.activate(warp.members)
-        return self.scheduler.run([partial(body, warp) for warp in warps])
+        if not self.scheduler.run([partial(body, warp) for warp in warps]):
+            return False
+        require_whole_warpgroups([warp.registers for warp in warps if warp.registers], clocks.size)
+        return True
 
     def activate(self, active: Array) -> bool:
         """Set the mask of active threads, and return whether any thread is active."""
@@ -146,7 +164,7 @@ class Block:
         if self.run.steps > MAX_STEPS:
             raise CheckError(
                 f"check stopped in {site.kernel} after {MAX_STEPS:,} steps, at: {site.text}. "
-                "The kernel may loop for ever. If it does not, check a smaller problem."
+                f"The kernel may loop for ever. {ADVICE}"
             )
 
     def rows(self, array: Array) -> Array:
@@ -196,11 +214,15 @@ class Block:
         self.shared.append(memory.hazards)
         return memory
 
-    def barrier(self) -> None:
-        """Run a block-wide barrier, and report a finding if some threads do not reach it."""
+    def require_converged(self) -> None:
+        """Report a finding if some threads do not reach the current block-wide barrier."""
         missing = self.everyone[self.members & ~self.active]
         if len(missing):
             self.run.findings.add("divergent-barrier", [self.site], (self.threads[0], missing[0]))
+
+    def barrier(self) -> None:
+        """Run a block-wide barrier."""
+        self.require_converged()
         if self.scheduler:
             self.scheduler.arrive(self.site, self.everyone[self.members], 0, self.size, waits=True)
         else:
@@ -209,6 +231,20 @@ class Block:
     def _forget_accesses(self) -> None:
         for hazards in self.shared:
             hazards.barrier()
+
+    def report_operand(self, reason: str, thread: int) -> None:
+        """Report that a thread gives the current instruction an operand that is not allowed."""
+        self.run.findings.add("invalid-operand", [self.site], [thread], reason=reason)
+
+    def new_taint(
+        self, thread: int, buffer: str = "", start: int = 0, size: int = 0, reason: str = ""
+    ) -> int:
+        """Return the taint for undefined values that the current statement reads."""
+        run, buffers = self.run, (buffer,) if size else ()
+        number = run.origins.setdefault(self.site, min(len(run.origins) + 1, NEVER_WRITTEN - 1))
+        read = _UndefinedRead(self.site, thread, buffers, start, size, reason, run.findings.scene)
+        run.undefined_reads.setdefault(number, read)
+        return number
 
     def require_aligned(self, pointer: Pointer, threads: Array, offsets: Array, size: int) -> None:
         """Report a finding if any address is not a multiple of ``size``."""
@@ -236,12 +272,7 @@ class Block:
         taint = np.ascontiguousarray(taint).view(np.uint8).reshape(*taint.shape, size).max(-1)
         if (fresh := taint == NEVER_WRITTEN).any():
             row, column = np.argwhere(fresh)[0]
-            run = self.run
-            number = run.origins.setdefault(self.site, min(len(run.origins) + 1, NEVER_WRITTEN - 1))
-            thread, start = threads[row], offsets[row, column]
-            first = _UndefinedRead(self.site, pointer.buffer, thread, start, size)
-            run.undefined_reads.setdefault(number, first)
-            taint[fresh] = number
+            taint[fresh] = self.new_taint(threads[row], pointer.buffer, offsets[row, column], size)
         return Value(data, taint)
 
     def write(
@@ -285,23 +316,51 @@ class Block:
 
     def wait(self, in_flight: int) -> None:
         """Complete the active threads' copies, except for their latest ``in_flight`` groups."""
-        waiting = self.site
+        limits = self._commits - in_flight
         for copy in self._copies:
-            is_old = copy.groups < self._commits[copy.threads] - in_flight
-            due = self.active[copy.threads] & is_old
-            if due.any() and (hazards := copy.target.memory.hazards):
-                have_waited = np.zeros(self.size, bool)
-                have_waited[copy.threads[due]] = True
-                hazards.finish_copy(copy.access, have_waited)
-                self.site = copy.site
-                landed = rearranged(copy.value, lambda rows, due=due: rows[due])
-                self.write(copy.target, copy.threads[due], copy.offsets[due], landed)
-                copy.value = rearranged(copy.value, lambda rows, due=due: rows[~due])
-                copy.threads = copy.threads[~due]
-                copy.groups = copy.groups[~due]
-                copy.offsets = copy.offsets[~due]
+            self._land(copy, self.active[copy.threads] & (copy.groups < limits[copy.threads]))
         self._copies = [copy for copy in self._copies if len(copy.threads)]
-        self.site = waiting
+        for group, times in list(self._tracked.items()):
+            assert isinstance(self.warps, Clocks)
+            threads = self.everyone[self.active & (group < limits)]
+            known = threads, self.warps.copy_columns(threads)
+            self.warps.known[known] = np.maximum(self.warps.known[known], times[threads])
+            times[threads] = 0
+            if not times.any():
+                del self._tracked[group]
+
+    def track_copies(self) -> None:
+        """Hand the active threads' copies over to an mbarrier.
+
+        Their data lands now, but a thread may use it only once its clock shows a wait for them:
+        either on the mbarrier, or for their group by the thread that made them.
+        """
+        assert isinstance(self.warps, Clocks)
+        for copy in self._copies:
+            due = self.active[copy.threads]
+            threads, groups = copy.threads[due], copy.groups[due]
+            self._land(copy, due, "tracked")
+            now = self.warps.tick(threads)
+            for group in np.unique(groups).tolist():
+                times = self._tracked.setdefault(group, np.zeros(self.size, np.int32))
+                times[threads[groups == group]] = now
+        self._copies = [copy for copy in self._copies if len(copy.threads)]
+
+    def _land(self, copy: _Copy, due: Array, how: How = "plain") -> None:
+        """Write the rows of a copy that are ``due``, and remove them from it."""
+        if not due.any() or not (hazards := copy.target.memory.hazards):
+            return
+        is_done = np.zeros(self.size, bool)
+        is_done[copy.threads[due]] = True
+        hazards.finish_copy(copy.access, is_done)
+        current, self.site = self.site, copy.site
+        landed = rearranged(copy.value, lambda rows: rows[due])
+        self.write(copy.target, copy.threads[due], copy.offsets[due], landed, how)
+        self.site = current
+        copy.value = rearranged(copy.value, lambda rows: rows[~due])
+        copy.threads = copy.threads[~due]
+        copy.groups = copy.groups[~due]
+        copy.offsets = copy.offsets[~due]
 
     def _places(
         self, pointer: Pointer, threads: Array, offsets: Array, size: int
@@ -313,7 +372,11 @@ class Block:
             self._report("out-of-bounds", pointer, threads, offsets, ~inside, size)
             offsets = np.where(inside, offsets, 0)
         if pointer.memory.stride:
+            if self.registers:
+                self.registers.access(self.site, pointer, offsets)
             offsets = offsets + threads[:, None].astype(np.int64) * pointer.memory.stride
+        elif self.run.watchdog.is_alert and not pointer.memory.hazards:
+            self.run.watchdog.touch(pointer.memory, offsets)
         return offsets // size, inside
 
     def _access(
@@ -332,7 +395,7 @@ class Block:
         owners, places = threads[:, None].repeat(places.shape[1], 1)[inside], places[inside]
         span = range(places.min() * size, (places.max() + 1) * size) if len(places) else range(0)
         return ByteAccess(
-            kind="atomic" if how == "atomic" else kind,
+            kind="atomic" if how in ("atomic", "mbarrier") else kind,
             site=self.site,
             buffer=pointer.buffer,
             owners=owners,
@@ -340,7 +403,7 @@ class Block:
             size=size,
             time=self.warps.now,
             span=span,
-            is_asynchronous=how == "asynchronous",
+            how=how,
         )
 
     def _report(

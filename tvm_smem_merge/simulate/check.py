@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -17,15 +18,20 @@ from ..config import OPTIONS
 from ..errors import CheckError
 from ..ir.tree import find_all
 from ..options import Options
-from ..pipeline.lowering import as_module, as_target, device_functions, entry_name, lower
+from ..pipeline.lowering import as_module, as_target, entry_name
 from ..pipeline.own_pools import owners
 from ..recursion import deep_recursion
-from . import launches
 from .arguments import bind
 from .block import Block, Run
 from .expressions import bits_of
 from .findings import Result, Site, unreached
+from .host import launches
+from .host.lowering import lowered
+from .host.shapes import scene_of
+from .host.tensor_arguments import tensor_of
 from .memory import Pointer
+from .naming import Scene
+from .ptx.tensor_maps import TensorMap
 from .statements import Statements
 from .values import Value, constant
 
@@ -52,22 +58,26 @@ def check(
     if blocks is not None and blocks < 1:
         raise ValueError(f"blocks must be at least 1, not {blocks}")
     mod = as_module(mod)
-    name, keeper = entry_name(mod), _HostKeeper()
-    target = as_target(target)
-    kernels = device_functions(lower(mod, target, config, instruments=[keeper]))
-    functions = {var.name_hint: func for var, func in keeper.modules[-1].functions.items()}
+    name, target = entry_name(mod), as_target(target)
+    given = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
+    kernels, functions, unflattened = lowered(mod, target, config)
     host = functions[name]
     device = devices.device(target.kind.name, target.attrs)
     run = Run(lockstep, target.kind.name != "cuda", device.memory.direct_sizes if device else ())
     bound = bind(list(host.params), arguments)
     views = {str(view.name): str(owner.name) for view, owner in owners(mod[name]).items()}
-    given = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
     options = Options.parse(given).of_function(host.attrs)
+    scene = run.findings.scene = scene_of(mod[name], unflattened.values())
+    for parameter, argument in zip(host.params, arguments, strict=True):
+        if isinstance(array := bound[parameter], Pointer):
+            scene.add_array(array.buffer, np.shape(argument), array.memory.size, array.bits)
 
     @cache
     def compiled(kernel: str) -> _Kernel:
-        limit_bytes = options.of_kernel(kernel).limit_bytes
-        return _Kernel(kernel, kernels[kernel], limit_bytes, views, functions)
+        chosen = options.of_kernel(kernel)
+        # A swizzle moves elements within their buffer, so the old shape would name the wrong one.
+        known = replace(scene, shapes={}) if chosen.allows("avoid_bank_conflicts") else scene
+        return _Kernel(kernel, kernels[kernel], chosen.limit_bytes, views, functions, known)
 
     def launch(_: Block, kernel: str, values: list[Any]) -> None:
         compiled(kernel).launch(run, values, blocks)
@@ -86,18 +96,6 @@ def check(
     return Result(outputs, run.findings.all(), unreached(sites))
 
 
-@tvm.ir.instrument.pass_instrument
-class _HostKeeper:
-    """Saves the module just before MakePackedAPI, while the host still has plain parameters."""
-
-    def __init__(self) -> None:
-        self.modules: list[Any] = []
-
-    def run_before_pass(self, mod: Any, info: Any) -> None:
-        if info.name.endswith("MakePackedAPI"):
-            self.modules.append(mod.clone())
-
-
 class _Kernel:
     """A device function compiled to closures, ready to launch."""
 
@@ -108,6 +106,7 @@ class _Kernel:
         limit_bytes: int | None,
         views: Mapping[str, str],
         helpers: Mapping[str, Any],
+        scene: Scene,
     ) -> None:
         # Run a build's remaining passes, except the one that turns intrinsics into extern calls.
         finish = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
@@ -115,6 +114,7 @@ class _Kernel:
         self.statements = Statements(name, views=views, helpers=helpers)
         self.body = self.statements.compile(func.body)
         self.parameters = [self.statements.slot(parameter) for parameter in func.params]
+        self.scene = scene
         self.tags = [str(tag) for tag in func.attrs["tirx.kernel_launch_params"]]
         target = func.attrs["target"]
         self.warp_size = int(target.attrs.get("thread_warp_size", 1))
@@ -140,6 +140,8 @@ class _Kernel:
         # The progress bar appears only on a terminal, and only after two seconds.
         for number in tqdm(numbers, self.name, unit="block", delay=2, leave=False, disable=None):
             position = np.unravel_index(number, grid)
+            run.findings.scene = self.scene.of_block(number, grid[::-1], shape[::-1])
+            run.watchdog.start_block()
             block = Block(run, math.prod(shape), self.warp_size, max(dynamic, 0))
             block.variables = dict(zip(self.parameters, values, strict=False))
             for slot, (tag, dtype) in self.statements.thread_slots.items():
@@ -148,7 +150,7 @@ class _Kernel:
                 block.variables[slot] = of_block if tag.startswith("block") else of_thread
             if not self.statements.expressions.has_waits:
                 self.body(block)
-            elif not block.run_by_warps(self.body):
+            elif not block.run_by_warps(self.body, self.statements.expressions.has_wgmma):
                 return  # this block deadlocked, so the launch would never finish
         if len(numbers) < count:  # the skipped blocks might have written the remaining bytes
             for value in values:
@@ -193,8 +195,10 @@ def _static_bytes(body: Any) -> int:
     return sum(math.prod(map(int, buffer.ty.shape)) * bits_of(buffer) // 8 for buffer in static)
 
 
-def _output(run: Run, bound: Pointer | Value, argument: Any) -> Any:
+def _output(run: Run, bound: Pointer | TensorMap | Value, argument: Any) -> Any:
     """Return an argument as the kernels left it, and report undefined values stored in it."""
+    if isinstance(bound, TensorMap):
+        bound, argument = bound.base, tensor_of(argument)
     if not isinstance(bound, Pointer):
         return argument
     memory = bound.memory

@@ -17,6 +17,7 @@ from .block import Block
 from .findings import Site
 from .intrinsics.amd import LLVM_CALLS
 from .intrinsics.common import CALLS, FOREIGN_CALLS
+from .intrinsics.cuda import CUDA_CALLS
 from .intrinsics.matrices import MATRIX_CALLS
 from .memory import Pointer
 from .ptx import tensor_maps
@@ -91,6 +92,7 @@ class Expressions:
         self._slots: dict[Any, int] = {}
         self.has_waits = False
         """Whether a warp may wait for another, or for an asynchronous proxy."""
+        self.has_wgmma = False
         self.site: Site
         self.unreached: dict[Code, Site] = {}
         """The accesses to shared memory that have yet to run."""
@@ -314,10 +316,13 @@ class Expressions:
             return self.compile(args[0])
         if name == "tirx.tensormap_encode_tiled":
             return tensor_maps.encoding(call, self.compile)
-        self.has_waits |= needs_scheduler(name)
+        if name == "tirx.cuda.wgmma_noop_barrier":  # it names a register, but does not read it
+            return lambda _: None
+        self.has_waits |= needs_scheduler(call)
+        self.has_wgmma |= name.startswith("tirx.ptx.wgmma")
         if name.removeprefix("tirx.ptx.") in INSTRUCTIONS:
             return instruction(call, self)
-        table = {**CALLS, **MATRIX_CALLS, **HOPPER_CALLS}
+        table = {**CALLS, **CUDA_CALLS, **MATRIX_CALLS, **HOPPER_CALLS}
         if name in ("tirx.call_llvm_intrin", "tirx.call_llvm_pure_intrin"):
             name, table = llvm_get_intrinsic_name(args[0].value), LLVM_CALLS
         if name.removeprefix("tirx.") in _BY_NAME:

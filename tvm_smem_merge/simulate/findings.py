@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Any
 
 from ..ir.tree import location
+from .naming import Scene
 
 _HEADLINES = {
     "read-after-write": "a read follows another thread's write with no barrier between",
@@ -17,10 +18,15 @@ _HEADLINES = {
     "pending-read": "bytes are written while a wgmma or a bulk store may still read them",
     "missing-proxy-fence": "an asynchronous access follows an ordinary one with no proxy fence",
     "incomplete-transaction": "an mbarrier's transaction count never reaches zero",
-    "live-mbarrier": "another buffer writes over an mbarrier that was not invalidated",
+    "live-mbarrier": "a valid mbarrier is initialised again, or its bytes are used as data",
+    "invalid-mbarrier": "an mbarrier is used in a way that PTX leaves undefined",
+    "invalid-operand": "an instruction gets an operand for which PTX leaves it undefined",
+    "pending-register": "a wgmma's registers are used before the wait that covers it",
+    "missing-wgmma-fence": "a wgmma uses registers with no wgmma.fence since their last access",
+    "divergent-warpgroup": "some warps of a warpgroup do not run this wgmma instruction",
     "deadlock": "every warp that has not ended waits for another",
     "clobbered-read": "a buffer's bytes are read after another buffer has overwritten them",
-    "undefined": "bytes that were never written reach an output, an address or a branch",
+    "undefined": "a value that was never written reaches an output, an address or a branch",
     "out-of-bounds": "an access lies outside its buffer",
     "misaligned": "an access is not aligned",
     "divergent-base": "a direct load needs one LDS address per wave, but the lanes disagree",
@@ -37,6 +43,10 @@ class Finding:
     access first. ``threads`` are linear indices in the block, with x varying fastest. ``bytes`` are
     offsets in the allocation, which for a merged buffer is the pool. ``count`` is how often the
     fault was seen. ``locations`` has the file and line of each of ``statements``, or None.
+
+    ``elements`` has the element of each of ``buffers``, such as "tile[3, 16]". ``block`` is the
+    block's ``blockIdx``, and ``thread_indices`` has the ``threadIdx`` of each of ``threads``, both
+    with x first. ``reason`` tells the faults of one kind apart, where there are several.
     """
 
     kind: str
@@ -47,16 +57,25 @@ class Finding:
     statements: tuple[str, ...]
     count: int = 1
     locations: tuple[str | None, ...] = ()
+    elements: tuple[str, ...] = ()
+    block: tuple[int, ...] = ()
+    thread_indices: tuple[tuple[int, ...], ...] = ()
+    reason: str = ""
 
     def __str__(self) -> str:
         facts = []
-        if self.buffers:
-            facts.append(f"buffers {', '.join(map(repr, self.buffers))}")
-        if self.threads:
-            facts.append(f"threads {', '.join(map(str, self.threads))}")
-        if self.buffers:
-            facts.append(f"bytes {self.bytes.start} to {self.bytes.stop - 1}")
+        if self.elements:
+            facts.append(" and ".join(dict.fromkeys(self.elements)))
+        if self.block and self.threads:
+            facts.append(f"block {_index(self.block)}")
+            noun = "thread" if len(self.threads) == 1 else "threads"
+            facts.append(f"{noun} {', '.join(map(_index, self.thread_indices))}")
+        if len(set(self.buffers)) > 1:  # only the bytes explain why two buffers meet
+            names = ", ".join(map(repr, self.buffers))
+            facts.append(f"buffers {names} share bytes {self.bytes.start} to {self.bytes.stop - 1}")
         lines = [f"{self.kind} in {self.kernel}: {_HEADLINES[self.kind]}"]
+        if self.reason:
+            lines.append(self.reason)
         if facts:
             lines.append("; ".join(facts))
         for source_line, statement in zip_longest(self.locations, self.statements):
@@ -74,6 +93,10 @@ class Unreached:
 
     def __str__(self) -> str:
         return _located(self.location, self.statement)
+
+
+def _index(axes: tuple[int, ...]) -> str:
+    return str(axes[0] if len(axes) == 1 else axes)
 
 
 def _located(location: str | None, statement: str) -> str:
@@ -117,6 +140,8 @@ class Findings:
 
     def __init__(self) -> None:
         self._findings: dict[tuple[Any, ...], Finding] = {}
+        self.scene = Scene()
+        """The block that is running."""
 
     def add(
         self,
@@ -126,16 +151,34 @@ class Findings:
         buffers: Iterable[str] = (),
         start: Any = 0,
         size: int = 0,
+        reason: str = "",
+        scene: Scene | None = None,
     ) -> None:
-        """Record a fault in ``size`` bytes from offset ``start``, or count a repeat of it."""
-        sites = list(sites)
+        """Record a fault in ``size`` bytes from offset ``start``, or count a repeat of it.
+
+        ``scene`` is the block in which the fault began, if that is not the running one.
+        """
+        sites, buffers, scene = list(sites), tuple(buffers), scene or self.scene
         texts = tuple(site.text for site in sites)
-        span = range(int(start), int(start) + size)
-        new = Finding(kind, sites[0].kernel, tuple(buffers), tuple(map(int, threads)), span, texts)
-        new = replace(new, locations=tuple(site.location for site in sites))
-        key = kind, new.kernel, new.buffers, new.locations, _without_numbers("\n".join(texts))
-        old = self._findings.get(key)
-        self._findings[key] = replace(old, count=old.count + 1) if old else new
+        kernel, locations = sites[0].kernel, tuple(site.location for site in sites)
+        key = kind, kernel, buffers, locations, _without_numbers("\n".join([reason, *texts]))
+        if old := self._findings.get(key):
+            self._findings[key] = replace(old, count=old.count + 1)
+            return
+        numbers, span = tuple(map(int, threads)), range(int(start), int(start) + size)
+        self._findings[key] = Finding(
+            kind,
+            kernel,
+            buffers,
+            numbers,
+            span,
+            texts,
+            locations=locations,
+            elements=tuple(scene.element(buffer, span.start) for buffer in buffers),
+            block=scene.block,
+            thread_indices=tuple(map(scene.thread_index, numbers)),
+            reason=reason,
+        )
 
     def all(self) -> list[Finding]:
         return list(self._findings.values())

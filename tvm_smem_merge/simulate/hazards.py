@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Protocol
+from typing import Literal, Protocol
 
 import numpy as np
 
@@ -20,6 +20,10 @@ _RACES = {
     "atomic": {"read": _WAR, "write": _WAW},
 }
 _MAX_BACKLOG_ELEMENTS = 1 << 18
+
+How = Literal["plain", "atomic", "mbarrier", "asynchronous", "tracked"]
+"""What makes an access: a load or a store, an atomic, an operation on an mbarrier, a bulk copy or a
+wgmma on behalf of its thread, or a ``cp.async`` that an mbarrier tracks."""
 
 
 @dataclass(eq=False)
@@ -37,8 +41,12 @@ class ByteAccess:
     size: int
     time: int
     span: range
-    is_asynchronous: bool = False
-    """Whether a bulk copy or a wgmma makes it, on behalf of its thread."""
+    how: How = "plain"
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether the access is made in the asynchronous proxy."""
+        return self.how == "asynchronous"
 
     @cached_property
     def bytes(self) -> Array:
@@ -248,7 +256,7 @@ class Hazards:
                 races = shadow.races(access, matters | (kind != access.kind))
                 for site, buffer, thread, i in races:
                     self._report(race, site, buffer, thread, access, i)
-        if log and not access.is_asynchronous and len(access.owners):
+        if log and access.how not in ("asynchronous", "tracked") and len(access.owners):
             # With vector clocks, a write may be ordered after one warp's reads and still race
             # with another's. So each warp's reads then have a separate shadow.
             warp = 0

@@ -5,6 +5,14 @@ import numpy as np
 from .values import Array
 
 
+def joined(first: Array, second: Array) -> Array:
+    """Return the join of two vector clocks. The columns that one lacks count as zero."""
+    shorter, longer = sorted((first, second), key=len)
+    clock = np.array(longer, np.int32)
+    clock[: len(shorter)] = np.maximum(clock[: len(shorter)], shorter)
+    return clock
+
+
 class Warps:
     """Orders accesses by when each warp last synchronised.
 
@@ -30,24 +38,41 @@ class Warps:
     def fence(self, threads: Array) -> None:
         """Do nothing: a proxy fence matters only in kernels that use ``Clocks``."""
 
+    def memory_fence(self, threads: Array, semantics: str = "acq_rel") -> None:
+        """Do nothing: a memory fence matters only in kernels that use ``Clocks``."""
+
 
 class Clocks(Warps):
     """Vector clocks, for warps that also synchronise through mbarriers and named barriers.
 
     Row ``t`` of ``known`` is thread t's clock. For a block of n threads, column ``u`` holds the
     time before which thread u's accesses are ordered before t's. Column ``n + u`` holds the same
-    for orderings that pass through a proxy fence. Each further column counts the completed phases
-    of one mbarrier.
+    for orderings that pass through a proxy fence. Further columns are added as they are needed:
+    one that counts the completed phases of each mbarrier, and those of ``copy_columns``.
     """
 
     def __init__(self, threads: int, size: int, lockstep: bool) -> None:
         super().__init__(threads, size, lockstep)
         self.threads, self.known = threads, np.zeros((threads, 2 * threads), np.int32)
+        self._first_copy_column = 0
+        # By thread: its clock at its last release fence, and what its next acquire fence will join.
+        self._fenced: dict[int, Array] = {}
+        self._observed: dict[int, Array] = {}
 
-    def new_column(self) -> int:
-        """Add a column for an mbarrier to every clock, and return its index."""
-        self.known = np.pad(self.known, ((0, 0), (0, 1)))
-        return self.known.shape[1] - 1
+    def new_column(self, count: int = 1) -> int:
+        """Add columns to every clock, and return the index of the first."""
+        self.known = np.pad(self.known, ((0, 0), (0, count)))
+        return self.known.shape[1] - count
+
+    def copy_columns(self, threads: Array, is_fenced: bool = False) -> Array:
+        """Return the columns with the times before which these threads' tracked copies are done.
+
+        A ``cp.async`` that an mbarrier tracks is outside its thread's program order, so it needs a
+        clock of its own. With ``is_fenced``, a proxy fence must also have followed the copy.
+        """
+        if not self._first_copy_column:
+            self._first_copy_column = self.new_column(2 * self.threads)
+        return self._first_copy_column + threads + (self.threads if is_fenced else 0)
 
     def tick(self, threads: Array) -> int:
         """Advance the threads' own time past all their accesses so far, and return the new time."""
@@ -60,9 +85,32 @@ class Clocks(Warps):
         if self.lockstep:
             threads = self._warp_of(threads)
         self.tick(threads)
-        clock = self.known[threads].max(0)
-        clock[: len(earlier)] = np.maximum(clock[: len(earlier)], earlier)
-        return clock
+        return joined(self.known[threads].max(0), earlier)
+
+    def publish(self, thread: int, earlier: Array, is_relaxed: bool) -> Array:
+        """Return the clock that a thread's strong write releases, joined with ``earlier``.
+
+        A relaxed write releases only what came before the thread's last release fence.
+        """
+        if is_relaxed:
+            return joined(self._fenced.get(thread, ()), earlier)
+        return self.release(np.array([thread]), earlier)
+
+    def observe(self, threads: Array, clock: Array, is_relaxed: bool) -> None:
+        """Acquire the clock that a strong read finds, or if it is relaxed, at the next fence."""
+        if not is_relaxed:
+            self.acquire(threads, clock)
+            return
+        for thread in threads.tolist():
+            self._observed[thread] = joined(self._observed.get(thread, ()), clock)
+
+    def memory_fence(self, threads: Array, semantics: str = "acq_rel") -> None:
+        """Run ``fence``, which orders memory together with a relaxed access before or after it."""
+        for thread in threads.tolist():
+            if semantics != "release" and thread in self._observed:
+                self.acquire(np.array([thread]), self._observed.pop(thread))
+            if semantics != "acquire":
+                self._fenced[thread] = self.release(np.array([thread]))
 
     def acquire(self, threads: Array, clock: Array) -> None:
         """Join a released clock into the threads' clocks."""
@@ -77,6 +125,9 @@ class Clocks(Warps):
         """Run a proxy fence, which covers every access that is ordered before these threads."""
         self.tick(threads)
         self.known[threads, self.threads : 2 * self.threads] = self.known[threads, : self.threads]
+        if first := self._first_copy_column:
+            fenced = first + self.threads
+            self.known[threads, fenced : fenced + self.threads] = self.known[threads, first:fenced]
 
     def unordered(self, earlier: Array, then: Array, later: Array) -> Array:
         is_apart = earlier // self.size != later // self.size if self.lockstep else earlier != later

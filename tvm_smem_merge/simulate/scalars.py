@@ -32,6 +32,8 @@ def load(block: Block, base: Pointer, index: Array, kind: Element) -> Value | No
         hazards.check(
             ByteAccess("read", block.site, base.buffer, block.everyone, elements, size, now, span)
         )
+    elif block.run.watchdog.is_alert:
+        block.run.watchdog.touch(memory, places * size)
     return Value(memory.data.view(kind.dtype).take(places))
 
 
@@ -51,7 +53,7 @@ def _span(block: Block, base: Pointer, index: Array, kind: Element) -> range | N
     memory, size = base.memory, kind.bits // 8
     if not block.is_whole or base.volatile or base.bits != kind.bits or not size:
         return None
-    if len(base.offset) > 1:
+    if len(base.offset) > 1 or block.registers:
         return None
     start = base.offset.item()
     if start % size or memory.address % size:

@@ -9,7 +9,7 @@ from greenlet import getcurrent, greenlet
 
 from .findings import Findings, Site
 from .ordering import Clocks
-from .values import Array
+from .values import Array, Value
 
 # A warp that has polled this often with no other able to run is taken to spin for ever.
 MAX_POLLS = 64
@@ -36,6 +36,7 @@ class _Barrier:
     arrived: int = 0
     clock: Array = ()
     waiting: list[Array] = field(default_factory=list)
+    votes: list[Value] = field(default_factory=list)
     is_open: bool = False
 
 
@@ -81,16 +82,34 @@ class Scheduler:
         self.polls = 0
         return True
 
-    def arrive(self, site: Site, threads: Array, number: int, count: int, waits: bool) -> None:
+    def pause(self) -> None:
+        """Let the other warps run, as this one may be polling a flag that they are to set."""
+        task = getcurrent()
+        assert task.parent is not None
+        self._waits[task] = None
+        task.parent.switch()
+
+    def arrive(
+        self,
+        site: Site,
+        threads: Array,
+        number: int,
+        count: int,
+        waits: bool,
+        vote: Value | None = None,
+    ) -> list[Value]:
         """Record a warp's arrival at named barrier ``number``, and block it if it ``waits``.
 
         The barrier opens once ``count`` threads have arrived. Each arrival counts as a whole warp.
+        Return the ``vote`` of each warp that brought one to this use of the barrier.
         """
         barrier, size = self._barriers.setdefault(number, _Barrier()), self.clocks.size
         barrier.arrived += size
         barrier.clock = self.clocks.release(threads, barrier.clock)
         if waits:
             barrier.waiting.append(threads)
+        if vote is not None:
+            barrier.votes.append(vote)
 
         def open_if_others_exited() -> bool:
             """Open and report a block-wide barrier that lacks only warps that have exited."""
@@ -105,6 +124,7 @@ class Scheduler:
             self._open(number)
         elif waits:
             self.wait(Wait(site, threads[0], lambda: barrier.is_open, open_if_others_exited))
+        return barrier.votes
 
     def explain(self) -> None:
         """Suppress the "deadlock" finding, because a wait has reported a more exact cause."""

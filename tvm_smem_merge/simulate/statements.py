@@ -17,6 +17,7 @@ from .intrinsics.common import jump
 from .intrinsics.matrices import Fragments
 from .memory import Memory, Pointer
 from .values import Value, chosen, element, element_of
+from .watchdog import MAX_TRUSTED_TRIPS
 
 Launcher = Callable[[Block, str, list[Any]], None]
 
@@ -64,8 +65,8 @@ class Statements:
                 return self._for(stmt)
             case tirx.While():
                 test = self._stepping(stmt, stmt.condition, "while")
-                body = self.compile(stmt.body)
-                return lambda block: _loop(block, lambda: block.defined(test(block)), body)
+                site, body = self.expressions.site, self.compile(stmt.body)
+                return lambda block: _loop(block, lambda: block.defined(test(block)), body, site)
         return self._stepping(stmt, stmt)
 
     def _stepping(self, stmt: Any, node: Any, keyword: str = "") -> Code:
@@ -165,10 +166,13 @@ class Statements:
         def allocate(block: Block) -> Pointer:
             if not scope.startswith("shared"):
                 memory = Memory(size(block), copies=1 if scope == "global" else block.size)
+                block.run.findings.scene.place(name, 0, memory.size, bits)
                 return Pointer.to(memory, name, bits, volatile)
             if slot not in block.allocations:  # an allocation in a loop keeps the same bytes
                 declared = block.dynamic_bytes if scope == "shared.dyn" else size(block)
                 memory = block.allocate_shared(declared, alignment)
+                if not name.startswith(POOLS):
+                    block.run.findings.scene.place(name, 0, declared, bits)
                 block.allocations[slot] = Pointer.to(memory, name, bits, volatile)
             return block.allocations[slot]
 
@@ -193,6 +197,7 @@ class Statements:
             if size:
                 low = block.uniform(Value(pointer.offset), "a buffer's offset")
                 pointer = replace(pointer, low=low, high=low + size(block))
+                block.run.findings.scene.place(owner, low, pointer.high - low, bits)
             return pointer
 
         return view
@@ -240,6 +245,8 @@ class Statements:
         first = self._stepping(stmt, stmt.min, "for from")
         # Generated code evaluates the bound again before each iteration.
         extent = self._stepping(stmt, stmt.extent, "for up to")
+        site = self.expressions.site
+        is_short = isinstance(stmt.extent, tirx.IntImm) and stmt.extent.value <= MAX_TRUSTED_TRIPS
         stride = self.value(stmt.step if stmt.step is not None else tirx.const(1, "int32"))
         dtype = element_of(stmt.loop_var).dtype
 
@@ -253,7 +260,8 @@ class Statements:
                 block.variables[slot] = Value(counter)
                 return counter < start + block.defined(extent(block))
 
-            _loop(block, advance, body)
+            is_long = not is_short and block.rows(extent(block).data).max() > MAX_TRUSTED_TRIPS
+            _loop(block, advance, body, site if is_long else None)
 
         return run
 
@@ -289,12 +297,20 @@ def _helper_return(value: Code) -> Code:
     return leave
 
 
-def _loop(block: Block, test: Callable[[], Any], body: Code) -> None:
-    """Run a loop until every thread has left it, by its test, a ``break`` or a ``return``."""
+def _loop(block: Block, test: Callable[[], Any], body: Code, watched: Site | None) -> None:
+    """Run a loop until every thread has left it, by its test, a ``break`` or a ``return``.
+
+    ``watched`` is the loop's header, if the loop may never end.
+    """
+    watchdog, trips = block.run.watchdog, 0
+    started_at = watchdog.start_loop()
     entered, outer = block.active, block.jumped
     nobody = np.zeros(block.size, bool)
     block.jumped = {"break": nobody, "continue": nobody, "return": outer["return"]}
     while block.narrow(test()):
+        if watched:
+            watchdog.repeat(watched, started_at, trips)
+        trips += 1
         body(block)
         if (skipping := block.jumped["continue"]) is not nobody:
             block.jumped["continue"] = nobody

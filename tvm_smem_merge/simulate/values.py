@@ -36,7 +36,7 @@ def element(name: str) -> Element:
     scalar = name.rpartition("x")[0] if "x" in name else name
     if scalar in ("int4", "uint4"):
         return Element(np.dtype(scalar.replace("4", "8")), 4)
-    if not re.match(r"u?int|bool|b?float(?!4|6_)", scalar):
+    if not re.match(r"u?int(?!128)|bool|b?float(?!4|6_)", scalar):
         raise CheckError(f"check does not model the type {name}")
     dtype = np.dtype(scalar)
     return Element(dtype, dtype.itemsize * 8)

@@ -160,6 +160,9 @@ def _sync(block: Block, _: str, scope: str = "shared", *rest: Any) -> None:
 def start_copy(block: Block, target: Pointer, source: Pointer, size: int, wanted: Array) -> None:
     """Start a ``cp.async`` of ``size`` bytes: read the first ``wanted``, and zero the rest."""
     each_byte, nothing = np.arange(size), constant(0, np.uint8)
+    if (is_too_long := block.rows(wanted) > size).any():
+        reason = f"a copy of {size} bytes cannot read more than that from its source"
+        block.report_operand(reason, block.threads[is_too_long.argmax()])
     value = Value(nothing.data.repeat(size, 1))
     with block.only(wanted > 0) as anyone:
         if anyone:
@@ -256,6 +259,8 @@ ATOMICS: dict[str, Call] = {
     "Or": operator.or_,
     "Xor": operator.xor,
     "Exch": _exchange,
+    "Inc": lambda old, limit: 0 if old >= limit else old + 1,
+    "Dec": lambda old, limit: limit if old == 0 or old > limit else old - 1,
     "CAS": lambda old, expected, new: new if old == expected else old,
 }
 FOREIGN_CALLS: dict[str, Call] = {
@@ -298,7 +303,7 @@ _TIRX: dict[str, Call] = {
     "cuda.warp_reduce": _warp_reduce,
     "cuda.cta_reduce": _block_reduce,
     **dict.fromkeys(("cuda.uint_as_float", "cuda.float_as_uint"), _reinterpret),
-    **dict.fromkeys(("cuda.thread_fence", "cuda.nano_sleep"), lambda *_: None),
+    "cuda.nano_sleep": lambda *_: None,
     "break_loop": lambda block, _: jump(block, "break"),
     "continue_loop": lambda block, _: jump(block, "continue"),
     "thread_return": lambda block, _: jump(block, "return"),

@@ -5,11 +5,12 @@ import re
 import numpy as np
 
 from ...errors import CheckError
-from ..block import How
+from ..hazards import How
 from ..intrinsics import common, matrices
 from ..intrinsics.matrices import WARP
 from ..memory import Pointer
 from ..values import Array, Element, Value, element, rearranged
+from . import flags
 from .operands import Operands, resized, type_of, viewed
 
 _HALF = element("uint16")
@@ -33,8 +34,12 @@ def _how(given: Operands) -> How:
 def load(given: Operands) -> None:
     """Run ``ld`` or ``ldu``."""
     kind = type_of(given.modifiers["type"])
+    if _how(given) == "atomic":
+        flags.before_read(given)
     pointer, offsets = _elements(given, kind)
     given.assign("d", given.block.read(pointer, given.block.threads, offsets, kind, _how(given)))
+    if _how(given) == "atomic":
+        flags.observe(given)
 
 
 def store(given: Operands) -> None:
@@ -43,6 +48,13 @@ def store(given: Operands) -> None:
     pointer, offsets = _elements(given, kind)
     value = resized(given.values("value"), kind)
     given.block.write(pointer, given.block.threads, offsets, value, _how(given))
+    if _how(given) == "atomic":
+        flags.publish(given, is_update=False)
+
+
+def fence(given: Operands) -> None:
+    """Run ``fence``. With no semantics given, it both acquires and releases."""
+    given.block.warps.memory_fence(given.block.threads, given.modifiers["sem"])
 
 
 def atomic(given: Operands) -> None:
@@ -54,14 +66,19 @@ def atomic(given: Operands) -> None:
     kind, names = type_of(token.removesuffix("x2")), filter(given.has, ("compare", "value"))
     convert = viewed if token.endswith("x2") else resized
     operands = [block.spread(convert(given.values(name), kind)) for name in names]
+    # The manual does not count the read of a reduction, which has no result, as an acquire.
+    if given.has("d"):
+        flags.before_read(given)
     pointer, olds = _elements(given, kind)[0], []
     for lane in range(operands[0].data.shape[1]):
         columns = (rearranged(operand, lambda rows, at=lane: rows[:, [at]]) for operand in operands)
         place = pointer.moved(np.array([[lane]]), kind.bits)
         olds.append(block.rows(common.atomic(updates[operation])(block, "", place, *columns).data))
     if given.has("d"):
+        flags.observe(given)
         old = Value(np.hstack(olds))
         given.assign("d", viewed(old, given.kind("d")) if token.endswith("x2") else old)
+    flags.publish(given, is_update=True)
 
 
 def _matrix_rows(given: Operands) -> tuple[Pointer, Array, Array, int]:

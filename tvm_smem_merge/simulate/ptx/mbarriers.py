@@ -1,4 +1,4 @@
-"""mbarriers, with their phases and transaction counts, and named barriers."""
+"""mbarriers, with their phases and transaction counts."""
 
 from dataclasses import dataclass, replace
 
@@ -7,14 +7,15 @@ import numpy as np
 from ..block import Block
 from ..findings import Site
 from ..memory import Pointer
-from ..ordering import Clocks
+from ..ordering import Clocks, joined
 from ..scheduler import MAX_POLLS, Scheduler, Wait
 from ..values import Array, Value, element
 from .operands import Operands, pointer_at
 from .proxy import MBARRIER_BYTES, AsyncProxy
 
 _WORD = element("uint64")
-_WARPGROUP = 128
+# The manual's bound on both of an mbarrier's arrival counts, and on its pending bytes.
+_MAX_COUNT = (1 << 20) - 1
 
 
 @dataclass
@@ -23,7 +24,8 @@ class Mbarrier:
 
     ``count`` is the arrivals that each phase needs. ``column`` is the column of the vector clocks
     that counts its phases. ``arrived`` joins the clocks of the arrivals so far, and ``released`` is
-    the clock that a waiter acquires when a phase has ended.
+    the clock that a waiter acquires when a phase has ended. ``observed`` counts the phases whose
+    end some wait has seen.
     """
 
     column: int
@@ -34,13 +36,14 @@ class Mbarrier:
     arrived: Array = ()
     released: Array = ()
     expected_at: Site | None = None
+    observed: int = 0
 
     def change(self, arrivals: int = 0, expected_bytes: int = 0) -> None:
         """Count arrivals and add to the expected bytes, and end the phase if it is complete."""
         self.pending, self.bytes = self.pending - arrivals, self.bytes + expected_bytes
         if self.pending <= 0 and self.bytes == 0:
             self.phase, self.pending = self.phase + 1, self.count
-            self.released = np.pad(self.arrived, (0, max(0, self.column + 1 - len(self.arrived))))
+            self.released = joined(self.arrived, np.zeros(self.column + 1))
             self.released[self.column] = self.phase
 
 
@@ -59,33 +62,44 @@ def proxy_of(pointer: Pointer) -> AsyncProxy | None:
 def at(block: Block, pointer: Pointer) -> Mbarrier:
     """Return the mbarrier that the active threads point at.
 
-    Using one that was never initialised is a finding, and its phase never ends.
+    Using one that is not valid is a finding, and its phase never ends.
     """
     offset, first = block.uniform(Value(pointer.offset), "an mbarrier"), block.threads[:1]
     block.require_aligned(pointer, first, np.array([[offset]]), MBARRIER_BYTES)
-    places = block.rows(pointer.offset)
-    block.defined(block.spread(block.read(pointer, block.threads, places, _WORD, "atomic")))
+    word = block.read(pointer, block.threads, block.rows(pointer.offset), _WORD, "mbarrier")
+    block.defined(block.spread(word))
     key = Mbarrier, pointer.memory, offset
     if key not in block.state:
-        block.state[key] = Mbarrier(
-            clocks_and_scheduler(block)[0].new_column(), count=1 << 20, pending=1 << 20
-        )
+        if word.taint is None:  # otherwise it has just been reported as undefined
+            _report(block, pointer, "no init has made it valid, or it was invalidated since")
+        column = clocks_and_scheduler(block)[0].new_column()
+        block.state[key] = Mbarrier(column, count=_MAX_COUNT, pending=_MAX_COUNT)
     return block.state[key]
 
 
+def _report(block: Block, pointer: Pointer, reason: str) -> None:
+    """Report that the first active thread misuses an mbarrier."""
+    place = [pointer.buffer], block.rows(pointer.offset)[0, 0], MBARRIER_BYTES
+    block.run.findings.add("invalid-mbarrier", [block.site], block.threads[:1], *place, reason)
+
+
 def initialize(given: Operands) -> None:
-    """Run ``mbarrier.init``."""
+    """Run ``mbarrier.init``. It counts as a plain write, which a valid mbarrier does not allow."""
     block = given.block
-    for _ in given.each_thread():
+    for thread in given.each_thread():
         pointer, count = given.pointer("addr"), given.number("count")
         offsets = block.rows(pointer.offset)
         block.require_aligned(pointer, block.threads, offsets, MBARRIER_BYTES)
+        if not 1 <= count <= _MAX_COUNT:
+            _report(block, pointer, f"its count is {count:,}, but must be 1 to {_MAX_COUNT:,}")
         block.write(pointer, block.threads, offsets, Value(np.array([[count]], np.uint64)))
         block.state[Mbarrier, pointer.memory, offsets.item()] = Mbarrier(
             clocks_and_scheduler(block)[0].new_column(), count, count
         )
         if proxy := proxy_of(pointer):
-            proxy.mbarriers[offsets.item()] = block.site, pointer.buffer
+            proxy.mbarriers[offsets.item()] = block.site, pointer.buffer, thread
+        else:
+            _report(block, pointer, "it is not in shared memory")
 
 
 def invalidate(given: Operands) -> None:
@@ -95,29 +109,49 @@ def invalidate(given: Operands) -> None:
         pointer = given.pointer("addr")
         at(block, pointer)
         offsets = block.rows(pointer.offset)
-        block.write(pointer, block.threads, offsets, Value(np.zeros((1, 1), np.uint64)))
-        del block.state[Mbarrier, pointer.memory, offsets.item()]
         if proxy := proxy_of(pointer):
             proxy.mbarriers.pop(offsets.item(), None)
+        block.write(pointer, block.threads, offsets, Value(np.zeros((1, 1), np.uint64)))
+        del block.state[Mbarrier, pointer.memory, offsets.item()]
+
+
+def _count(block: Block, pointer: Pointer, mbarrier: Mbarrier, arrivals: int, size: int) -> None:
+    """Count arrivals and expected bytes, and report what the manual does not allow of them."""
+    if arrivals and mbarrier.observed < mbarrier.phase:
+        _report(block, pointer, "a thread arrives before any wait has seen the last phase end")
+    elif arrivals > mbarrier.pending:
+        _report(block, pointer, f"a phase gets more arrivals than its count of {mbarrier.count:,}")
+    if abs(mbarrier.bytes + size) > _MAX_COUNT:
+        _report(block, pointer, f"a phase can expect at most {_MAX_COUNT:,} bytes")
+    mbarrier.change(arrivals, size)
 
 
 def update(given: Operands) -> None:
     """Run any form of ``arrive``, ``arrive_drop``, ``expect_tx`` or ``complete_tx``."""
-    block, action, phases = given.block, given.modifiers["action"], []
-    for _ in given.each_thread():
-        mbarrier = at(block, given.pointer("addr"))
-        arrivals = given.number("count") if given.has("count") else int("arrive" in action)
-        expected = given.number("tx_count") if given.has("tx_count") else 0
+    block, modifiers, phases = given.block, given.modifiers, []
+    action, clocks = modifiers["action"], clocks_and_scheduler(block)[0]
+    # In the forms of arrive.expect_tx that return a state, TVM's table calls the bytes "count".
+    size_name = "count" if modifiers.get("expect_tx") and given.has("count") else "tx_count"
+    has_count = given.has("count") and size_name != "count"
+    for thread in given.each_thread():
+        pointer = given.pointer("addr")
+        mbarrier = at(block, pointer)
+        arrivals = given.number("count") if has_count else int("arrive" in action)
+        size = given.number(size_name) if given.has(size_name) else 0
+        if has_count and not arrivals:
+            _report(block, pointer, "an arrival's count must be at least 1")
         if arrivals:
-            mbarrier.arrived = clocks_and_scheduler(block)[0].release(
-                block.threads, mbarrier.arrived
-            )
-        if expected:
+            is_relaxed = modifiers["sem"] == "relaxed"
+            mbarrier.arrived = clocks.publish(thread, mbarrier.arrived, is_relaxed)
+        if size:
             mbarrier.expected_at = block.site
         if action == "arrive_drop":
             mbarrier.count -= arrivals
-        phases.append([mbarrier.phase])
-        mbarrier.change(arrivals, -expected if action == "complete_tx" else expected)
+        phase = mbarrier.phase
+        _count(block, pointer, mbarrier, arrivals, -size if action == "complete_tx" else size)
+        if modifiers.get("nocomplete") and mbarrier.phase != phase:
+            _report(block, pointer, "an arrival with noComplete ends the phase")
+        phases.append([phase])
     if given.has("state"):
         given.assign("state", Value(np.array(phases, np.uint64)))
 
@@ -125,19 +159,27 @@ def update(given: Operands) -> None:
 def arrive_after_copies(given: Operands) -> None:
     """Run ``cp.async.mbarrier.arrive``, which arrives once the thread's copies are complete.
 
-    Without ``noinc`` it first raises the pending count by one, so the count does not change.
+    It publishes those copies, and nothing else that the thread did. Without ``noinc`` it first
+    raises the pending count by one, so the count does not change.
     """
-    block = given.block
-    block.commit()
-    block.wait(0)
-    for _ in given.each_thread():
-        mbarrier = at(block, given.pointer("addr"))
-        mbarrier.arrived = clocks_and_scheduler(block)[0].release(block.threads, mbarrier.arrived)
-        mbarrier.change(arrivals=1 if given.modifiers["noinc"] else 0)
+    block, clocks = given.block, clocks_and_scheduler(given.block)[0]
+    block.track_copies()
+    now = clocks.tick(block.threads)
+    for thread in given.each_thread():
+        pointer, column = given.pointer("addr"), clocks.copy_columns(thread)
+        mbarrier = at(block, pointer)
+        mbarrier.arrived = joined(mbarrier.arrived, np.zeros(column + 1))
+        mbarrier.arrived[column] = now
+        _count(block, pointer, mbarrier, 1 if given.modifiers["noinc"] else 0, 0)
 
 
 def wait(
-    block: Block, _: str, address: Pointer | Value, parity: Value, polls: bool = False
+    block: Block,
+    _: str,
+    address: Pointer | Value,
+    parity: Value,
+    polls: bool = False,
+    is_relaxed: bool = False,
 ) -> Array:
     """Wait for the phase of this parity to end, and return for each thread whether it did.
 
@@ -149,11 +191,11 @@ def wait(
     for key in np.unique(block.rows(keys)):
         with block.only(keys == key):
             mbarrier = replace(pointer, offset=np.array([[key // 2]]))
-            is_over[block.threads] = _wait_for(block, mbarrier, key % 2, polls)
+            is_over[block.threads] = _wait_for(block, mbarrier, key % 2, polls, is_relaxed)
     return is_over
 
 
-def _wait_for(block: Block, pointer: Pointer, parity: int, polls: bool) -> bool:
+def _wait_for(block: Block, pointer: Pointer, parity: int, polls: bool, is_relaxed: bool) -> bool:
     (clocks, scheduler), mbarrier = clocks_and_scheduler(block), at(block, pointer)
 
     def give_up() -> bool:
@@ -169,7 +211,8 @@ def _wait_for(block: Block, pointer: Pointer, parity: int, polls: bool) -> bool:
 
     waiting = Wait(block.site, block.threads[0], lambda: mbarrier.phase % 2 != parity, give_up)
     if is_over := scheduler.wait(waiting):
-        clocks.acquire(block.threads, mbarrier.released)
+        mbarrier.observed = mbarrier.phase
+        clocks.observe(block.threads, mbarrier.released, is_relaxed)
     return is_over
 
 
@@ -177,20 +220,6 @@ def poll(given: Operands) -> None:
     """Run ``test_wait`` or ``try_wait``. Either returns false only when no other warp can run."""
     phase = given.raw("phase" if given.has("phase") else "state")
     parity = Value(phase.data.astype(np.int64), phase.taint)
-    is_over = wait(given.block, "", given.raw("addr"), parity, polls=True)
+    is_relaxed = given.modifiers["sem"] == "relaxed"
+    is_over = wait(given.block, "", given.raw("addr"), parity, polls=True, is_relaxed=is_relaxed)
     given.assign("wait_complete", Value(given.block.rows(is_over).astype(np.uint32)))
-
-
-def named_barrier(given: Operands) -> None:
-    """Run ``bar`` or ``barrier``, with ``sync`` or ``arrive``."""
-    block, waits = given.block, given.modifiers["action"] == "sync"
-    count = given.number("b") if given.has("b") else block.size
-    clocks_and_scheduler(block)[1].arrive(
-        block.site, block.threads, given.number("a"), count, waits
-    )
-
-
-def warpgroup_barrier(block: Block, _: str, number: Value) -> None:
-    """Run ``warpgroup_sync``, a named barrier for 128 threads."""
-    name = block.uniform(number, "a barrier's number")
-    clocks_and_scheduler(block)[1].arrive(block.site, block.threads, name, _WARPGROUP, waits=True)

@@ -18,11 +18,15 @@ _NAMED_TYPES = {"tf32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2
 
 
 class Register(NamedTuple):
-    """One or more registers: code for their value and, for a result, their address and type."""
+    """One or more registers: code for their value and, if they have one, their address and type."""
 
     value: Code
     place: Code | None
     kind: Element | None
+
+
+SINK = Register(lambda _: None, None, None)
+"""A result that is discarded, which PTX writes as an underscore."""
 
 
 def type_of(token: str) -> Element:
@@ -78,11 +82,18 @@ def pointer_at(block: Block, address: Pointer | Value) -> Pointer:
 
 @dataclass(frozen=True)
 class Operands:
-    """The operands and modifiers of one execution of an instruction."""
+    """The operands and modifiers of one execution of an instruction.
+
+    ``types`` has the PTX type of each operand. ``sources`` and ``results`` name, in order, the
+    operands that are read and those that are assigned.
+    """
 
     block: Block
     modifiers: Mapping[str, str]
     registers: Mapping[str, Sequence[Register]]
+    types: Mapping[str, str]
+    sources: Sequence[str]
+    results: Sequence[str]
 
     def has(self, name: str) -> bool:
         return bool(self.registers.get(name))
@@ -100,6 +111,8 @@ class Operands:
             rearranged(register.value(self.block), self.block.rows)
             for register in self.registers[name]
         ]
+        if len(parts) == 1:
+            return parts[0]
         taints = [np.zeros(p.data.shape, np.uint8) if p.taint is None else p.taint for p in parts]
         is_clean = all(part.taint is None for part in parts)
         data = np.hstack([part.data.astype(parts[0].data.dtype) for part in parts])
@@ -118,15 +131,15 @@ class Operands:
 
     def kind(self, name: str) -> Element:
         """Return the type of the registers that an operand assigns."""
-        kind = self.registers[name][0].kind
-        assert kind
-        return kind
+        return next(register.kind for register in self.registers[name] if register.kind)
 
     def assign(self, name: str, value: Value) -> None:
         """Store a result in an operand's registers. ``value`` has a column for each register."""
         first = 0
         for _, place, kind in self.registers[name]:
-            assert place and kind
+            if place is None or kind is None:  # a sink
+                first += 1
+                continue
             base, bits = place(self.block)
             columns = np.s_[:, first : first + bits.shape[1]]
             first += bits.shape[1]
@@ -138,3 +151,7 @@ class Operands:
         for thread in self.block.threads:
             with self.block.only(self.block.everyone[:, None] == thread):
                 yield int(thread)
+
+
+Run = Callable[[Operands], None]
+"""A function that runs an instruction for the active threads."""

@@ -35,17 +35,19 @@ class AsyncProxy:
     """Checks the accesses to one allocation against the asynchronous operations on it.
 
     ``latest`` is the operation that the last access started, if it started one. ``mbarriers`` has
-    the site and the buffer of each valid mbarrier, by offset.
+    the site, the buffer and the thread of each valid mbarrier's ``init``, by offset.
     """
 
     def __init__(self, size: int, clocks: Clocks, findings: Findings) -> None:
         self.clocks, self.findings = clocks, findings
         self.operations: list[Operation] = []
         self.latest: Operation | None = None
-        self.mbarriers: dict[int, tuple[Site, str]] = {}
+        self.mbarriers: dict[int, tuple[Site, str, int]] = {}
         self._sources: dict[tuple[Site, str], int] = {}
         # For each byte's last ordinary read and write, rows of threads, times and sources.
         self._ordinary = np.full((2, 3, size), -1, np.int32)
+        # The same rows for the bytes that a tracked cp.async wrote last, if there has been one.
+        self._tracked: Array | None = None
 
     def barrier(self) -> None:
         """Forget the operations that every thread knows to be complete."""
@@ -65,16 +67,42 @@ class AsyncProxy:
                 and operation.low < high
             ):
                 self._check_against(operation, access)
-        if access.kind == "write":
+        if access.how != "mbarrier":
             self._check_mbarriers(access, low, high)
+        if self._tracked is not None:
+            self._check_tracked(access, self._tracked)
         if access.is_asynchronous:
             self._check_fences(access)
             self._start(access, low, high)
         else:
             source = self._sources.setdefault((access.site, access.buffer), len(self._sources))
-            threads, times, sources = self._ordinary[int(writes)]
+            threads, times, sources = self._rows_for(access)
             threads[access.bytes], times[access.bytes] = access.threads, access.time
             sources[access.bytes] = source
+
+    def _rows_for(self, access: ByteAccess) -> Array:
+        """Return the rows in which an access outside the asynchronous proxy is recorded."""
+        if access.how != "tracked":
+            return self._ordinary[int(access.kind != "read")]
+        if self._tracked is None:
+            self._tracked = np.full_like(self._ordinary[0], -1)
+        self._ordinary[1, 0, access.bytes] = -1  # the copy's start was recorded as a write
+        return self._tracked
+
+    def _check_tracked(self, access: ByteAccess, tracked: Array) -> None:
+        """Report an access that is not ordered after a ``cp.async`` that an mbarrier tracks."""
+        threads, times, sources = tracked[:, access.bytes]
+        kinds = {"pending-copy": False, "missing-proxy-fence": access.is_asynchronous}
+        for kind, is_fenced in kinds.items():
+            columns = self.clocks.copy_columns(threads, is_fenced)
+            is_hazard = (threads >= 0) & (times >= self.clocks.known[access.threads, columns])
+            if is_hazard.any():
+                i = int(is_hazard.argmax())
+                site, buffer = list(self._sources)[sources[i]]
+                self._report(kind, site, buffer, threads[i], access, i)
+                break
+        if access.kind != "read":  # later accesses are checked against this write instead
+            tracked[0, access.bytes] = -1
 
     def _check_against(self, earlier: Operation, access: ByteAccess) -> None:
         places = access.bytes - earlier.low
@@ -90,12 +118,15 @@ class AsyncProxy:
             earlier.mask[places[meets]] = False
 
     def _check_mbarriers(self, access: ByteAccess, low: int, high: int) -> None:
-        for start, (site, buffer) in self.mbarriers.items():
-            if buffer != access.buffer and low < start + MBARRIER_BYTES and start < high:
+        """Report an ordinary access to a valid mbarrier, or a second ``init`` of it."""
+        for start, (site, buffer, thread) in self.mbarriers.items():
+            # A read through another buffer is reported as clobbered or undefined instead.
+            is_use = access.kind != "read" or buffer == access.buffer
+            if is_use and low < start + MBARRIER_BYTES and start < high:
                 overwrites = (access.bytes - start) // MBARRIER_BYTES == 0
                 if overwrites.any():
                     i = int(overwrites.argmax())
-                    self._report("live-mbarrier", site, buffer, access.threads[i], access, i)
+                    self._report("live-mbarrier", site, buffer, thread, access, i)
 
     def _check_fences(self, access: ByteAccess) -> None:
         """Report an asynchronous access that follows an ordinary one with no proxy fence.

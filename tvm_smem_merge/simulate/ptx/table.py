@@ -1,7 +1,8 @@
 """Maps each PTX instruction to the function that runs it, and decodes a call's operands."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, Protocol
 
 from tvm import ir, tirx
@@ -12,12 +13,19 @@ from ...ir.tree import is_local
 from ..block import Block
 from ..intrinsics.common import Call
 from ..values import element_of
-from . import accesses, bulk, groups, mbarriers, wgmma
-from .operands import Code, Operands, Register, pointer_at
-
-Run = Callable[[Operands], None]
+from . import accesses, barriers, bulk, collectives, groups, mbarriers, wgmma
+from .arithmetic.table import ARITHMETIC, UNMODELLED_MODIFIERS
+from .operands import SINK, Code, Operands, Register, Run, pointer_at
 
 _PATTERNS: dict[str, Run] = {
+    **ARITHMETIC,
+    r"shfl_sync(_p)?": collectives.shuffle,
+    r"vote_sync(_ballot)?": collectives.vote,
+    r"match_(any|all)_sync(_p)?": collectives.match,
+    r"redux_sync(_bitwise|_f32)?": collectives.reduce,
+    r"elect_sync": collectives.elect,
+    r"activemask": collectives.active_mask,
+    r"movmatrix": collectives.transpose,
     r"ldu?(_vec(256)?)?": accesses.load,
     r"st(_vec(256)?)?": accesses.store,
     r"(atom|red)(_cas|_exch|_vec)?(_half|_f32)?(_noftz)?(_bitbucket)?": accesses.atomic,
@@ -37,14 +45,17 @@ _PATTERNS: dict[str, Run] = {
     r"mbarrier_inval": mbarriers.invalidate,
     r"mbarrier_(arrive|expect_tx|complete_tx)(?!.*multicast).*": mbarriers.update,
     r"mbarrier_(test|try)_wait(?!.*report).*": mbarriers.poll,
-    r"bar(rier)?_(sync|arrive)(_count)?": mbarriers.named_barrier,
-    r"bar_warp_sync": lambda given: given.block.warps.sync(given.block.threads),
+    r"bar(rier)?_(sync|arrive)(_count)?": barriers.named,
+    r"bar(rier)?_red_(popc|pred)(_count)?": barriers.reduce,
+    r"bar_warp_sync": collectives.synchronise,
     r"wgmma_(?!b1).*_[rs]s": wgmma.multiply,
-    r"wgmma_commit_group": lambda given: groups.commit(given.block, "wgmma"),
+    r"wgmma_commit_group": wgmma.commit,
+    r"wgmma_fence": wgmma.fence,
     r"wgmma_wait_group": wgmma.wait,
     r"fence_proxy": lambda given: _proxy_fence(given),
+    r"fence": accesses.fence,
     # These have no effect on anything that is simulated.
-    r"fence|fence_mbarrier_init|fence_proxy_tensormap_\w+|wgmma_fence|setmaxnreg|griddepcontrol"
+    r"fence_mbarrier_init|fence_proxy_tensormap_\w+|setmaxnreg|griddepcontrol|applypriority"
     r"|(cp_async_bulk(_tensor)?_)?prefetchu?": lambda _: None,
 }
 INSTRUCTIONS = {
@@ -55,12 +66,17 @@ INSTRUCTIONS = {
 }
 HOPPER_CALLS: dict[str, Call] = {
     "tirx.cuda.mbarrier_wait": mbarriers.wait,
-    "tirx.cuda.warpgroup_sync": mbarriers.warpgroup_barrier,
+    "tirx.cuda.mbarrier_wait_acquire_cluster": mbarriers.wait,
+    "tirx.cuda.warpgroup_sync": barriers.warpgroup,
+    "tirx.cuda.syncthreads_and": partial(barriers.block_vote, "and"),
+    "tirx.cuda.syncthreads_or": partial(barriers.block_vote, "or"),
+    "tirx.cuda.thread_fence": lambda block, _: block.warps.memory_fence(block.threads),
     "tirx.cuda.wgmma_encode_matrix_descriptor": wgmma.describe,
-    "tirx.cuda.wgmma_noop_barrier": lambda *_: None,
     "tirx.ptx.addr": lambda block, _, base, by: pointer_at(block, base).moved(block.defined(by), 8),
 }
-_PLAIN_FLAG = re.compile(r"|pred|keep|p\d+")
+_WAITS = re.compile(
+    r"mbarrier_|_bulk_|wgmma|\.bar(rier)?_(sync|arrive|red)|warpgroup_sync|syncthreads_"
+)
 
 
 class Compiler(Protocol):
@@ -70,52 +86,79 @@ class Compiler(Protocol):
     def place(self, buffer: Any, indices: Any, value: Any, storing: bool) -> Code: ...
 
 
-def needs_scheduler(name: str) -> bool:
-    """Return whether a call may wait for another warp, or use the asynchronous proxy."""
-    return bool(
-        re.search(r"mbarrier_|_bulk_|wgmma|\.bar(rier)?_(sync|arrive)|warpgroup_sync", name)
-    )
+def needs_scheduler(call: Any) -> bool:
+    """Return whether a call may wait for another warp, or use the asynchronous proxy.
+
+    A strong read that is not of global memory may poll a flag that another warp is to set.
+    """
+    if re.fullmatch(r"tirx\.ptx\.(ld|atom)(_.*)?", call.op.name):
+        words = {str(arg.value) for arg in call.args if isinstance(arg, ir.StringImm)}
+        return bool(words & {"relaxed", "acquire", "acq_rel"}) and "global" not in words
+    return bool(_WAITS.search(call.op.name))
 
 
 def instruction(call: Any, compiler: Compiler) -> Code:
     """Return code for a ``T.ptx`` call.
 
     The call's arguments are the operands, an optional predicate, the modifiers, and one string of
-    flags.
+    flags. A flag such as "s2" says that the operand at that position is discarded and left out.
     """
     name, args = call.op.name.removeprefix("tirx.ptx."), list(call.args)
     entry, flags, run = tvm_table.TABLE[name], args[-1].value.split(","), INSTRUCTIONS[name]
-    if not all(map(_PLAIN_FLAG.fullmatch, flags)):
-        raise CheckError(f"check does not model T.ptx.{name} with a discarded result")
     count = len(args) - len(entry.slots) - 1
     modifiers = tvm_table.mods(entry, [str(arg.value) for arg in args[count:-1]])
-    registers = {
-        slot.name: _registers(args[first : first + lanes], slot.rw != "r", compiler)
-        for slot, first, lanes in tvm_table.operand_layout(entry, modifiers)
-    }
-    predicate = compiler.compile(args[count - 1] if "pred" in flags else tirx.const(True))
+    if unmodelled := [modifiers[slot] for slot in UNMODELLED_MODIFIERS if modifiers.get(slot)]:
+        raise CheckError(f"check does not model T.ptx.{name} with .{unmodelled[0]}")
+    predicate = compiler.compile(args[count - 1]) if "pred" in flags else None
+    for position in sorted(int(flag[1:]) for flag in flags if re.fullmatch(r"s\d+", flag)):
+        args.insert(position, None)
+    layout = [row for row in tvm_table.operand_layout(entry, modifiers) if row[2]]
+    registers = {}
+    for slot, first, lanes in layout:
+        operand = args[first : first + lanes]
+        if slot.rw != "w" and any(arg is None for arg in operand):
+            raise CheckError(f"check does not model T.ptx.{name} with a discarded source")
+        # A wgmma holds the registers of its left operand too, so their addresses are needed.
+        is_held = name.startswith("wgmma") and slot.name == "a"
+        registers[slot.name] = _registers(operand, slot.rw != "r" or is_held, compiler)
+    slots = [slot for slot, _, _ in layout]
+    types = {slot.name: _type(slot, modifiers) for slot in slots}
+    sources = [slot.name for slot in slots if slot.rw != "w"]
+    results = [slot.name for slot in slots if slot.rw != "r"]
 
     def code(block: Block) -> None:
+        given = Operands(block, modifiers, registers, types, sources, results)
+        if predicate is None:
+            run(given)
+            return
         with block.only(block.defined(predicate(block)) != 0) as anyone:
             if anyone:
-                run(Operands(block, modifiers, registers))
+                run(given)
 
     return code
 
 
-def _registers(args: Sequence[Any], is_assigned: bool, compiler: Compiler) -> list[Register]:
-    """Compile an operand's registers.
+def _type(slot: Any, modifiers: dict[str, str]) -> str:
+    """Return an operand's PTX type. An address or an immediate has none, and counts as "u32"."""
+    return str(tvm_table.operand_type(slot, modifiers)) if slot.kind == "reg" else "u32"
+
+
+def _registers(args: Sequence[Any], needs_places: bool, compiler: Compiler) -> list[Register]:
+    """Compile an operand's registers. An argument of None is a sink.
 
     For speed, consecutive elements of a local buffer become one vector: an accumulator has up to
     128 registers.
     """
-    args = [_as_vector(args)] if _are_consecutive(args) else [*map(_without_cvta, args)]
-    if not is_assigned:
-        return [Register(compiler.compile(arg), None, None) for arg in args]
-    if not all(isinstance(arg, ir.TensorLoad) for arg in args):
-        raise CheckError("check models only elements of buffers as an instruction's results")
-    places = (compiler.place(arg.source, arg.indices, arg, storing=True) for arg in args)
-    return [*map(Register, map(compiler.compile, args), places, map(element_of, args))]
+
+    def register(arg: Any) -> Register:
+        if arg is None:
+            return SINK
+        if needs_places and isinstance(arg, ir.TensorLoad):
+            place = compiler.place(arg.source, arg.indices, arg, storing=True)
+            return Register(compiler.compile(arg), place, element_of(arg))
+        return Register(compiler.compile(_without_cvta(arg)), None, None)
+
+    return [*map(register, [_as_vector(args)] if _are_consecutive(args) else args)]
 
 
 def _are_consecutive(args: Sequence[Any]) -> bool:

@@ -19,6 +19,7 @@ from ..memory import Pointer
 from ..values import Array, Element, Value, constant, rearranged
 from . import groups, tensor_maps
 from .operands import Operands, pointer_at, type_of, viewed
+from .registers import LEFT_OPERAND, Registers
 
 _FIELD = 0x3FFF
 _PIECE = 16
@@ -48,7 +49,27 @@ def describe(
 
 
 def multiply(given: Operands) -> None:
-    """Run ``wgmma.mma_async`` for one warp."""
+    """Run ``wgmma.mma_async`` for one warp, and hold its registers until it is waited for."""
+    block, registers = given.block, _executing(given.block)
+    registers.require_first_fence(block.site)
+    for name, role in (("a", LEFT_OPERAND), ("d", given.modifiers["shape"])):
+        for register in given.registers.get(name, ()):
+            if register.place:
+                pointer, bits = register.place(block)
+                registers.access(block.site, pointer, bits >> 3, role)
+    with registers.suspended():
+        _accumulate(given)
+
+
+def _executing(block: Block) -> Registers:
+    """Record that the warp runs a wgmma instruction, and return the watcher of its registers."""
+    assert block.registers
+    block.registers.executed[block.site] += 1
+    return block.registers
+
+
+def _accumulate(given: Operands) -> None:
+    """Compute the warp's rows of the product, and store them in the accumulator."""
     block, modifiers = given.block, given.modifiers
     (warp,) = whole_warps(block)
     n, k = map(int, re.findall(r"[nk](\d+)", modifiers["shape"]))
@@ -106,7 +127,19 @@ def _operand(given: Operands, name: str, rows: Array, k: int, kind: Element) -> 
     return rearranged(value, lambda elements: elements.reshape(1, len(rows), k))
 
 
+def fence(given: Operands) -> None:
+    """Run ``wgmma.fence``."""
+    _executing(given.block).fence()
+
+
+def commit(given: Operands) -> None:
+    """Run ``wgmma.commit_group``."""
+    _executing(given.block).commit()
+    groups.commit(given.block, "wgmma")
+
+
 def wait(given: Operands) -> None:
     """Run ``wgmma.wait_group``, which also synchronises the warp."""
+    _executing(given.block).wait(given.number("group"))
     groups.wait(given.block, "wgmma", given.number("group"))
     given.block.warps.sync(given.block.threads)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from ..devices import OPT_IN_BYTES, Device
+from ...devices import OPT_IN_BYTES, Device
 
 # From the table of compute capabilities in CUDA's programming guide, for the axes z, y and x.
 _MAX_THREADS, _MAX_BLOCKS = (64, 1024, 1024), (65_535, 65_535, (1 << 31) - 1)

@@ -1,0 +1,1 @@
+"""What happens before a kernel runs: lowering it, and checking its launch."""

@@ -1,0 +1,73 @@
+"""Lowers a function for ``check``, and keeps what the later passes destroy."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import tvm
+
+from ...config import FLAG, STOCK_FLAG
+from ...errors import CheckError, SharedMemoryLimitError
+from ...pipeline.lowering import device_functions, lower
+
+
+class Lowered(NamedTuple):
+    """A lowered module's kernels, and its functions at two earlier points, all by name.
+
+    ``hosts`` still have plain parameters, and ``unflattened`` still have their buffers' shapes.
+    """
+
+    kernels: dict[str, Any]
+    hosts: dict[str, Any]
+    unflattened: dict[str, Any]
+
+
+@tvm.ir.instrument.pass_instrument
+class _Keeper:
+    """Saves the functions as they are before two passes, and the names of the running passes."""
+
+    def __init__(self) -> None:
+        self.before: dict[str, dict[str, Any]] = {"MakePackedAPI": {}, "FlattenBuffer": {}}
+        self.running: list[str] = []
+
+    def run_before_pass(self, mod: Any, info: Any) -> None:
+        self.running.append(name := str(info.name).rpartition(".")[2])
+        if name in self.before:
+            self.before[name] = {var.name_hint: func for var, func in mod.functions.items()}
+
+    def run_after_pass(self, mod: Any, info: Any) -> None:
+        self.running.pop()
+
+
+def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
+    """Lower a module as a build would. Raise CheckError if TVM fails with no merge at all."""
+    keeper = _Keeper()
+    try:
+        kernels = device_functions(lower(mod, target, config, instruments=[keeper]))
+    except SharedMemoryLimitError:
+        raise
+    except Exception as error:  # TVM refuses a kernel with errors of any class
+        if not keeper.running or _lowers_unmerged(mod, target, config):
+            raise
+        raise CheckError(
+            "TVM itself cannot lower this function, even with no merge. "
+            f"Its pass {keeper.running[-1]} stopped with: {plain_reason(error)}"
+        ) from error
+    return Lowered(kernels, keeper.before["MakePackedAPI"], keeper.before["FlattenBuffer"])
+
+
+def _lowers_unmerged(mod: Any, target: Any, config: Mapping[str, Any] | None) -> bool:
+    try:
+        lower(mod, target, {**(config or {}), FLAG: False, STOCK_FLAG: False})
+    except Exception:
+        return False
+    return True
+
+
+def plain_reason(error: Exception) -> str:
+    """Return the message of one of TVM's errors, without the IR and the C++ that come with it."""
+    message = " ".join(str(error).partition("Error in pass:")[0].split())
+    failed = re.search(r"Check failed: (.*?)(?: is false)?(?: ?:(?!:)(?<!::) ?(.*))?$", message)
+    if not failed:
+        return message
+    return failed[2] or f"an internal assertion that gives no reason, on {failed[1]}"

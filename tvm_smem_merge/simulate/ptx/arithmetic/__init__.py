@@ -1,0 +1,1 @@
+"""PTX instructions that compute registers from registers. ``table.py`` lists them all."""
