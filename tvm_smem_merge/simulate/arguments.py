@@ -14,7 +14,9 @@ from .memory import Memory, Pointer
 from .values import constant, element, element_of
 
 ADDRESS = 256
-"""The simulated address of every array. It is aligned as a new allocation on a GPU is."""
+"""The low bits of every array's simulated address. It is aligned as a GPU's allocations are."""
+# Arrays lie so far apart that an address tells which one it is in.
+_SPACING = 1 << 40
 
 
 def evaluated(expr: Any, sizes: dict[Any, int]) -> Any:
@@ -31,16 +33,17 @@ def bind(parameters: Sequence[Any], arguments: Sequence[Any]) -> dict[Any, Any]:
     bound: dict[Any, Any] = {}
     sizes: dict[Any, int] = {}
     equations: list[tuple[Any, int, str]] = []
-    for parameter, argument in zip(parameters, arguments, strict=True):
+    for number, (parameter, argument) in enumerate(zip(parameters, arguments, strict=True), 1):
+        address = number * _SPACING + ADDRESS
         if is_buffer(parameter):
             array = _checked(parameter, argument)
-            bound[parameter] = _pointer(parameter, array)
+            bound[parameter] = _pointer(parameter, array, address)
             equations += _equations(parameter, array)
         elif is_tensor_map(parameter):
             record = require_record(parameter.name, argument)
-            bound[parameter] = decoded(record, _pointer(parameter, tensor_of(record)))
+            bound[parameter] = decoded(record, _pointer(parameter, tensor_of(record), address))
         elif isinstance(parameter.ty, ir.PointerType):
-            bound[parameter] = _pointer(parameter, np.asarray(argument))
+            bound[parameter] = _pointer(parameter, np.asarray(argument), address)
         elif not np.isscalar(argument):
             raise TypeError(f"argument {parameter.name!r} must be a number")
         else:
@@ -72,9 +75,9 @@ def _checked(parameter: Any, argument: Any) -> Any:
     return array
 
 
-def _pointer(parameter: Any, array: Any) -> Pointer:
+def _pointer(parameter: Any, array: Any, address: int) -> Pointer:
     """Copy an array into simulated global memory, and return a pointer to it."""
-    memory = Memory(array.nbytes, ADDRESS)
+    memory = Memory(array.nbytes, address)
     memory.data[: array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     memory.taint[:], memory.is_argument = 0, True
     bits = bits_of(parameter) if is_buffer(parameter) else 8

@@ -18,7 +18,7 @@ from .ordering import Clocks, Warps
 from .ptx.proxy import AsyncProxy
 from .ptx.registers import Registers, require_whole_warpgroups
 from .scheduler import Scheduler
-from .values import Array, Element, Value, element, rearranged
+from .values import Array, Element, Value, bytes_of, element, marked, rearranged, words_of
 from .watchdog import ADVICE, Watchdog
 
 MAX_STEPS = 2_000_000
@@ -104,7 +104,7 @@ class Block:
         self.allocations: dict[int, Pointer] = {}
         """The shared allocations, by the slot of their variable."""
         self.addressed: dict[str, Pointer] = {}
-        """The shared buffers whose address was cast to an integer, the most recent last."""
+        """The shared buffers and arguments whose address became an integer, the latest last."""
         self.state: dict[Any, Any] = {}
         """State that instructions keep for the whole block, such as its mbarriers."""
         self.scheduler: Scheduler | None = None
@@ -266,14 +266,14 @@ class Block:
         if memory.hazards:
             access = self._access("read", pointer, threads, places, size, inside, how)
             if (foreign := memory.hazards.read(access)) is not None:
-                taint[inside] |= foreign.reshape(-1, size).any(1) * taint.dtype.type(NEVER_WRITTEN)
+                taint[inside] |= words_of(foreign.reshape(-1, size) * NEVER_WRITTEN)
         if not taint.any():
             return Value(data)
-        taint = np.ascontiguousarray(taint).view(np.uint8).reshape(*taint.shape, size).max(-1)
+        taint = bytes_of(taint)
         if (fresh := taint == NEVER_WRITTEN).any():
-            row, column = np.argwhere(fresh)[0]
+            row, column, _ = np.argwhere(fresh)[0]
             taint[fresh] = self.new_taint(threads[row], pointer.buffer, offsets[row, column], size)
-        return Value(data, taint)
+        return marked(data, words_of(taint))
 
     def write(
         self, pointer: Pointer, threads: Array, offsets: Array, value: Value, how: How = "plain"
@@ -287,7 +287,8 @@ class Block:
         cells[where] = new
         taint = 0
         if value.taint is not None:
-            taint = np.broadcast_to(value.taint, places.shape)[inside][:, None]
+            each_byte = value.taint[..., None] if value.marks is None else bytes_of(value.marks)
+            taint = np.broadcast_to(each_byte, (*places.shape, size))[inside]
             if memory.is_argument:
                 self.run.stored_by |= dict.fromkeys(np.unique(taint).tolist(), self.site)
         memory.taint.reshape(-1, size)[where] = taint

@@ -36,6 +36,12 @@ from .statements import Statements
 from .values import Value, constant
 
 _DYNAMIC_BYTES = "tirx.use_dyn_shared_memory"
+# These take no value, and change nothing within a block. The misspelling is TVM's.
+_LAUNCH_FLAGS = (
+    "tirx.use_programtic_dependent_launch",
+    "tirx.use_cooperative_launch",
+    "tirx.use_required_block_dimension",
+)
 _MAX_SHARED_BYTES = 16 << 20
 
 
@@ -115,7 +121,8 @@ class _Kernel:
         self.body = self.statements.compile(func.body)
         self.parameters = [self.statements.slot(parameter) for parameter in func.params]
         self.scene = scene
-        self.tags = [str(tag) for tag in func.attrs["tirx.kernel_launch_params"]]
+        tags = map(str, func.attrs["tirx.kernel_launch_params"])
+        self.tags = [tag for tag in tags if tag not in _LAUNCH_FLAGS]
         target = func.attrs["target"]
         self.warp_size = int(target.attrs.get("thread_warp_size", 1))
         self.name, self.device = name, devices.device(target.kind.name, target.attrs)

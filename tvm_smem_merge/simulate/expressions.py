@@ -15,6 +15,7 @@ from ..ir.tree import is_constant, is_shared
 from . import elements, scalars
 from .block import Block
 from .findings import Site
+from .intrinsics import bytewise
 from .intrinsics.amd import LLVM_CALLS
 from .intrinsics.common import CALLS, FOREIGN_CALLS
 from .intrinsics.cuda import CUDA_CALLS
@@ -23,7 +24,7 @@ from .memory import Pointer
 from .ptx import tensor_maps
 from .ptx.operands import pointer_at
 from .ptx.table import HOPPER_CALLS, INSTRUCTIONS, instruction, needs_scheduler
-from .values import Array, Value, chosen, constant, element, element_of, joint_taint, rearranged
+from .values import Array, Value, chosen, constant, element, element_of, rearranged
 
 Code = Callable[[Block], Any]
 """Compiled IR. An expression's code returns a Value, a Pointer, a string or wmma Fragments."""
@@ -65,6 +66,13 @@ _BINARY: dict[type, Callable[[Array, Array], Array]] = {
     tirx.BitwiseAnd: operator.and_,
     tirx.BitwiseOr: operator.or_,
     tirx.BitwiseXor: operator.xor,
+}
+_BYTEWISE: dict[type, bytewise.Rule] = {
+    tirx.LShift: bytewise.shift_left,
+    tirx.RShift: bytewise.shift_right,
+    tirx.BitwiseAnd: bytewise.mask,
+    tirx.BitwiseOr: bytewise.merge,
+    tirx.BitwiseXor: bytewise.merge,
 }
 
 
@@ -114,7 +122,8 @@ class Expressions:
     def compile(self, expr: Any) -> Code:
         """Return code that evaluates an expression for the active threads."""
         if function := _BINARY.get(type(expr)):
-            return self._binary(function, self.compile(expr.a), self.compile(expr.b))
+            rule = _BYTEWISE.get(type(expr), bytewise.whole)
+            return self._binary(function, self.compile(expr.a), self.compile(expr.b), rule)
         match expr:
             case ir.Var():
                 slot = self.slot(expr)
@@ -130,7 +139,10 @@ class Expressions:
             case ir.Call():
                 return self._call(expr)
             case tirx.Cast():
-                return self._unary(_caster(expr), expr.value)
+                kinds = element_of(expr), element_of(expr.value)
+                is_resize = all(kind.dtype.kind in "iu" and kind.bits >= 8 for kind in kinds)
+                rule = bytewise.resize if is_resize else bytewise.whole
+                return self._unary(_caster(expr), expr.value, rule)
             case tirx.Not() | tirx.BitwiseNot():
                 return self._unary(operator.invert, expr.a)
             case tirx.And():
@@ -231,7 +243,13 @@ class Expressions:
 
         return load
 
-    def _binary(self, function: Callable[[Array, Array], Array], left: Code, right: Code) -> Code:
+    def _binary(
+        self,
+        function: Callable[[Array, Array], Array],
+        left: Code,
+        right: Code,
+        rule: bytewise.Rule = bytewise.whole,
+    ) -> Code:
         # Cache the last operands and result: most of an index is the same on each iteration.
         last: list[Any] = [None, None, None]
 
@@ -239,18 +257,21 @@ class Expressions:
             a, b = left(block), right(block)
             if a is not last[0] or b is not last[1]:
                 is_clean = a.taint is None and b.taint is None
-                taint = None if is_clean else joint_taint(a.taint, b.taint)
-                last[:] = a, b, Value(function(a.data, b.data), taint)
+                data = function(a.data, b.data)
+                last[:] = a, b, Value(data) if is_clean else rule(data, a, b)
             return last[2]
 
         return binary
 
-    def _unary(self, function: Callable[[Array], Array], operand: Any) -> Code:
+    def _unary(
+        self, function: Callable[[Array], Array], operand: Any, rule: bytewise.Rule = bytewise.whole
+    ) -> Code:
         code = self.compile(operand)
 
         def unary(block: Block) -> Value:
-            data, taint = code(block)
-            return Value(function(data), taint)
+            value = code(block)
+            data = function(value.data)
+            return Value(data) if value.taint is None else rule(data, value)
 
         return unary
 

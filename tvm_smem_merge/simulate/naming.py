@@ -73,10 +73,11 @@ class Scene:
 
         The index is flat unless one of the buffer's shapes accounts for its size.
         """
-        if not (known := self.placements.get(buffer)):
-            return buffer
-        around = (each for each in known if each.start <= offset < each.start + each.size)
-        start, size, bits = next(around, known[-1])
+        known = self.placements.get(buffer, [])
+        around = [each for each in known if each.start <= offset < each.start + each.size] or known
+        if not buffer or len(around) != 1:
+            return buffer or "an unnamed buffer"
+        start, size, bits = around[0]
         indices = [(offset - start) * 8 // bits]
         for shape in self.arrays.get(buffer) or self.shapes.get(buffer, ()):
             if size and shape.extents and shape.extents[0] * shape.strides[0] == size * 8 // bits:

@@ -14,7 +14,7 @@ import numpy as np
 from ...errors import CheckError
 from ..block import BYTE, Block
 from ..memory import Pointer
-from ..values import Array, Value, chosen, constant, element, joint_taint, rearranged
+from ..values import Array, Value, chosen, constant, element, joint_taint, rearranged, viewed
 
 Call = Callable[..., Any]
 
@@ -63,13 +63,12 @@ def _reinterpret(block: Block, result: str, value: Value | Pointer) -> Value:
         return _address(block, result, value)
     if element(result).bits < 8:
         raise CheckError(f"check does not model reinterpreting as {result}")
-    taint = None if value.taint is None else value.taint.max(1, keepdims=True)
-    return Value(np.ascontiguousarray(value.data).view(element(result).dtype), taint)
+    return viewed(value, element(result))
 
 
 def _address(block: Block, result: str, pointer: Pointer) -> Value:
     """Return a pointer's address as an integer, and remember the pointer for ``pointer_at``."""
-    if pointer.memory.hazards:
+    if pointer.memory.hazards or pointer.memory.is_argument:
         block.addressed.pop(pointer.buffer, None)
         block.addressed[pointer.buffer] = pointer
     return Value((pointer.offset + pointer.memory.address).astype(element(result).dtype))

@@ -10,23 +10,42 @@ from ...errors import CheckError
 from .. import elements
 from ..block import Block
 from ..memory import Pointer
-from ..values import Array, Value, constant, element, joint_taint, rearranged
+from ..values import (
+    Array,
+    Value,
+    bytes_of,
+    constant,
+    element,
+    joint_taint,
+    marks_of,
+    rearranged,
+    viewed,
+)
 from .common import CALLS, Call
 from .lanes import Members
 
 
-def _packed(source: str, target: str, function: Callable[..., Array]) -> Call:
+def _packed(
+    source: str,
+    target: str,
+    function: Callable[..., Array],
+    spread: Callable[..., Array] | None = None,
+) -> Call:
     """Return a builtin on registers that hold one or more elements each.
 
     ``function`` gets the arguments' elements of type ``source``, and gives those of the result,
-    which are converted to ``target``.
+    which are converted to ``target``. ``spread`` does the same for their taints, unless
+    ``function`` only moves elements and so serves for both.
     """
 
     def call(_: Block, result: str, *args: Value) -> Value:
-        columns = np.broadcast_arrays(*(arg.data for arg in args))
-        data = function(*(np.ascontiguousarray(column).view(source) for column in columns))
-        packed = np.ascontiguousarray(data.astype(target)).view(element(result).dtype)
-        return Value(packed, joint_taint(*(arg.taint for arg in args)))
+        parts = [viewed(arg, element(source)) for arg in args]
+        data = function(*np.broadcast_arrays(*(part.data for part in parts))).astype(target)
+        taint = None
+        if any(part.taint is not None for part in parts):
+            taints = (bytes_of(marks_of(part)).max(-1) for part in parts)
+            taint = (spread or function)(*np.broadcast_arrays(*taints))
+        return viewed(Value(data, taint), element(result))
 
     return call
 
@@ -47,7 +66,7 @@ def _first_set_bit(words: Array) -> Array:
 
 def _vote(mode: str, block: Block, result: str, mask: Value, predicate: Value) -> Value:
     members = Members(block, block.rows(block.defined(mask)))
-    data, taint = members.vote(mode, rearranged(predicate, block.rows))
+    data, taint, _ = members.vote(mode, rearranged(predicate, block.rows))
     return block.spread(Value(data.astype(element(result).dtype), taint))
 
 
@@ -86,8 +105,8 @@ def _convert(
     count: int, old: str, new: str, block: Block, _: str, source: Pointer, target: Pointer
 ) -> None:
     """Convert ``count`` elements from one array into another."""
-    data, taint = _load(block, source, count, old)
-    _store(block, target, Value(data.astype(new), taint))
+    value = _load(block, source, count, old)
+    _store(block, target, Value(value.data.astype(new), value.taint))
 
 
 def _special_register(block: Block, result: str, _: Value, name: str) -> Value:
@@ -111,18 +130,18 @@ _BUILTINS: dict[str, Call] = {
     "make_float2": _packed("float32", "float32", _joined),
     "float2_x": _packed("float32", "float32", lambda pair: pair[:, :1]),
     "float2_y": _packed("float32", "float32", lambda pair: pair[:, 1:]),
-    "fadd2_rn": _packed("float32", "float32", np.add),
-    "fmul2_rn": _packed("float32", "float32", np.multiply),
-    "fdividef": _packed("float32", "float32", np.divide),
+    "fadd2_rn": _packed("float32", "float32", np.add, joint_taint),
+    "fmul2_rn": _packed("float32", "float32", np.multiply, joint_taint),
+    "fdividef": _packed("float32", "float32", np.divide, joint_taint),
     "float22bfloat162_rn": _packed("float32", "bfloat16", _joined),
     "float22bfloat162_rn_from_float2": _packed("float32", "bfloat16", _joined),
-    "fp8x4_e4m3_from_float4": _packed("float32", "float8_e4m3fn", _joined_within_e4m3),
+    "fp8x4_e4m3_from_float4": _packed("float32", "float8_e4m3fn", _joined_within_e4m3, _joined),
     "bfloat1622float2": _packed("bfloat16", "float32", _joined),
     "bfloat162float": _packed("bfloat16", "float32", _joined),
     "half2float": _packed("float16", "float32", _joined),
-    "hmin2": _packed("bfloat16", "bfloat16", np.fmin),
-    "hmax2": _packed("bfloat16", "bfloat16", np.fmax),
-    "ffs_u32": _packed("uint32", "int32", _first_set_bit),
+    "hmin2": _packed("bfloat16", "bfloat16", np.fmin, joint_taint),
+    "hmax2": _packed("bfloat16", "bfloat16", np.fmax, joint_taint),
+    "ffs_u32": _packed("uint32", "int32", _first_set_bit, joint_taint),
     "smem_addr_from_uint64": _packed("uint64", "uint32", _joined),
     "half8tofloat8": partial(_convert, 8, "float16", "float32"),
     "float8tohalf8": partial(_convert, 8, "float32", "float16"),

@@ -49,13 +49,13 @@ class Members:
     def read(self, value: Value, lanes: Array) -> Value:
         """Return the value of one lane for each thread, undefined if that lane is not present."""
         rows = np.take_along_axis(self._rows, lanes, 1)[:, 0]
-        data, taint = rearranged(value, lambda column: column[rows])
+        value = rearranged(value, lambda column: column[rows])
         is_absent = ~np.take_along_axis(self.present, lanes, 1)
-        if is_absent.any():
-            reason = "the shuffle reads a lane that is inactive, or is not in the member mask"
-            number = self.block.new_taint(self.block.threads[is_absent.argmax()], reason=reason)
-            taint = joint_taint(taint, is_absent * np.uint8(number))
-        return Value(data, taint)
+        if not is_absent.any():
+            return value
+        reason = "the shuffle reads a lane that is inactive, or is not in the member mask"
+        number = self.block.new_taint(self.block.threads[is_absent.argmax()], reason=reason)
+        return Value(value.data, joint_taint(value.taint, is_absent * np.uint8(number)))
 
     def vote(self, mode: str, value: Value) -> Value:
         """Return the result of a vote in the mode "ballot", "any", "all" or "uni"."""

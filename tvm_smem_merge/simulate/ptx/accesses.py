@@ -9,9 +9,9 @@ from ..hazards import How
 from ..intrinsics import common, matrices
 from ..intrinsics.matrices import WARP
 from ..memory import Pointer
-from ..values import Array, Element, Value, element, rearranged
+from ..values import Array, Element, Value, element, rearranged, viewed
 from . import flags
-from .operands import Operands, resized, type_of, viewed
+from .operands import Operands, resized, type_of
 
 _HALF = element("uint16")
 
@@ -50,6 +50,14 @@ def store(given: Operands) -> None:
     given.block.write(pointer, given.block.threads, offsets, value, _how(given))
     if _how(given) == "atomic":
         flags.publish(given, is_update=False)
+
+
+def convert_address(given: Operands) -> None:
+    """Run ``cvta``. An address is the same number in its own space as in the generic one."""
+    (source,) = given.sources
+    if isinstance(address := given.raw(source), Pointer):
+        address = common.FOREIGN_CALLS["(uint64_t)"](given.block, "uint64", address)
+    given.assign("d", rearranged(address, given.block.rows))
 
 
 def fence(given: Operands) -> None:

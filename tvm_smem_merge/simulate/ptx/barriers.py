@@ -56,5 +56,5 @@ def block_vote(operation: str, block: Block, result: str, predicate: Value) -> V
     """Run ``syncthreads_and`` or ``syncthreads_or``."""
     block.require_converged()
     votes = _arrive(block, 0, None, True, rearranged(predicate, block.rows))
-    data, taint = _tally(operation, votes)
+    data, taint, _ = _tally(operation, votes)
     return Value(data.astype(element(result).dtype), taint)

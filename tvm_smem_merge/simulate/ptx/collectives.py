@@ -7,10 +7,10 @@ import numpy as np
 
 from ..intrinsics.lanes import Members, lane_mask
 from ..intrinsics.matrices import WARP, dealt, whole_warps
-from ..values import Array, Value, element, joint_taint, rearranged
+from ..values import Array, Value, element, joint_taint, rearranged, viewed
 from .arithmetic import floats
 from .arithmetic.formats import decode, format_of, unsigned
-from .operands import Operands, viewed
+from .operands import Operands
 
 _INTEGER_REDUCTIONS: dict[str, Any] = {"add": np.add, "min": np.minimum, "max": np.maximum}
 _INTEGER_REDUCTIONS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
@@ -24,13 +24,15 @@ def shuffle(given: Operands) -> None:
     """Run ``shfl.sync``. What a thread reads from a lane that takes no part is undefined."""
     members, mode = _members(given), given.modifiers["mode"]
     lane, bounds = members.lanes, given.numbers("c")
-    (operand, operand_taint), segment = given.values("b"), bounds >> 8 & 31
+    (operand, operand_taint, _), segment = given.values("b"), bounds >> 8 & 31
     by, first = operand.astype(np.int64) & 31, lane & segment
     limit = first | bounds & 31 & ~segment
     sources = {"up": lane - by, "down": lane + by, "bfly": lane ^ by, "idx": first | by & ~segment}
     is_within = sources[mode] >= limit if mode == "up" else sources[mode] <= limit
-    data, taint = members.read(given.values("a"), np.where(is_within, sources[mode], lane))
-    given.assign("d", Value(data, joint_taint(taint, operand_taint)))
+    value = members.read(given.values("a"), np.where(is_within, sources[mode], lane))
+    if operand_taint is not None:
+        value = Value(value.data, joint_taint(value.taint, operand_taint))
+    given.assign("d", value)
     if given.has("p"):
         given.assign("p", Value(is_within.astype(np.uint32), operand_taint))
 

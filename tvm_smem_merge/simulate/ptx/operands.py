@@ -9,8 +9,9 @@ import numpy as np
 from ...errors import CheckError
 from .. import elements
 from ..block import Block
+from ..intrinsics import bytewise
 from ..memory import Pointer
-from ..values import Array, Element, Value, element, rearranged
+from ..values import Array, Element, Value, element, marked, marks_of, rearranged
 
 Code = Callable[[Block], Any]
 _TYPES = {"b": "uint", "u": "uint", "s": "int", "f": "float", "bf": "bfloat"}
@@ -39,29 +40,20 @@ def type_of(token: str) -> Element:
     return element(_NAMED_TYPES.get(token) or _TYPES[family] + token[len(family) :])
 
 
-def viewed(value: Value, kind: Element) -> Value:
-    """Reinterpret a value's bits as another element type, which may change the number of lanes."""
-    data = np.ascontiguousarray(value.data)
-    new = data.view(kind.dtype)
-    if value.taint is None:
-        return Value(new)
-    each_byte = np.broadcast_to(value.taint, np.broadcast_shapes(value.taint.shape, data.shape))
-    each_byte = each_byte.repeat(data.itemsize, 1)
-    return Value(new, each_byte.reshape(len(each_byte), -1, new.itemsize).max(2))
-
-
 def resized(value: Value, kind: Element) -> Value:
     """Return a register's bits in a narrower or a wider type, extending a signed integer."""
     old = value.data.dtype
     bits = value.data if old.kind == "i" else value.data.view(f"u{old.itemsize}")
-    return Value(bits.astype(f"u{kind.dtype.itemsize}").view(kind.dtype), value.taint)
+    data = bits.astype(f"u{kind.dtype.itemsize}").view(kind.dtype)
+    return Value(data) if value.taint is None else bytewise.resize(data, value)
 
 
 def pointer_at(block: Block, address: Pointer | Value) -> Pointer:
     """Return the pointer that an address stands for.
 
-    An integer is looked up among the shared buffers whose address was taken. If several contain it,
-    the one that last wrote there is chosen, or else the one whose address was taken last.
+    An integer is looked up among the shared buffers and arguments whose address was taken. If
+    several contain it, the one that last wrote there is chosen, or else the one whose address was
+    taken last.
     """
     if isinstance(address, Pointer):
         return address
@@ -70,9 +62,9 @@ def pointer_at(block: Block, address: Pointer | Value) -> Pointer:
     candidates = []
     for pointer in reversed(block.addressed.values()):
         hazards, offset = pointer.memory.hazards, first - pointer.memory.address
-        if hazards and pointer.low <= offset < pointer.high:
+        if pointer.low <= offset < pointer.high:
             candidate = replace(pointer, offset=numbers - pointer.memory.address)
-            if hazards.owner[offset] == hazards.names.get(pointer.buffer):
+            if not hazards or hazards.owner[offset] == hazards.names.get(pointer.buffer):
                 return candidate
             candidates.append(candidate)
     if not candidates:
@@ -84,11 +76,12 @@ def pointer_at(block: Block, address: Pointer | Value) -> Pointer:
 class Operands:
     """The operands and modifiers of one execution of an instruction.
 
-    ``types`` has the PTX type of each operand. ``sources`` and ``results`` name, in order, the
-    operands that are read and those that are assigned.
+    ``name`` is the instruction's in TVM's table, and ``types`` has the PTX type of each operand.
+    ``sources`` and ``results`` name, in order, the operands that are read and that are assigned.
     """
 
     block: Block
+    name: str
     modifiers: Mapping[str, str]
     registers: Mapping[str, Sequence[Register]]
     types: Mapping[str, str]
@@ -113,10 +106,10 @@ class Operands:
         ]
         if len(parts) == 1:
             return parts[0]
-        taints = [np.zeros(p.data.shape, np.uint8) if p.taint is None else p.taint for p in parts]
-        is_clean = all(part.taint is None for part in parts)
         data = np.hstack([part.data.astype(parts[0].data.dtype) for part in parts])
-        return Value(data, None if is_clean else np.hstack(taints))
+        if all(part.taint is None for part in parts):
+            return Value(data)
+        return marked(data, np.hstack([*map(marks_of, parts)]))
 
     def numbers(self, name: str) -> Array:
         """Return an operand's integers for each active thread, and report any undefined one."""

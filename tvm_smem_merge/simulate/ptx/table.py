@@ -29,6 +29,7 @@ _PATTERNS: dict[str, Run] = {
     r"ldu?(_vec(256)?)?": accesses.load,
     r"st(_vec(256)?)?": accesses.store,
     r"(atom|red)(_cas|_exch|_vec)?(_half|_f32)?(_noftz)?(_bitbucket)?": accesses.atomic,
+    r"cvta(_generic)?": accesses.convert_address,
     r"ldmatrix": accesses.ldmatrix,
     r"stmatrix": accesses.stmatrix,
     r"mma(_f16acc|_f16c_f32d|_int)?": accesses.mma,
@@ -127,7 +128,7 @@ def instruction(call: Any, compiler: Compiler) -> Code:
     results = [slot.name for slot in slots if slot.rw != "r"]
 
     def code(block: Block) -> None:
-        given = Operands(block, modifiers, registers, types, sources, results)
+        given = Operands(block, name, modifiers, registers, types, sources, results)
         if predicate is None:
             run(given)
             return

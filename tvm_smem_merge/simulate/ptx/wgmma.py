@@ -16,9 +16,9 @@ from ..intrinsics.matrices import (
     whole_warps,
 )
 from ..memory import Pointer
-from ..values import Array, Element, Value, constant, rearranged
+from ..values import Array, Element, Value, constant, rearranged, viewed
 from . import groups, tensor_maps
-from .operands import Operands, pointer_at, type_of, viewed
+from .operands import Operands, pointer_at, type_of
 from .registers import LEFT_OPERAND, Registers
 
 _FIELD = 0x3FFF

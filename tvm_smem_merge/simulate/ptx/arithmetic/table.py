@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from ...values import Array, Value, chosen, element, joint_taint
-from ..operands import Operands, Run, viewed
-from . import comparisons, conversions, floats, integers
+from ...values import Array, Value, chosen, element, viewed
+from ..operands import Operands, Run
+from . import comparisons, conversions, floats, integers, taints
 from .formats import Modifiers, decode, encode, format_of
 from .integers import elementwise, saturated, width
 
@@ -97,18 +97,19 @@ UNMODELLED_MODIFIERS = "oob", "scaled"
 
 
 def _compute(formula: Formula, given: Operands) -> None:
-    """Apply a formula. A thread's results are undefined if any of its sources is."""
-    sources, taints = [], []
-    for name in given.sources:
-        data, taint = given.values(name)
-        sources.append(decode(data, format_of(given.types[name]), given.modifiers))
-        taints.append(taint)
-    results = formula(given.modifiers, *sources)
+    """Apply a formula to the active threads' registers."""
+    forms = {name: format_of(token) for name, token in given.types.items()}
+    values = {name: given.values(name) for name in given.sources}
+    numbers = (decode(value.data, forms[name], given.modifiers) for name, value in values.items())
+    results = formula(given.modifiers, *numbers)
     if not isinstance(results, tuple):
         results = (results,)
     for name, result in zip(given.results, results, strict=False):
-        registers = encode(result, format_of(given.types[name]), given.modifiers)
-        given.assign(name, Value(registers, joint_taint(*taints)))
+        value = Value(encode(result, forms[name], given.modifiers))
+        if any(source.taint is not None for source in values.values()):
+            sources = [(source, forms[key]) for key, source in values.items()]
+            value = taints.tainted(given.name, value.data, forms[name], sources)
+        given.assign(name, value)
 
 
 def _move(given: Operands) -> None:
@@ -122,7 +123,7 @@ def _move(given: Operands) -> None:
 
 def _select(given: Operands) -> None:
     """Run ``selp`` or ``slct``. The source that is not chosen may be undefined."""
-    data, taint = given.values("c")
+    data, taint, _ = given.values("c")
     test = decode(data, format_of(given.types["c"]), given.modifiers)
     is_first = test if given.types["c"] == "pred" else test >= 0
     a, b = (viewed(given.values(name), given.kind("d")) for name in "ab")
