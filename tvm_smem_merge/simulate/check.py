@@ -66,13 +66,14 @@ def check(
     mod = as_module(mod)
     name, target = entry_name(mod), as_target(target)
     given = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
+    options = Options.parse(given)
     kernels, functions, unflattened = lowered(mod, target, config)
     host = functions[name]
     device = devices.device(target.kind.name, target.attrs)
     run = Run(lockstep, target.kind.name != "cuda", device.memory.direct_sizes if device else ())
     bound = bind(list(host.params), arguments)
     views = {str(view.name): str(owner.name) for view, owner in owners(mod[name]).items()}
-    options = Options.parse(given).of_function(host.attrs)
+    options = options.of_function(host.attrs)
     scene = run.findings.scene = scene_of(mod[name], unflattened.values())
     for parameter, argument in zip(host.params, arguments, strict=True):
         if isinstance(array := bound[parameter], Pointer):
@@ -87,6 +88,7 @@ def check(
 
     def launch(_: Block, kernel: str, values: list[Any]) -> None:
         compiled(kernel).launch(run, values, blocks)
+        run.findings.scene = scene
 
     statements, block = Statements(name, launch, helpers=functions), Block(run)
     block.variables = {statements.slot(var): value for var, value in bound.items()}
@@ -114,9 +116,6 @@ class _Kernel:
         helpers: Mapping[str, Any],
         scene: Scene,
     ) -> None:
-        # Run a build's remaining passes, except the one that turns intrinsics into extern calls.
-        finish = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
-        func = tvm.transform.Sequential(finish)(tvm.IRModule({name: func}))[name]
         self.statements = Statements(name, views=views, helpers=helpers)
         self.body = self.statements.compile(func.body)
         self.parameters = [self.statements.slot(parameter) for parameter in func.params]

@@ -5,10 +5,11 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tvm
+from tvm import tirx
 
 from ...config import FLAG, STOCK_FLAG
 from ...errors import CheckError, SharedMemoryLimitError
-from ...pipeline.lowering import device_functions, lower
+from ...pipeline.lowering import context, device_functions, lower
 
 
 class Lowered(NamedTuple):
@@ -43,7 +44,7 @@ def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
     """Lower a module as a build would. Raise CheckError if TVM fails with no merge at all."""
     keeper = _Keeper()
     try:
-        kernels = device_functions(lower(mod, target, config, instruments=[keeper]))
+        kernels = _kernels(mod, target, config, keeper)
     except SharedMemoryLimitError:
         raise
     except Exception as error:  # TVM refuses a kernel with errors of any class
@@ -56,9 +57,20 @@ def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
     return Lowered(kernels, keeper.before["MakePackedAPI"], keeper.before["FlattenBuffer"])
 
 
+def _kernels(
+    mod: Any, target: Any, config: Mapping[str, Any] | None, keeper: _Keeper
+) -> dict[str, Any]:
+    """Return the kernels after all of a build's passes but the one that lowers intrinsics."""
+    kernels = device_functions(lower(mod, target, config, instruments=[keeper]))
+    passes = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
+    with context(None, instruments=[keeper]):
+        finish = tvm.transform.Sequential(passes)
+        return {name: finish(tvm.IRModule({name: func}))[name] for name, func in kernels.items()}
+
+
 def _lowers_unmerged(mod: Any, target: Any, config: Mapping[str, Any] | None) -> bool:
     try:
-        lower(mod, target, {**(config or {}), FLAG: False, STOCK_FLAG: False})
+        _kernels(mod, target, {**(config or {}), FLAG: False, STOCK_FLAG: False}, _Keeper())
     except Exception:
         return False
     return True
