@@ -14,7 +14,7 @@ import numpy as np
 from ...errors import CheckError
 from ..block import BYTE, Block
 from ..memory import Pointer
-from ..values import Array, Value, chosen, constant, element, joint_taint, rearranged
+from ..values import Array, Value, chosen, constant, element, joint_taint, rearranged, viewed
 
 Call = Callable[..., Any]
 
@@ -63,13 +63,12 @@ def _reinterpret(block: Block, result: str, value: Value | Pointer) -> Value:
         return _address(block, result, value)
     if element(result).bits < 8:
         raise CheckError(f"check does not model reinterpreting as {result}")
-    taint = None if value.taint is None else value.taint.max(1, keepdims=True)
-    return Value(np.ascontiguousarray(value.data).view(element(result).dtype), taint)
+    return viewed(value, element(result))
 
 
 def _address(block: Block, result: str, pointer: Pointer) -> Value:
     """Return a pointer's address as an integer, and remember the pointer for ``pointer_at``."""
-    if pointer.memory.hazards:
+    if pointer.memory.hazards or pointer.memory.is_argument:
         block.addressed.pop(pointer.buffer, None)
         block.addressed[pointer.buffer] = pointer
     return Value((pointer.offset + pointer.memory.address).astype(element(result).dtype))
@@ -160,6 +159,9 @@ def _sync(block: Block, _: str, scope: str = "shared", *rest: Any) -> None:
 def start_copy(block: Block, target: Pointer, source: Pointer, size: int, wanted: Array) -> None:
     """Start a ``cp.async`` of ``size`` bytes: read the first ``wanted``, and zero the rest."""
     each_byte, nothing = np.arange(size), constant(0, np.uint8)
+    if (is_too_long := block.rows(wanted) > size).any():
+        reason = f"a copy of {size} bytes cannot read more than that from its source"
+        block.report_operand(reason, block.threads[is_too_long.argmax()])
     value = Value(nothing.data.repeat(size, 1))
     with block.only(wanted > 0) as anyone:
         if anyone:
@@ -256,6 +258,8 @@ ATOMICS: dict[str, Call] = {
     "Or": operator.or_,
     "Xor": operator.xor,
     "Exch": _exchange,
+    "Inc": lambda old, limit: 0 if old >= limit else old + 1,
+    "Dec": lambda old, limit: limit if old == 0 or old > limit else old - 1,
     "CAS": lambda old, expected, new: new if old == expected else old,
 }
 FOREIGN_CALLS: dict[str, Call] = {
@@ -298,7 +302,7 @@ _TIRX: dict[str, Call] = {
     "cuda.warp_reduce": _warp_reduce,
     "cuda.cta_reduce": _block_reduce,
     **dict.fromkeys(("cuda.uint_as_float", "cuda.float_as_uint"), _reinterpret),
-    **dict.fromkeys(("cuda.thread_fence", "cuda.nano_sleep"), lambda *_: None),
+    "cuda.nano_sleep": lambda *_: None,
     "break_loop": lambda block, _: jump(block, "break"),
     "continue_loop": lambda block, _: jump(block, "continue"),
     "thread_return": lambda block, _: jump(block, "return"),
