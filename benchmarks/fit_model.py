@@ -27,7 +27,8 @@ from .simulation import JOBS, Figures, SetupError, Simulator, measure
 BUILDS: list[dict[str, Any]] = [
     {"fit": True},
     {"optimize": True, "pipeline_stages": 1, "direct_copies": False},
-    *({"optimize": True, "pipeline_stages": stages} for stages in (1, 2, 3)),
+    {"optimize": True, "pipeline_stages": 1},
+    *({"optimize": True, "direct_copies": True, "pipeline_stages": stages} for stages in (2, 3)),
 ]
 # Without this pull towards the present weights, those that the kernels say little about drift.
 STIFFNESS = 0.002

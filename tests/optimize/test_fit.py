@@ -40,6 +40,12 @@ def test_a_fill_moves_down_to_take_a_dead_buffers_bytes(target):
     assert_is_as_stock(func, target, fit=True, limit_bytes=256)
 
 
+def assert_is_right_or_refused(func, limit):
+    """Assert that ``fit`` gives up. If it does not, a wrong result is the failure that shows."""
+    with pytest.raises(SharedMemoryLimitError):
+        assert_is_as_stock(func, fit=True, limit_bytes=limit)
+
+
 CANNOT_MOVE = {
     "its index changes": [FILL, "row[0] = row[0] + 1", USE],
     "its source changes": ["v[tx] = X[i, tx]", USE],
@@ -58,8 +64,7 @@ CANNOT_MOVE = {
 @pytest.mark.parametrize("name", CANNOT_MOVE)
 def test_a_fill_that_cannot_move_stays(name):
     func = early_fill(*CANNOT_MOVE[name])
-    assert_is_as_stock(func, fit=True, limit_bytes=256)
-    assert not fitted(func, 256)[0].fits
+    assert_is_right_or_refused(func, 256)
 
 
 PADDED = """
@@ -76,7 +81,7 @@ PADDED = """
 
 def test_only_as_much_padding_goes_as_has_to():
     func = kernel(PADDED)
-    for limit, count in (6656, 0), (6400, 1), (6144, 2):
+    for limit, count in (6648, 0), (6396, 1), (6144, 2):
         planned, reasons = fitted(func, limit)
         assert planned.bytes == limit and len(reasons) == count
         assert_is_as_stock(func, fit=True, limit_bytes=limit)
@@ -85,15 +90,14 @@ def test_only_as_much_padding_goes_as_has_to():
 
 def test_padding_that_is_used_stays():
     func = kernel(PADDED + "        a[tx * 9 + 8] = 1.0\n        X[0, tx] = a[flip * 9 + 8]")
-    assert_is_as_stock(func, fit=True, limit_bytes=6144)
-    assert not fitted(func, 6144)[0].fits
+    assert_is_right_or_refused(func, 6144)
 
 
 def test_a_kernel_that_fits_or_cannot_is_left_as_it_was():
     func = kernel(PADDED)
     assert source(func, config(fit=True)) == source(func, ON)
     planned, reasons = fitted(func, 6000)
-    assert (planned.bytes, planned.fits, reasons) == (6656, False, [])
+    assert (planned.bytes, planned.fits, reasons) == (6648, False, [])
 
 
 def test_optimize_turns_it_on_unless_it_is_off():

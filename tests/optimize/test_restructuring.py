@@ -13,7 +13,7 @@ from ..fuzz.shapes import ShapeTrial
 from ..fuzz.trial import REFUSED
 from ..helpers.kit import assert_is_as_stock, config, kernel, source, within
 
-FORCED = {"optimize": True, "pipeline_stages": 2}
+FORCED = {"optimize": True, "direct_copies": True, "pipeline_stages": 2}
 
 
 @pytest.fixture(autouse=True)

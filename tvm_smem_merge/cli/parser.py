@@ -95,6 +95,8 @@ def _option_flags() -> ArgumentParser:
     flags = ArgumentParser(add_help=False)
     for option, choices in CHOICES.items():
         flags.add_argument(f"--{option}", choices=choices, help=f"default: {choices[0]}")
+    fit_help = "change a kernel that is over its limit, as cheaply as can be, until it fits"
+    flags.add_argument("--fit", action=BooleanOptionalAction, help=fit_help)
     optimize_help = "apply each optimisation that is expected to be faster"
     flags.add_argument("--optimize", action="store_true", default=None, help=optimize_help)
     effects = "pad or swizzle buffers", "remap strided copies", "copy without registers"

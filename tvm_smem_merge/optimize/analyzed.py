@@ -24,9 +24,11 @@ from ..devices import Device
 from ..ir import tree
 from ..ir.sizes import size_in_bytes
 from ..ir.tree import Path
-from . import fusion, layouts, traffic
-from .sampling import Sampler
-from .traffic import Count, Phases
+from . import layouts
+from .copies.nests import masked_load
+from .memory import fusion, traffic
+from .memory.sampling import Sampler
+from .memory.traffic import Count, Phases
 
 
 class AnalyzedKernel:
@@ -122,6 +124,25 @@ class AnalyzedKernel:
         ]
 
     @cached_property
+    def rare_reads(self) -> set[Access]:
+        """The reads that a masked copy makes only where its mask fails, which seldom happens."""
+        rare: set[Access] = set()
+        for store in (store for b in self.positions for store in self.table.stores.get(b, ())):
+            load = masked_load(store.stmt.value) if len(store.accesses) > 2 else None
+            if load and load.fill is not None and tree.find_all(load.fill, ir.TensorLoad):
+                index = load.source.indices[0]
+                first = index.base if isinstance(index, tirx.Ramp) else index
+                reads = store.accesses[1:]
+                # The fill may load the source's elements too, under more conditions than it has.
+                alike = (read for read in reads if read.index.same_as(first))
+                source = min(alike, key=lambda read: len(read.guards), default=None)
+                in_fill = {each.source for each in tree.find_all(load.fill, ir.TensorLoad)}
+                in_fill -= {each.source for each in tree.find_all(index, ir.TensorLoad)}
+                roots = set(map(self.table.root, in_fill))
+                rare.update(read for read in reads if read is not source and read.buffer in roots)
+        return rare
+
+    @cached_property
     def copied_asynchronously(self) -> set[int]:
         """The shared buffers that asynchronous copies fill."""
         return set().union(*(item.copies for item in self.outline.body.items))
@@ -185,7 +206,8 @@ class AnalyzedKernel:
     def count(self, buffer: Buffer) -> Count:
         """Return a global buffer's sectors, or a shared one's wavefronts."""
         if tree.is_global(buffer):
-            return traffic.sectors_of(self.table.of(buffer), self.sampler)
+            likely = [access for access in self.table.of(buffer) if access not in self.rare_reads]
+            return traffic.sectors_of(likely, self.sampler)
         return self.phases(buffer).wavefronts()
 
     def layout_problem(

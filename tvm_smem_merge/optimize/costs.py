@@ -23,10 +23,10 @@ from ..ir.dtypes import element_bits
 from ..ir.tree import Path
 from ..planner import model, policy
 from ..planner.budget import Budget
-from . import traffic
 from .analyzed import AnalyzedKernel
 from .copies.nests import masked_load
-from .sampling import TYPICAL_ITERATIONS, TYPICAL_PARAMETER
+from .memory import traffic
+from .memory.sampling import TYPICAL_ITERATIONS, TYPICAL_PARAMETER
 
 
 class Weights(NamedTuple):
@@ -50,7 +50,7 @@ WEIGHTS = Weights(
 )
 INSTRUCTIONS_PER_ACCESS = 2
 """A load or a store, with the arithmetic for its address."""
-TYPICAL_SMS = 128
+TYPICAL_SMS = 108
 ADDRESS_REGISTERS, MAX_REGISTERS = 32, 255
 LIVE_OPERANDS = 0.25
 # A prefetch hides most of its latency behind this many of a warp's instructions, or products.
@@ -177,11 +177,12 @@ class Model:
     def _cost(self) -> Cost:
         kernel = self.kernel
         sources = _sources(kernel)
+        likely = (access for access in kernel.table.accesses if access not in kernel.rare_reads)
         instructions, products = count_instructions(kernel.stmt)
         return Cost(
             wavefronts=sum(self.phases(buffer).wavefronts().actual for buffer in kernel.positions),
             sectors=traffic.sectors_of(sources, kernel.sampler).actual,
-            instructions=instructions + sum(map(_instructions_of, kernel.table.accesses)),
+            instructions=instructions + sum(map(_instructions_of, likely)),
             products=products,
             round_trips=_round_trips(kernel, sources),
             registers=ADDRESS_REGISTERS + _declared_registers(kernel.stmt, kernel.memory.warp),
@@ -260,7 +261,10 @@ def _sources(kernel: AnalyzedKernel) -> list[Access]:
         v.source for v in values if isinstance(v, ir.TensorLoad) and tree.is_local(v.source)
     }
     fills.update(store.path for local in carriers for store in stores.get(local, ()))
-    return [access for access in accesses if access.path in fills and tree.is_global(access.buffer)]
+    reads = (
+        access for access in accesses if access.path in fills and tree.is_global(access.buffer)
+    )
+    return [access for access in reads if access not in kernel.rare_reads]
 
 
 def _round_trips(kernel: AnalyzedKernel, sources: Sequence[Access]) -> float:

@@ -115,7 +115,10 @@ class _Attempt:
 
     def count_demanded(self) -> int:
         """Return how many buffers got a direct copy or a pipeline that the options demand."""
-        demanded = filter(self.request.options.demands, (DIRECT, PIPELINE))
+        options = self.request.options
+        if options.optimize and not options.direct_copies:
+            return 0  # a number of stages does not ask for a slower kernel that has more of them
+        demanded = filter(options.demands, (DIRECT, PIPELINE))
         return sum(len(self.result.changed_by(option)) for option in demanded)
 
 

@@ -23,7 +23,7 @@ OPTION = "fit"
 MAX_PLANS = 48
 # A pool may be this much larger than its buffers, for each buffer's alignment.
 _SLACK = 1024
-NOT_ENOUGH = "this change would not be enough"
+NOT_ENOUGH = "this change would not be enough: "
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,7 +73,7 @@ def fitted(
         effect = saving_and_price(size(without) - size(chosen), time(without), time(chosen))
         done = f"{remedy.change}, {effect}"
         if nearest > limit:
-            why_not = f"{NOT_ENOUGH}: {done}"
+            why_not = f"{NOT_ENOUGH}{done}"
             proposals.append(Proposal[_Remedy]([position], [Verdict(OPTION, False, why_not)]))
         else:
             packed = frozenset([position] if isinstance(remedy.change, Unpadding) else [])

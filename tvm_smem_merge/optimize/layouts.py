@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..analysis.affine import Affine, AffineAnalysis
 from ..analysis.outline import Access
-from .traffic import Count, Phases
+from .memory.traffic import Count, Phases
 
 # wmma needs its tile on a multiple of 32 bytes, and its rows a multiple of 16 apart.
 FRAGMENT_ALIGNMENT, FRAGMENT_PITCH = 32, 16

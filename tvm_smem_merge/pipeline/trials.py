@@ -20,7 +20,7 @@ from ..optimize import fitting
 from ..optimize.costs import Cost
 from ..optimize.driver import RESTRUCTURING_PAYS
 from ..optimize.early import schedules
-from ..options import Options
+from ..options import Options, plain
 from ..planner.budget import Budget
 from ..recursion import deep_recursion
 from .history import EarlyNote, History
@@ -55,9 +55,13 @@ def with_fit(outcome: Outcome) -> Outcome:
     """Return what the kernel of an outcome would become under ``fit``."""
     job = outcome.job
     if job.history.schedule is None:
-        return merge_kernel(replace(job, options=replace(job.options, fit=True)))[1]
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", MergeWarning)  # the user did not ask for this build
+            return merge_kernel(replace(job, options=replace(job.options, fit=True)))[1]
     ((var, func),) = job.history.schedule.functions.items()
-    own = {**func.attrs.get(OPTIONS, {}), "fit": True}
+    own = plain(func.attrs.get(OPTIONS, {}))
+    kernels = own.setdefault("kernels", {})
+    kernels[job.name] = {**kernels.get(job.name, {}), "fit": True}
     outcomes = _outcomes(var, func.with_attr(OPTIONS, own))
     return next(each for each in outcomes if each.job.name == job.name)
 
@@ -96,15 +100,15 @@ def _with_ours_instead(original: _Trial) -> _Trial:
     body, names = schedules.unpipelined(original.func.body)
     if not names:
         return original
-    plain = _Trial(original.var, original.func.with_body(body))
-    for outcome in plain.outcomes:
+    ours = _Trial(original.var, original.func.with_body(body))
+    for outcome in ours.outcomes:
         names -= {outcome.given.kernel.buffers[i].name for i in outcome.version.pipelined}
     if not names:
-        return plain
-    is_optimized = all(outcome.job.options.optimize for outcome in plain.outcomes)
-    if not is_optimized or plain.excess or original.excess:
+        return ours
+    is_optimized = all(outcome.job.options.optimize for outcome in ours.outcomes)
+    if not is_optimized or ours.excess or original.excess:
         return original
-    return plain if plain.cycles < RESTRUCTURING_PAYS * original.cycles else original
+    return ours if ours.cycles < RESTRUCTURING_PAYS * original.cycles else original
 
 
 def _fitted(original: _Trial) -> _Trial:
@@ -117,7 +121,7 @@ def _fitted(original: _Trial) -> _Trial:
         return best
     nearest = {outcome.job.name: _nearest(outcome) for outcome in best.outcomes if not outcome.fits}
     refusals = tuple(
-        note._replace(made=False, reason=f"{fitting.NOT_ENOUGH}: {note.reason}")
+        note._replace(made=False, reason=f"{fitting.NOT_ENOUGH}{note.reason}")
         for note in best.history.notes
     )
     original.history = History(refusals, nearest)

@@ -6,8 +6,10 @@ from typing import Any
 import tvm
 
 from ..ir import tree
+from ..optimize.fitting import NOT_ENOUGH
 from ..optimize.versions import Note
 from ..pipeline.merge import VOLATILE, Outcome
+from ..pipeline.trials import with_fit
 from ..planner.explain import explain
 from .ptxas import Usage
 from .records import BarrierReport, BufferReport, Change, KernelReport, Separation
@@ -60,6 +62,9 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         lower_bound, padding = min(plan.lower_bound, int(size)), max(0, int(size) - plan.size)
     if isinstance(unmerged, int):
         unmerged_blocks_per_sm = budget.blocks_per_sm(unmerged, registers)
+    sized = [buffer for buffer in kernel.buffers if buffer.size]
+    is_bound_in_doubt = len(sized) > 1 and any(buffer.pinned for buffer in sized)
+    fit_bytes, fit_would = (None, ()) if outcome.builds else _preview_of_fit(outcome)
     return KernelReport(
         name=kernel.name,
         device=budget.device.name,
@@ -68,7 +73,7 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         unmerged_bytes=unmerged,
         own_bytes=budget.own_bytes or 0,
         lower_bound=lower_bound,
-        optimal=size == lower_bound,
+        optimal=size == lower_bound and not is_bound_in_doubt,
         limit=budget.limit,
         limit_source=budget.limit_source,
         fits=outcome.builds,
@@ -91,7 +96,23 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         spilled_bytes=spilled_bytes,
         fences_added=len(plan.fences),
         padding_bytes=padding,
+        fit_bytes=fit_bytes,
+        fit_would=fit_would,
     )
+
+
+def _preview_of_fit(outcome: Outcome) -> tuple[int | None, tuple[str, ...]]:
+    """Return the bytes that ``fit`` reaches for a kernel over its limit, and by which changes."""
+    if outcome.given.kernel.symbolic or outcome.budget.is_overdrawn:
+        return None, ()
+    fitted = outcome if outcome.job.options.allows("fit") else with_fit(outcome)
+    buffers_by_change: dict[str, list[str]] = {}
+    for note in fitted.version.notes:
+        if note.option == "fit" and (note.made or note.reason.startswith(NOT_ENOUGH)):
+            name = fitted.given.kernel.buffers[note.buffer].name
+            buffers_by_change.setdefault(note.reason.removeprefix(NOT_ENOUGH), []).append(name)
+    changes = (f"{', '.join(names)}: {change}" for change, names in buffers_by_change.items())
+    return fitted.version.nearest or int(fitted.pool.size), tuple(changes)
 
 
 def change_of(note: Note, buffer: int) -> Change:

@@ -55,9 +55,10 @@ def plan(
     outcomes = {outcome.given.kernel.name: _at_sizes(outcome, sizes) for outcome in collected}
     names = sorted(name for name, outcome in outcomes.items() if ptxas and outcome.builds)
     usage_by_kernel = usages(lowered, names, target)
-    described = [
-        describe(outcome, usage=usage_by_kernel.get(name)) for name, outcome in outcomes.items()
-    ]
+    with lowering.context(config):  # a kernel that does not fit is lowered again, under fit
+        described = [
+            describe(each, usage=usage_by_kernel.get(name)) for name, each in outcomes.items()
+        ]
     if is_model:
         described.sort(key=lambda kernel: -outcomes[kernel.name].plan.size)
     if not collected:
@@ -135,7 +136,8 @@ def _optimize_would_allow_more(outcome: Outcome) -> bool:
     """Return whether ``optimize`` would turn on an optimisation that is off for this kernel."""
     options = outcome.job.options
     with_optimize = replace(options, optimize=True)
-    return any(with_optimize.allows(name) and not options.allows(name) for name in OPTIMIZATIONS)
+    names = OPTIMIZATIONS if outcome.fits else (*OPTIMIZATIONS, "fit")
+    return any(with_optimize.allows(name) and not options.allows(name) for name in names)
 
 
 def _further_changes(kernel: KernelReport, optimized: Outcome) -> tuple[Change, ...]:

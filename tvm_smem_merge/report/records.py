@@ -135,6 +135,8 @@ class KernelReport:
     barriers: int | None = None
     stock_barriers: int | None = None
     padding_bytes: int = 0
+    fit_bytes: int | None = None
+    fit_would: tuple[str, ...] = ()
 
 
 def all_traffic(kernel: KernelReport) -> tuple[Traffic, ...]:

@@ -15,7 +15,7 @@ from .records import (
     printable,
 )
 
-MAX_SEPARATIONS = 8
+MAX_SEPARATIONS, MAX_TO_SHRINK = 8, 3
 WIDTH = 100
 """The columns of a terminal, which the summary and ``diff`` stay within."""
 REASONS = {
@@ -92,6 +92,7 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
         yield f"DOES NOT FIT: {kernel.bytes - kernel.limit:,} bytes over the limit of {limit}"
     else:
         yield f"DOES NOT FIT: its buffers of constant size alone are over the limit of {limit}"
+    yield from _way_out(kernel)
     yield from _launch_warnings(kernel)
     yield f"sum of the buffers: {figure(kernel.unmerged_bytes)} bytes"
     if kernel.lower_bound is not None:
@@ -109,8 +110,32 @@ def _figures(kernel: KernelReport) -> Iterator[str]:
         yield f"registers: {kernel.registers}, with {kernel.spilled_bytes:,} bytes spilled"
 
 
+def _way_out(kernel: KernelReport) -> Iterator[str]:
+    """Yield what ``fit`` reaches for a kernel over its limit, and else what to shrink."""
+    if (size := kernel.fit_bytes) is None:
+        return
+    if size <= kernel.limit:
+        yield f"With fit=True (--fit) it would take {size:,} bytes:"
+    elif kernel.fit_would:
+        yield f"Even with fit=True it would take {size:,} bytes:"
+    else:
+        yield "Even fit=True finds no stage, padding or early fill to give up."
+    for change in kernel.fit_would:
+        yield from wrapped(f"  {printable(change)}", indent="    ", width=WIDTH - 2)
+    if size > kernel.limit:
+        names, spans = labels(kernel), [buffer.drawn_at for buffer in kernel.buffers]
+        largest = sorted(kernel.peak, key=lambda i: spans[i][0] - spans[i][1])[:MAX_TO_SHRINK]
+        choices = ", ".join(f"{names[i]} ({figure(kernel.buffers[i].size)})" for i in largest)
+        advice = f"Shrink these by {size - kernel.limit:,} more bytes between them: {choices}"
+        yield from wrapped(advice, width=WIDTH - 2)
+
+
 def _lower_bound(kernel: KernelReport, bound: int) -> str:
     excess = kernel.bytes - bound if isinstance(kernel.bytes, int) else 0
+    pinned = [name for name, b in zip(labels(kernel), kernel.buffers, strict=True) if b.pinned]
+    if excess <= 0 and pinned and not kernel.optimal:
+        condition = f"{', '.join(pinned)} must stay live throughout"
+        return f"lower bound: {bound:,} bytes, but only while {condition}"
     if excess <= 0:
         return f"lower bound: {bound:,} bytes, so the plan is optimal"
     line = f"lower bound: {bound:,} bytes, which the pool exceeds by {excess:,}"

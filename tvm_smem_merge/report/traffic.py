@@ -27,7 +27,8 @@ def traffic_of(outcome: Outcome) -> tuple[Traffic, ...]:
     elif not version.stmt.same_as(job.stmt):
         after = before.changed_to(version.stmt)
     # A new layout replaces the Buffer object, so shared buffers are matched by position.
-    pairs = [*zip(before.positions, after.positions, strict=True)]
+    # Those that stage a copy's operands come last, and have no count from before.
+    pairs = [*zip(before.positions, after.positions, strict=False)]
     used = dict.fromkeys(access.buffer for access in before.table.accesses)
     pairs += [(buffer, buffer) for buffer in used if buffer not in before.positions]
 

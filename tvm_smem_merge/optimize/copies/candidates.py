@@ -18,9 +18,9 @@ from ...ir import tree
 from ...ir.dtypes import whole_bytes
 from ...ir.sizes import element_bytes
 from ...ir.vectors import first_index, is_contiguous, lane
-from .. import traffic
 from ..analyzed import AnalyzedKernel
-from ..traffic import IDLE, Count
+from ..memory import traffic
+from ..memory.traffic import IDLE, Count
 from .chunks import ChunkProver
 from .emission import CopyPlan
 from .instructions.base import DirectCopyInstruction

@@ -18,7 +18,7 @@ from ...ir.bindings import inliner
 from ...ir.sizes import element_bytes
 from ...ir.vectors import first_index, is_contiguous
 from ..analyzed import AnalyzedKernel
-from ..traffic import IDLE
+from ..memory.traffic import IDLE
 from .instructions.base import DirectCopyInstruction, Landing
 from .mappings import Mapping, rank
 from .marks import Mark

@@ -19,7 +19,7 @@ from tvm.ir import Expr, Var
 
 from ...analysis.points import Axis, count_points
 from ...ir import tree
-from ..traffic import IDLE
+from ..memory.traffic import IDLE
 from .nests import Nest
 
 

@@ -13,11 +13,12 @@ from ...analysis.table import Store
 from ...errors import Unprovable, warn
 from ...ir import tree
 from ...options import Options
-from .. import costs, layouts, traffic
+from .. import costs, layouts
 from ..analyzed import AnalyzedKernel
 from ..costs import Cost
+from ..memory import traffic
+from ..memory.traffic import Count, Phases
 from ..protocol import Optimization, Proposal, Request, Verdict
-from ..traffic import Count, Phases
 from .candidates import Candidate, Candidates
 from .dependences import needing_barriers
 from .emission import CopyPlan, emit_copies

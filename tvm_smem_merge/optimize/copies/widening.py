@@ -15,7 +15,7 @@ from ...analysis.points import Points
 from ...ir import tree
 from ...ir.vectors import run_of
 from ..analyzed import AnalyzedKernel
-from ..traffic import IDLE
+from ..memory.traffic import IDLE
 from .mappings import Mapping, by_address, counter
 from .nests import Nest
 

@@ -1,6 +1,6 @@
 """Shortens or removes the software pipelines that a schedule asks TVM to build.
 
-Only annotations change, and those never change what a schedule computes.
+Only annotations change.
 """
 
 import math
@@ -36,10 +36,11 @@ def pipelined_loops(stmt: Stmt) -> list[tirx.For]:
     return [loop for loop in annotated if loop.loop_var not in inner and filled_by(loop)]
 
 
-def filled_by(loop: tirx.For) -> set[str]:
-    """Return the names of the shared buffers that a loop stores to."""
-    stores = tree.find_all(loop, tirx.BufferStore)
-    return {store.buffer.name for store in stores if tree.is_shared(store.buffer)}
+def filled_by(stmt: Stmt) -> set[str]:
+    """Return the names of the shared buffers that a statement writes."""
+    written = [store.buffer for store in tree.find_all(stmt, tirx.BufferStore)]
+    written += (region.source for block in _blocks(stmt) for region in block.writes)
+    return {buffer.name for buffer in written if tree.is_shared(buffer)}
 
 
 def unpipelined(stmt: Stmt) -> tuple[Stmt, set[str]]:
@@ -55,17 +56,34 @@ def shortened(stmt: Stmt, variable: Var) -> Iterator[Shortened]:
     (loop,) = (each for each in pipelined_loops(stmt) if each.loop_var.same_as(variable))
     stages = [int(stage) for stage in loop.annotations[_STAGES]]
     count = max(stages) + 1
-    for fewer in range(count - 1, 1, -1):
-        annotations = {**loop.annotations, _STAGES: [min(stage, fewer - 1) for stage in stages]}
-        new = _replaced(stmt, variable, _with(loop, loop.body, annotations))
-        yield Shortened(new, f"its pipeline is cut from {count} stages to {fewer}")
-    if count == 2 and any(_DOUBLE_BUFFER in block.annotations for block in _blocks(loop)):
-        body = _without_block_annotations(loop.body, (_DOUBLE_BUFFER,))
-        new = _replaced(stmt, variable, _with(loop, body, loop.annotations))
-        yield Shortened(new, "its pipeline is cut from 2 stages in shared memory to 1")
+    body = _double_buffered(loop.body)
+    if body is not None:
+        for fewer in range(count - 1, 1, -1):
+            annotations = {**loop.annotations, _STAGES: [min(stage, fewer - 1) for stage in stages]}
+            new = _replaced(stmt, variable, _with(loop, body, annotations))
+            yield Shortened(new, f"its pipeline is cut from {count} stages to {fewer}")
     yield Shortened(
         _replaced(stmt, variable, _plain(loop)), f"its pipeline is cut from {count} stages to 1"
     )
+
+
+def _double_buffered(body: Stmt) -> Stmt | None:
+    """Ask for at least two versions of each shared buffer, or return None if that cannot be done.
+
+    For a buffer that lives through exactly two stages, TVM keeps one version unless it sees a read
+    overlap a write. It compares the elements of a single thread, so it can miss the overlap.
+    """
+    covered: set[str] = set()
+
+    def annotated(block: Any) -> Stmt:
+        written = [region.source for region in block.writes]
+        if len(written) != 1 or not tree.is_shared(written[0]):
+            return block
+        covered.add(written[0].name)
+        return _block_with(block, {**block.annotations, _DOUBLE_BUFFER: 0})
+
+    new = tree.mapped(body, (s_tir.SBlock, annotated))
+    return new if covered >= filled_by(body) else None
 
 
 def most_shared_bytes(func: PrimFunc) -> float:
@@ -92,7 +110,10 @@ def _blocks(stmt: Stmt) -> list[Any]:
 
 
 def _plain(loop: tirx.For) -> Stmt:
-    body = _without_block_annotations(loop.body, _OF_BLOCKS)
+    def plain_block(block: Any) -> Stmt:
+        return _block_with(block, _without(block.annotations, _OF_BLOCKS))
+
+    body = tree.mapped(loop.body, (s_tir.SBlock, plain_block))
     return _with(loop, body, _without(loop.annotations, _OF_LOOPS))
 
 
@@ -108,13 +129,10 @@ def _replaced(stmt: Stmt, variable: Var, new: Stmt) -> Stmt:
     )
 
 
-def _without_block_annotations(stmt: Stmt, keys: tuple[str, ...]) -> Stmt:
-    def plain(block: Any) -> Stmt:
-        fields = "iter_vars reads writes name_hint body init alloc_buffers match_buffers span"
-        kept = {name: getattr(block, name) for name in fields.split()}
-        return s_tir.SBlock(**kept, annotations=_without(block.annotations, keys))
-
-    return tree.mapped(stmt, (s_tir.SBlock, plain))
+def _block_with(block: Any, annotations: Any) -> Stmt:
+    fields = "iter_vars reads writes name_hint body init alloc_buffers match_buffers span"
+    kept = {name: getattr(block, name) for name in fields.split()}
+    return s_tir.SBlock(**kept, annotations=annotations)
 
 
 def _without(annotations: Any, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -71,6 +71,9 @@ def _is_simple(loop: Stmt, only_copies: bool, ranges: Ranges) -> bool:
     # A loop that both reads and writes shared memory may need barriers inside.
     if any(map(tree.is_shared, loaded)) == any(map(tree.is_shared, stored)):
         return False
+    # A loop that uses one shared element throughout has nothing to gain, and may lose registers.
+    if not _steps_through_shared_memory(loop):
+        return False
     is_copy = any(map(tree.is_global, loaded + stored)) and not any(map(tree.is_local, stored))
     if only_copies and not is_copy:
         return False
@@ -80,3 +83,13 @@ def _is_simple(loop: Stmt, only_copies: bool, ranges: Ranges) -> bool:
     # TVM folds constants exactly, but may simplify the same arithmetic on a variable wrongly.
     counters = [inner.loop_var for inner in tree.find_all(loop, tirx.For)]
     return effects.is_pure(loop) and ranges.is_exact(loop, counters)
+
+
+def _steps_through_shared_memory(loop: Stmt) -> bool:
+    """Return whether an index into shared memory may differ between a loop's iterations."""
+    loads = (load for load in tree.find_all(loop, ir.TensorLoad) if tree.is_shared(load.source))
+    stores = (s for s in tree.find_all(loop, tirx.BufferStore) if tree.is_shared(s.buffer))
+    indices = [*(load.indices[0] for load in loads), *(store.indices[0] for store in stores)]
+    own = {inner.loop_var for inner in tree.find_all(loop, tirx.For)}
+    own |= {binding.var for binding in tree.find_all(loop, tirx.Bind)}
+    return any(var in own or tree.is_buffer(var) for var in tree.find_all(indices, ir.Var))

@@ -23,10 +23,11 @@ from ...analysis.table import Span
 from ...errors import Unprovable
 from ...ir import effects, tree
 from ...ir.tree import Path
-from .. import addressing, rings, traffic
+from .. import addressing, rings
 from ..analyzed import AnalyzedKernel
 from ..copies.nests import masked_load
 from ..costs import Cost
+from ..memory import traffic
 from ..pipelining import OPTION as PIPELINE
 from ..pipelining import consuming_loop, ring_buffers
 from ..protocol import Optimization, Proposal, Request, Verdict

@@ -36,9 +36,9 @@ from ..copies.portability import portable
 from ..copies.recognition import Copy, find_copies
 from ..copies.widening import with_wide_stores
 from ..costs import Cost
+from ..memory.traffic import IDLE
 from ..pipelining import OPTION, consuming_loop
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
-from ..traffic import IDLE
 
 
 class Operand(NamedTuple):

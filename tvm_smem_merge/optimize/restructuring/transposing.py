@@ -16,6 +16,7 @@ from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
 
 from ...analysis.outline import Access
+from ...analysis.points import Axis
 from ...errors import Unprovable
 from ...ir import effects, tree
 from ...ir.pointers import resolve
@@ -28,6 +29,7 @@ from .rows import Rows, index_map, position_of, require_aligned, rows_of
 
 COALESCE, DIRECT = "coalesce_copies", "direct_copies"
 _FRAGMENT_UNIT = 2
+_SAMPLED_LOOPS = 4
 _LOAD, _PRODUCT = "tirx.tvm_load_matrix_sync", "tirx.tvm_mma_sync"
 _OPPOSITE = {"row_major": "col_major", "col_major": "row_major"}
 
@@ -52,12 +54,10 @@ def propose_transpositions(
     option = COALESCE if request.options.allows(COALESCE) else DIRECT
     if not request.options.allows(option):
         return
-    pitches = {
-        fill.buffer: pitch
-        for fill, source in kernel.fills
-        if (pitch := _pitch(kernel, fill, source))
-    }
-    for buffer, pitch in pitches.items():
+    firsts = {fill.buffer: (fill, source) for fill, source in reversed(kernel.fills)}
+    for buffer in sorted(firsts, key=kernel.positions.__getitem__):
+        if not (pitch := _pitch(kernel, *firsts[buffer])):
+            continue
         position = kernel.positions[buffer]
         try:
             change = _transposition(kernel, position, pitch)
@@ -81,9 +81,13 @@ def _pitch(kernel: AnalyzedKernel, fill: Access, source: Access) -> int | None:
     if source.rows == 1 and source.width > source.unit:  # the lanes of a vector are neighbours
         step = constant_pitch(fill, kernel.affine) or 1
     else:
-        steps = {term.identity: term.factor for term in kernel.affine.for_proofs(fill.index).terms}
-        terms = kernel.affine.for_proofs(source.index).terms
-        step = next((steps.get(term.identity, 1) for term in terms if term.factor == 1), 1)
+        loops = (loop for _, loop in fill.scope.loops if isinstance(loop, tirx.For))
+        axes = [Axis(loop.loop_var, 2) for loop in loops][-_SAMPLED_LOOPS:]
+        threads = (var for tag, var in fill.scope.threads if tag.startswith("threadIdx"))
+        axes += (Axis(var, 2) for var in threads)
+        places, elements = (kernel.sampler.guess(each.index, axes) for each in (fill, source))
+        neighbours = places[elements == elements[0] + 1] - places[0]
+        step = int(neighbours[0]) if len(neighbours) else 1
     return step * fill.unit if step * fill.unit >= kernel.memory.widest and step > 1 else None
 
 

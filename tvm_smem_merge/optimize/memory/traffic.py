@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..analysis.outline import Access
-from ..devices import MemoryModel
+from ...analysis.outline import Access
+from ...devices import MemoryModel
 from .sampling import Sampler
 
 IDLE = -1

@@ -13,10 +13,10 @@ import numpy as np
 from tvm import ir, tirx
 from tvm.ir import Expr
 
-from ..analysis.indices import Grid, IndexExpr, IndexExprs, in_types
-from ..analysis.outline import Access, Outline
-from ..analysis.points import Axis
-from ..devices import MemoryModel
+from ...analysis.indices import Grid, IndexExpr, IndexExprs, in_types
+from ...analysis.outline import Access, Outline
+from ...analysis.points import Axis
+from ...devices import MemoryModel
 
 TYPICAL_PARAMETER, TYPICAL_ITERATIONS = 1024, 8
 # Fewer runs of an access are sampled in a block of many threads.

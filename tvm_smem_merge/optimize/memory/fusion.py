@@ -8,9 +8,9 @@ from dataclasses import replace
 
 from tvm import tirx
 
-from ..analysis.affine import AffineAnalysis
-from ..analysis.outline import Access
-from ..ir import tree
+from ...analysis.affine import AffineAnalysis
+from ...analysis.outline import Access
+from ...ir import tree
 
 
 def fused(accesses: Sequence[Access], affine: AffineAnalysis, widest: int) -> list[Access]:

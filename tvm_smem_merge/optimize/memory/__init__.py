@@ -1,0 +1,1 @@
+"""Models what accesses to shared and global memory cost: wavefronts and sectors."""
