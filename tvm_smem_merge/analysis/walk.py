@@ -191,6 +191,9 @@ class _Walker:
                 self._jump(effect, path, items)
             else:
                 items.append(Statement(path, event=effect))
+        items += (
+            Statement(path, event=model.Kill(i)) for i in sorted(self.ends.kills.get(path, ()))
+        )
         if name == "tirx.tvm_storage_sync" and args[0].value == "shared.dyn":
             self.outline.dynamic_barriers.append(path)
 

@@ -10,19 +10,23 @@ Liveness then keeps the buffer until the wait, and a barrier must follow the wai
 buffer takes its bytes. A buffer with an operation that no wait is proved to cover is pinned.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from tvm.ir import Var
 from tvm.tirx import Stmt
 
+from ...errors import Unprovable
 from ...ir.effects import script_name
 from ...ir.tensor_maps import TensorMap
 from ...ir.tree import Path, is_within
+from ...planner import model
 from ..indices import IndexExprs
 from ..outline import Allocation, AsyncCall, Outline
 from . import groups, mbarriers
 from .descriptors import Descriptors
+from .rings.proofs import Rings
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Completion:
     - ``alignments``: pairs of a buffer and the alignment that a tensor copy needs of it.
     - ``partial_syncs``: the uses of mbarriers, if a barrier among them could deadlock.
     - ``never_killed``: the buffers for which no kill may be claimed.
+    - ``kills``: for a barrier, the rings whose contents are dead there.
     """
 
     reads: dict[Path, set[int]] = field(default_factory=dict)
@@ -41,6 +46,7 @@ class Completion:
     alignments: list[tuple[int, int]] = field(default_factory=list)
     partial_syncs: set[Path] = field(default_factory=set)
     never_killed: set[int] = field(default_factory=set)
+    kills: dict[Path, set[int]] = field(default_factory=dict)
 
     def apply(self, allocations: Sequence[Allocation]) -> None:
         """Record the pins, the bans on kills and the alignments in the allocations."""
@@ -72,6 +78,7 @@ def completion(
         ends.partial_syncs = {call.path for call in calls if mbarriers.is_use(call)}
     descriptors, waits = Descriptors(kernel, calls), groups.Waits(outline, calls, indices)
     ends.pins |= dict.fromkeys(descriptors.escaped, "a descriptor of it escapes")
+    ends.kills = _dead_rings(kernel, outline, calls, maps, indices, ends.pins)
     for call in calls:
         if not call.operation or call.operation.kind not in ("store", "wgmma"):
             continue
@@ -86,7 +93,45 @@ def completion(
         else:
             ends.reads.setdefault(wait, set()).update(buffers)
             ends.never_killed |= buffers & _written_meanwhile(outline, call, wait)
+            for barrier, dead in ends.kills.items():
+                if _first_in_flight(call, wait) <= barrier <= wait:
+                    dead -= buffers
     return ends
+
+
+def _dead_rings(
+    kernel: Stmt,
+    outline: Outline,
+    calls: Sequence[AsyncCall],
+    maps: Mapping[Var, TensorMap],
+    indices: IndexExprs,
+    pinned: Collection[int],
+) -> dict[Path, set[int]]:
+    """Return the rings that are dead at each barrier.
+
+    That can save bytes only if a loop around the ring's own loop has a barrier, as one over tiles
+    does, so no proof is tried for other rings.
+    """
+    uses = [call for call in calls if mbarriers.is_use(call)]
+    barriers = [item.path for item in outline.body.walk() if item.event == model.Barrier()]
+    rings = {
+        call.memory
+        for call in uses
+        if call.memory is not None and call.memory not in pinned
+        if any(is_within(at, loop) for loop, _ in call.scope.loops[:-1] for at in barriers)
+    }
+    kills: dict[Path, set[int]] = {}
+    if rings:
+        with suppress(Unprovable):
+            dead = Rings(kernel, outline, uses, maps, indices).dead_at(rings, calls)
+            kills = {at: {ring for ring in dead if at in dead[ring]} for at in barriers}
+    return kills
+
+
+def _first_in_flight(issue: AsyncCall, wait: Path) -> Path:
+    """Return the first statement at which an operation that ``wait`` covers may be in flight."""
+    exited_loops = (path for path, _ in issue.scope.loops if not is_within(wait, path))
+    return next(exited_loops, issue.path)
 
 
 def _written_meanwhile(outline: Outline, issue: AsyncCall, wait: Path) -> set[int]:
@@ -95,7 +140,6 @@ def _written_meanwhile(outline: Outline, issue: AsyncCall, wait: Path) -> set[in
     The operation may still be reading its source then, for example in the next iteration. So such a
     write does not show that the buffer was free before it, and must not count as a kill.
     """
-    exited_loops = (path for path, _ in issue.scope.loops if not is_within(wait, path))
-    start = next(exited_loops, issue.path)
+    start = _first_in_flight(issue, wait)
     items = (item for item in outline.body.walk() if start <= item.path <= wait)
     return {effect.buffer for item in items for effect in item.effects if effect.kind != "read"}

@@ -11,6 +11,7 @@ fact depends on how the threads interleave, so this holds for specialised warps 
 """
 
 from collections.abc import Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,6 +25,7 @@ from ...ir.tensor_maps import TensorMap
 from ...ir.tree import Path
 from ..indices import IndexExprs
 from ..outline import AsyncCall, Outline
+from .rings.proofs import Rings
 from .trace import Mask, Trace, Undecided
 
 MAX_CONDITIONS = 4
@@ -58,28 +60,49 @@ def count(
 ) -> Count:
     """Count the arrivals, bytes and waits of every mbarrier, to find where bulk loads complete.
 
-    The kernel is traced once for each outcome of the conditions that depend on launch arguments.
+    The kernel is traced if its loops have constant lengths. Otherwise the proof is by induction.
     """
     uses = {call.path: call for call in calls if is_use(call)}
-    total = Count()
-    pending: list[dict[Hashable, bool]] = [{}] if uses else []
+    with suppress(Unprovable):
+        return _by_tracing(kernel, outline, uses, maps, indices)
+    total = Count(is_in_order=False)
     try:
-        while pending:
-            outcomes = pending.pop()
-            if len(outcomes) > MAX_CONDITIONS:
-                raise Unprovable(f"more than {MAX_CONDITIONS} conditions decide whether it runs")
-            try:
-                trace = Trace(kernel, outline, indices, uses, outcomes)
-                _Counter(outline, maps, total).run(trace, uses)
-            except Undecided as undecided:
-                condition = undecided.args[0]
-                pending += ({**outcomes, condition: holds} for holds in (False, True))
+        drain = Rings(kernel, outline, [*uses.values()], maps, indices).drain()
     except Unprovable as doubt:
-        total.is_in_order = False
         for call in uses.values():
             total.pins |= _pins_for(call, f"an mbarrier cannot be followed: {doubt}")
-            if call.mbarrier is not None:
-                total.pins[call.mbarrier] = _NOT_INVALIDATED
+    else:
+        for place, loads in drain.loads.items():
+            for call in loads.values():
+                if place in drain.doubts:
+                    total.pins |= _pins_for(call, drain.doubts[place])
+                elif call.memory is not None:
+                    total.covered |= {(wait, call.memory) for wait in drain.waits.get(place, ())}
+    held = (call.mbarrier for call in uses.values() if call.mbarrier is not None)
+    total.pins |= dict.fromkeys(held, _NOT_INVALIDATED)
+    return total
+
+
+def _by_tracing(
+    kernel: Stmt,
+    outline: Outline,
+    uses: Mapping[Path, AsyncCall],
+    maps: Mapping[Var, TensorMap],
+    indices: IndexExprs,
+) -> Count:
+    """Trace the kernel once for each outcome of the conditions that depend on launch arguments."""
+    total = Count()
+    pending: list[dict[Hashable, bool]] = [{}] if uses else []
+    while pending:
+        outcomes = pending.pop()
+        if len(outcomes) > MAX_CONDITIONS:
+            raise Unprovable(f"more than {MAX_CONDITIONS} conditions decide whether it runs")
+        try:
+            trace = Trace(kernel, outline, indices, uses, outcomes)
+            _Counter(outline, maps, total).run(trace, uses)
+        except Undecided as undecided:
+            condition = undecided.args[0]
+            pending += ({**outcomes, condition: holds} for holds in (False, True))
     return total
 
 

@@ -71,9 +71,7 @@ class Trace:
         self.wanted, self.ancestors = {*wanted}, {p[:i] for p in wanted for i in range(len(p))}
         self.barriers = {item.path for item in outline.body.walk() if item.event == model.Barrier()}
         self.exits = {item.path: item.jump for item in outline.body.walk() if item.jump}
-        self.locals = {
-            local for local in plain_locals(kernel) if tree.is_constant(local.ty.shape[0], 1)
-        }
+        self.locals = scalar_locals(kernel)
         self.of = cache(_Values(outline, self.locals).of)
         self.children, self.stored = cache(tree.children), cache(lambda s: stored(s) & self.locals)
         self.everyone, self.steps = np.ones(outline.threads, bool), 0
@@ -88,7 +86,7 @@ class Trace:
         """Return each thread's value of ``expr``, or None if it is unknown for an active thread."""
         value = self.of(expr)
         for variable in value.variables - self.known.keys():
-            if (ids := self._of_threads(variable.op)) is not None:
+            if (ids := thread_values(self.outline, variable.op)) is not None:
                 self.known[variable] = ids, self.everyone
         if not value.is_function_of(self.known):
             return None
@@ -96,15 +94,6 @@ class Trace:
             return None
         grid = Grid({}, ((var, self.known[var][0]) for var in value.variables))
         return np.broadcast_to(grid.at(value), active.shape)
-
-    def _of_threads(self, name: Any) -> Any:
-        """Return each thread's value of a thread index, or None if ``name`` is not one.
-
-        ``elect_sync`` always elects the same single lane of each warp, so lane 0 stands in for it.
-        """
-        ranks = np.arange(len(self.everyone))
-        by_warp = {"tirx.cuda.thread_rank": ranks, "tirx.cuda.elect_sync": ranks % 32 == 0}
-        return (self.outline.thread_ids | by_warp).get(name)
 
     def _assign(self, var: Expr, values: Any, active: Mask) -> None:
         """Set a variable for the active threads. ``values`` is None if they are unknown."""
@@ -133,10 +122,10 @@ class Trace:
         elif isinstance(stmt, tirx.Bind):
             value = self.outline.definitions.get(key(stmt.var))
             value = value if isinstance(value, Expr) else stmt.value
-            values = self.values(value, active) if _is_integer(value) else None
+            values = self.values(value, active) if is_integer(value) else None
             self._assign(stmt.var, values, active)
         elif isinstance(stmt, tirx.BufferStore) and stmt.buffer in self.locals:
-            values = self.values(stmt.value, active) if _is_integer(stmt.value) else None
+            values = self.values(stmt.value, active) if is_integer(stmt.value) else None
             self._assign(stmt.buffer, values, active)
         elif isinstance(stmt, tirx.IfThenElse):
             yield from self._branch(stmt, path, active)
@@ -213,7 +202,23 @@ def _test(loop: tirx.For | tirx.While) -> Expr:
     return loop.loop_var < loop.min + loop.extent
 
 
-def _is_integer(value: Expr) -> bool:
+def scalar_locals(kernel: Stmt) -> set[tirx.Buffer]:
+    """Return the locals of one element that only their own loads and stores reach."""
+    return {local for local in plain_locals(kernel) if tree.is_constant(local.ty.shape[0], 1)}
+
+
+def thread_values(outline: Outline, name: Any) -> Any:
+    """Return each thread's value of a thread index, or None if ``name`` is not one.
+
+    ``elect_sync`` always elects the same single lane of each warp, so lane 0 stands in for it.
+    """
+    ranks = np.arange(outline.threads or 0)
+    by_warp = {"tirx.cuda.thread_rank": ranks, "tirx.cuda.elect_sync": ranks % 32 == 0}
+    return (outline.thread_ids | by_warp).get(name)
+
+
+def is_integer(value: Expr) -> bool:
+    """Return whether a value is one integer or boolean."""
     kind = value.ty
     return (
         isinstance(kind, ir.PrimType) and kind.dtype.lanes == 1 and "float" not in str(kind.dtype)

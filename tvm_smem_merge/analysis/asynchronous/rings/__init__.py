@@ -1,0 +1,1 @@
+"""Proofs by induction about rings of bulk loads whose length is known only at launch."""

@@ -1,0 +1,63 @@
+"""Runs the two proofs about a kernel's rings: that they are drained, and where they are dead."""
+
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+
+from tvm.ir import Var
+from tvm.tirx import Stmt
+
+from ....errors import Unprovable
+from ....ir.tensor_maps import TensorMap
+from ....ir.tree import Path
+from ...indices import IndexExprs
+from ...outline import AsyncCall, Outline
+from ..trace import scalar_locals
+from .drain import Drain, events_of, is_load
+from .program import Assign, Event, Program
+from .reads import Reads
+from .refills import Refills
+from .search import explore
+from .terms import Translator
+
+
+class Rings:
+    """The rings of one kernel, given its ``uses`` of mbarriers."""
+
+    def __init__(
+        self,
+        kernel: Stmt,
+        outline: Outline,
+        uses: Sequence[AsyncCall],
+        maps: Mapping[Var, TensorMap],
+        indices: IndexExprs,
+    ) -> None:
+        if outline.threads is None:
+            raise Unprovable("the block's size is not constant")
+        self.kernel, self.uses, self.threads = kernel, uses, outline.threads
+        self.translator = Translator(outline, indices, scalar_locals(kernel))
+        self.events = events_of(uses, maps, self.translator)
+
+    def drain(self) -> Drain:
+        """Return the loads, the waits and the doubts of each mbarrier, over all launches."""
+        observer = Drain(self.uses, self.translator)
+        if self.events:
+            events = {path: [event] for path, event in self.events.items()}
+            explore(Program(self.kernel, self.translator, events), self.threads, observer)
+        return observer
+
+    def dead_at(self, buffers: Collection[int], calls: Sequence[AsyncCall]) -> dict[int, set[Path]]:
+        """Return, for some of ``buffers``, the barriers at which their contents are dead."""
+        reads, followed = Reads(self.kernel, calls, self.translator), []
+        events: dict[Path, list[Event | Assign]] = {}
+        for path, event in self.events.items():
+            destination = (reads.address(event.what),) if is_load(event.what) else ()
+            events[path] = [event._replace(operands=(*event.operands, *destination))]
+        for buffer in buffers:
+            with suppress(Unprovable):
+                for path, read in list(reads.of(buffer)):
+                    events.setdefault(path, []).append(read)
+                followed.append(buffer)
+        observer = Refills(self.uses, self.translator)
+        if followed:
+            explore(Program(self.kernel, self.translator, events), self.threads, observer)
+        return {buffer: observer.dead_at(buffer) for buffer in followed}
