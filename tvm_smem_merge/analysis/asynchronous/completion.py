@@ -109,16 +109,18 @@ def _dead_rings(
 ) -> dict[Path, set[int]]:
     """Return the rings that are dead at each barrier.
 
-    That can save bytes only if a loop around the ring's own loop has a barrier, as one over tiles
-    does, so no proof is tried for other rings.
+    That can save bytes only if a loop around the ring's own loop writes some buffer in the ordinary
+    way, as an epilogue in a loop over tiles does. No proof is tried for other rings.
     """
-    uses = [call for call in calls if mbarriers.is_use(call)]
-    barriers = [item.path for item in outline.body.walk() if item.event == model.Barrier()]
+    uses, items = [call for call in calls if mbarriers.is_use(call)], list(outline.body.walk())
+    barriers = [item.path for item in items if item.event == model.Barrier()]
+    mbarrier_buffers = {call.mbarrier for call in uses}
+    with_epilogue = {item.path for item in items if item.writes - item.bulk - mbarrier_buffers}
     rings = {
         call.memory
         for call in uses
         if call.memory is not None and call.memory not in pinned
-        if any(is_within(at, loop) for loop, _ in call.scope.loops[:-1] for at in barriers)
+        if any(loop in with_epilogue for loop, _ in call.scope.loops[:-1])
     }
     kills: dict[Path, set[int]] = {}
     if rings:

@@ -25,6 +25,7 @@ from ...ir.tensor_maps import TensorMap
 from ...ir.tree import Path
 from ..indices import IndexExprs
 from ..outline import AsyncCall, Outline
+from .rings.drain import Drain
 from .rings.proofs import Rings
 from .trace import Mask, Trace, Undecided
 
@@ -65,20 +66,30 @@ def count(
     uses = {call.path: call for call in calls if is_use(call)}
     with suppress(Unprovable):
         return _by_tracing(kernel, outline, uses, maps, indices)
-    total = Count(is_in_order=False)
+    return _by_induction(kernel, outline, [*uses.values()], maps, indices)
+
+
+def _by_induction(
+    kernel: Stmt,
+    outline: Outline,
+    uses: Sequence[AsyncCall],
+    maps: Mapping[Var, TensorMap],
+    indices: IndexExprs,
+) -> Count:
+    """Count over all launches at once. Any wait on a load's mbarrier may be the covering one."""
+    total, drain = Count(is_in_order=False), Drain(uses, outline)
     try:
-        drain = Rings(kernel, outline, [*uses.values()], maps, indices).drain()
+        Rings(kernel, outline, uses, maps, indices).show(drain)
     except Unprovable as doubt:
-        for call in uses.values():
+        for call in uses:
             total.pins |= _pins_for(call, f"an mbarrier cannot be followed: {doubt}")
-    else:
-        for place, loads in drain.loads.items():
-            for call in loads.values():
-                if place in drain.doubts:
-                    total.pins |= _pins_for(call, drain.doubts[place])
-                elif call.memory is not None:
-                    total.covered |= {(wait, call.memory) for wait in drain.waits.get(place, ())}
-    held = (call.mbarrier for call in uses.values() if call.mbarrier is not None)
+    for place, loads in drain.loads.items():
+        for call in loads.values():
+            if place in drain.doubts:
+                total.pins |= _pins_for(call, drain.doubts[place])
+            elif call.memory is not None:
+                total.covered |= {(wait, call.memory) for wait in drain.waits.get(place, ())}
+    held = (call.mbarrier for call in uses if call.mbarrier is not None)
     total.pins |= dict.fromkeys(held, _NOT_INVALIDATED)
     return total
 

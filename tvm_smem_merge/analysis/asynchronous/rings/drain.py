@@ -15,7 +15,7 @@ from ....errors import Unprovable
 from ....ir.effects import script_name
 from ....ir.tensor_maps import TensorMap
 from ....ir.tree import Path
-from ...outline import AsyncCall
+from ...outline import AsyncCall, Outline
 from .program import Event
 from .terms import Apply, Term, Threads, Translator
 
@@ -119,9 +119,9 @@ class Drain:
     load may be in flight when the kernel ends.
     """
 
-    def __init__(self, uses: Sequence[AsyncCall], translator: Translator) -> None:
-        self.allocations = translator.outline.allocations
-        self.everyone = (1 << (translator.outline.threads or 0)) - 1
+    def __init__(self, uses: Sequence[AsyncCall], outline: Outline) -> None:
+        self.allocations = outline.allocations
+        self.everyone = (1 << (outline.threads or 0)) - 1
         self.loads: dict[Place, dict[Path, AsyncCall]] = {}
         self.waits: dict[Place, set[Path]] = {}
         self.doubts: dict[Place, str] = {}

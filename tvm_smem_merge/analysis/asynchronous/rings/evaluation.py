@@ -118,6 +118,8 @@ class Evaluator:
 
 def _compare(op: type, difference: Linear) -> int:
     less, equal, greater = COMPARISONS[op]
+    if not difference.terms:
+        return less if difference.constant < 0 else greater if difference.constant else equal
     if less != equal and is_negative(difference):
         return less
     return equal if equal == greater or is_negative(difference.plus(Linear(-1))) else greater
@@ -143,6 +145,8 @@ def _arithmetic(op: type, left: Linear, right: Linear, dtype: str) -> Linear:
         return quotient(left, 1 << number)
     if op not in (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod) or number <= 0:
         raise Unprovable(NOT_FOLLOWED)
+    if dtype.startswith("u") and left.bounds()[0] < 0 and number.bit_count() > 1:
+        raise Unprovable(f"an unsigned counter may wrap, and {number} does not divide its range")
     if op in (tirx.Div, tirx.Mod) and not dtype.startswith("u") and is_negative(left):
         whole = ZERO.plus(quotient(ZERO.plus(left, -1), number), -1)
     else:

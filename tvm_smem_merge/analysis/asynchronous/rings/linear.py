@@ -42,6 +42,8 @@ class Linear(NamedTuple):
         constant = self.constant + times * other.constant
         if not other.terms:
             return Linear(constant, self.terms)
+        if not self.terms and times == 1:
+            return Linear(constant, other.terms)
         factors = dict(self.terms)
         for symbol, factor in other.terms:
             factors[symbol] = factors.get(symbol, 0) + times * factor
@@ -61,7 +63,7 @@ class Linear(NamedTuple):
 
     def substituted(self, symbol: Symbol, value: Linear) -> Linear:
         """Return the value with another in place of a symbol."""
-        factor = dict(self.terms).get(symbol)
+        factor = self.terms and dict(self.terms).get(symbol)
         return self.without(symbol).plus(value, factor) if factor else self
 
     @property
@@ -169,6 +171,16 @@ def remainder_only(value: Linear, period: int, large: int) -> Linear:
     if least < 0:
         return Linear(value.constant % step).plus(unknown(), step)
     return Linear(min(least, large + (least - large) % step)).plus(unknown(0), step)
+
+
+def without_floor(value: Linear) -> Linear:
+    """Return a value that includes ``value``, and forgets how many strides it has at least."""
+    endless = Linear(0, tuple((s, f) for s, f in value.terms if s.most == math.inf and f > 0))
+    if not endless.terms or value.bounds()[0] < 0:
+        return value
+    bounded, stride = value.plus(endless, -1), endless.stride
+    # The value is not negative, so the endless terms make at least this many strides.
+    return bounded.plus(unknown(-(bounded.bounds()[0] // stride)), stride)
 
 
 def canonical(values: Sequence[Linear]) -> list[Linear]:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from tvm import tirx
+from tvm.ir import Expr
 from tvm.tirx import Stmt
 
 from ....errors import Unprovable
@@ -19,7 +20,7 @@ from ....ir import tree
 from ....ir.tree import Path, key
 from ....planner import model
 from .evaluation import COMPARISONS
-from .terms import Apply, Launch, Term, Translator, Variable, leaves, parts
+from .terms import Apply, Launch, Term, Translator, Variable, leaves
 
 
 class Event(NamedTuple):
@@ -52,7 +53,8 @@ class Head:
 
     ``gap`` holds the distance to the loop's end, and ``depth`` counts such loops around it. If it
     has some inside it, ``inner_lengths`` are the values that only they depend on, and
-    ``mere_counters`` are the variables in its test, provided that its body only steps them.
+    ``mere_counters`` are the variables in its test, provided that no stage or phase follows from
+    them, and that the body does not compare them with the loop's end.
     """
 
     depth: int
@@ -98,11 +100,11 @@ class Program:
 
     def _slice(self) -> set[Path]:
         """Return the paths of the events, of all that they depend on, and of what holds those."""
-        writers: dict[Hashable, list[Path]] = {}
+        writers: dict[Hashable, dict[Path, Expr]] = {}
         for path, stmt in self.statements.items():
             if isinstance(stmt, tirx.Bind | tirx.BufferStore):
                 var = stmt.var if isinstance(stmt, tirx.Bind) else stmt.buffer
-                writers.setdefault(key(var), []).append(path)
+                writers.setdefault(key(var), {})[path] = stmt.value
         kept: set[Path] = set()
         pending = list(self.events)
         while pending:
@@ -110,9 +112,8 @@ class Program:
                 kept.add(path)
                 for term in self._needs(path):
                     for variable in leaves(term, Variable):
-                        for writer in writers.pop(variable.name, ()):
-                            value = self.translator.of(self.statements[writer].value)
-                            self.assignments[writer] = Assign(variable, value)
+                        for writer, value in writers.pop(variable.name, {}).items():
+                            self.assignments[writer] = Assign(variable, self.translator.of(value))
                             kept.discard(writer)
                             pending.append(writer)
                 pending.append(path[:-1])
@@ -188,13 +189,18 @@ class Program:
             test = of(loop.condition)
         start, head = len(self.code), None
         if self._needs_induction(path):
-            self.code += Assign(gap, _gap(test)), (head := Head(depth + 1, gap))
+            breaks = (at for at, jump in self.jumps.items() if jump == "break")
+            ends_by_test = not any(tree.is_within(at, path) for at in breaks)
+            self.code += (
+                Assign(gap, _gap(test) if ends_by_test else 0),
+                (head := Head(depth + 1, gap)),
+            )
             self.loop_variables |= {gap, *leaves(test, Variable)}
         leave, outer_jumps, self._pending_jumps = self._branch(test), self._pending_jumps, []
         body = len(self.code)
         self._emit((*path, 0), depth + 1 if head else depth)
         if head and any(isinstance(each, Head) for each in self.code[body:]):
-            _describe_outer_loop(head, test, self.code[body:])
+            self._describe_outer_loop(head, test, self.code[body:])
         targets = {"continue": len(self.code)}
         if isinstance(loop, tirx.For):
             step = 1 if loop.step is None else of(loop.step)
@@ -213,6 +219,20 @@ class Program:
             else:
                 outer_jumps.append((kind, branch))
         self._pending_jumps = outer_jumps
+
+    def _describe_outer_loop(self, head: Head, test: Term, body: Sequence[Instruction]) -> None:
+        """Record in the head of a loop over tiles what its body depends on."""
+        own, ends = leaves(test, Variable), leaves(test, Launch)
+        head.mere_counters = own
+        for instruction in body:
+            is_control = isinstance(instruction, Branch) or (
+                isinstance(instruction, Assign) and instruction.variable in self.loop_variables
+            )
+            for term in terms_of(instruction):
+                lengths = leaves(term, Launch)
+                head.inner_lengths |= lengths - ends
+                if own & leaves(term, Variable) and (not is_control or lengths & ends):
+                    head.mere_counters = set()
 
     def _needs_induction(self, path: Path) -> bool:
         """Return whether a loop's length, or that of a kept loop in it, is not a constant."""
@@ -239,12 +259,3 @@ def _gap(test: Term) -> Term:
     if isinstance(test, Apply) and test.op in COMPARISONS:
         return Apply(tirx.Sub, test.args)
     return 0
-
-
-def _describe_outer_loop(head: Head, test: Term, body: Sequence[Instruction]) -> None:
-    """Record in the head of a loop over tiles what its body depends on."""
-    own = leaves(test, Variable)
-    others = (each for each in body if not (isinstance(each, Assign) and each.variable in own))
-    used = {part for each in others for term in terms_of(each) for part in parts(term)}
-    head.inner_lengths = {part for part in used if isinstance(part, Launch)} - leaves(test, Launch)
-    head.mere_counters = own if used.isdisjoint(own) else set()

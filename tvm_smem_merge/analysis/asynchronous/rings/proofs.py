@@ -37,13 +37,11 @@ class Rings:
         self.translator = Translator(outline, indices, scalar_locals(kernel))
         self.events = events_of(uses, maps, self.translator)
 
-    def drain(self) -> Drain:
-        """Return the loads, the waits and the doubts of each mbarrier, over all launches."""
-        observer = Drain(self.uses, self.translator)
+    def show(self, observer: Drain) -> None:
+        """Show an observer the uses of mbarriers in every launch, or raise ``Unprovable``."""
         if self.events:
             events = {path: [event] for path, event in self.events.items()}
             explore(Program(self.kernel, self.translator, events), self.threads, observer)
-        return observer
 
     def dead_at(self, buffers: Collection[int], calls: Sequence[AsyncCall]) -> dict[int, set[Path]]:
         """Return, for some of ``buffers``, the barriers at which their contents are dead."""
@@ -57,7 +55,7 @@ class Rings:
                 for path, read in list(reads.of(buffer)):
                     events.setdefault(path, []).append(read)
                 followed.append(buffer)
-        observer = Refills(self.uses, self.translator)
+        observer = Refills(self.uses, self.translator.outline)
         if followed:
             explore(Program(self.kernel, self.translator, events), self.threads, observer)
         return {buffer: observer.dead_at(buffer) for buffer in followed}

@@ -16,10 +16,10 @@ from itertools import pairwise
 from typing import Any
 
 from ....ir.tree import Path
-from ...outline import AsyncCall
+from ...outline import AsyncCall, Outline
 from .drain import Drain, Place, State
 from .reads import Read
-from .terms import Threads, Translator
+from .terms import Threads
 
 _Bytes = tuple[int, int, int]
 """A buffer, and the start and the end of some bytes in it."""
@@ -35,13 +35,14 @@ class Refills(Drain):
     - ``stale_reads``: bytes that are read, with a barrier since which an mbarrier showed no phase.
     """
 
-    def __init__(self, uses: Sequence[AsyncCall], translator: Translator) -> None:
-        super().__init__(uses, translator)
+    def __init__(self, uses: Sequence[AsyncCall], outline: Outline) -> None:
+        super().__init__(uses, outline)
         self.filled: dict[Place, set[_Bytes]] = {}
         self.expected: dict[Place, set[int | None]] = {}
         self.lap_lengths: dict[Place, set[int]] = {}
         self.barriers: set[Path] = set()
         self.in_use: set[tuple[Path, Place]] = set()
+        self.reads: set[_Bytes] = set()
         self.stale_reads: set[tuple[_Bytes, Path, Place]] = set()
 
     def event(self, state: State, what: Any, threads: Threads, numbers: Sequence[int]) -> State:
@@ -49,6 +50,7 @@ class Refills(Drain):
         if isinstance(what, Read):
             start, end = numbers[0] // what.line * what.line, numbers[1] + what.width
             read = what.buffer, start, end + -end % what.line
+            self.reads.add(read)
             for place, mbarrier in state:
                 since = (path for path, stale in mbarrier.stale if stale & threads)
                 self.stale_reads.update((read, path, place) for path in since)
@@ -93,11 +95,23 @@ class Refills(Drain):
         places = [p for p, filled in self.filled.items() if any(b[0] == buffer for b in filled)]
         if self.has_given_up or not all(map(self._is_filled_by_every_phase, places)):
             return set()
+        if not all(self._is_loaded(read) for read in self.reads if read[0] == buffer):
+            return set()
         alive = {path for path, place in self.in_use if place in places}
         for read, path, place in self.stale_reads:
             if read[0] == buffer and any(_overlap(read, b) for b in self.filled.get(place, ())):
                 alive.add(path)
         return self.barriers - alive
+
+    def _is_loaded(self, read: _Bytes) -> bool:
+        """Return whether a read starts and ends in bytes that are loaded.
+
+        If not, some load may spread its bytes more widely than is thought.
+        """
+        buffer, start, end = read
+        filled = set().union(*self.filled.values())
+        ends = (buffer, start, start + 1), (buffer, end - 1, end)
+        return all(any(_overlap(byte, destination) for destination in filled) for byte in ends)
 
     def _is_filled_by_every_phase(self, place: Place) -> bool:
         filled = sorted(self.filled[place])

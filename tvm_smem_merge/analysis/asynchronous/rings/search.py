@@ -22,11 +22,11 @@ from ....errors import Unprovable
 from ....ir.tree import Path
 from .evaluation import Diverges, Evaluator
 from .hints import Hints
-from .linear import ZERO, Linear, Split, canonical, exact, remainder_only, unknown
+from .linear import ZERO, Linear, Split, canonical, exact, remainder_only, unknown, without_floor
 from .program import Assign, Barrier, Branch, Event, Head, Program
 from .terms import Launch, Threads, Variable
 
-MAX_STEPS = 400_000
+MAX_STEPS = 250_000
 
 
 class Observer(Protocol):
@@ -225,10 +225,8 @@ class _Search:
 
     def _forget_lengths(self, state: _State) -> None:
         """Between two tiles, forget how long the last one was, and if possible which it was."""
-        groups = [group for group in state.groups if self._at(group)]
+        groups = [group for group in state.groups if isinstance(self._at(group), Head)]
         heads = [self._at(group) for group in groups]
-        if not all(isinstance(head, Head) for head in heads):
-            return
         unneeded = set.intersection(*(head.inner_lengths for head in heads))
         if all(head.mere_counters for head in heads):
             unneeded = set(state.launch)
@@ -238,9 +236,11 @@ class _Search:
                 for name, value in group.variables.items():
                     if name in head.mere_counters:
                         group.variables[name] = anything.setdefault(value, unknown())
-        for name in state.launch:
-            if name in unneeded and name not in self.hints.in_operands:
-                state.launch[name] = _any_value(name)
+        for length in state.launch:
+            if length in unneeded and length in self.hints.in_operands:
+                state.launch[length] = without_floor(state.launch[length])
+            elif length in unneeded:
+                state.launch[length] = _any_value(length)
 
     def _widened(self, state: _State, depth: int) -> _State:
         """If only constants have changed since an earlier round, let that change repeat at will.
