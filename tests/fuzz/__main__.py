@@ -27,7 +27,7 @@ def judge(seed, policies, options, target, kind):
         if fault:
             small = trial.shrunk(**given)
             return ["failed"], f"seed {seed}, {given}:\n{small.fault(**given)}\n{small.script}"
-    return ["passed", *getattr(trial, "made", ())], ""
+    return ["passed", *getattr(trial, "made", ()), *getattr(trial, "tally", ())], ""
 
 
 def main():

@@ -5,6 +5,9 @@ Each task has buffers of its own and is right by itself. Their steps are interle
 
 import random
 import warnings
+from contextlib import contextmanager
+from importlib import import_module
+from unittest import mock
 
 import numpy as np
 import tvm
@@ -14,21 +17,10 @@ from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.pipeline.passes import collecting
 
 from ..helpers.kit import config, under
+from .rings import Ring, Shape
+from .statements import FENCE, LOAD, ROW_BYTES, ROWS, STORE, SYNC, THREADS, WGMMA, lines, shared
 
-THREADS, ROWS, MAX_TASKS, PARAMETER = 128, 16, 4, 3
-ROW_BYTES = 4 * THREADS
-SYNC, FENCE = "T.cuda.cta_sync()", "T.ptx.fence.proxy.async_.shared__cta()"
-LOAD = 'T.ptx["cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"]'
-STORE = 'T.ptx["cp.async.bulk.global.shared::cta.bulk_group"]'
-WGMMA = 'T.ptx["wgmma.mma_async.sync.aligned.m64n8k16.f32.f16.f16"]'
-
-
-def shared(name, count, dtype="float32"):
-    return f'{name} = T.alloc_buffer(({count},), "{dtype}", scope="shared")'
-
-
-def lines(*parts):
-    return "\n".join(parts)
+MAX_TASKS, PARAMETER = 4, 3
 
 
 class Task:
@@ -112,7 +104,7 @@ class Task:
         return lines(self.wait(f"k % {stages}", f"k // {stages} % 2"), add)
 
     def ring(self):
-        """It may fetch past its last iteration, and its length may be known only at launch."""
+        """Yield a ring that may fetch past its last iteration, or have its length from n."""
         stages, trips = self.pick([1, 2, 3]), self.pick([3, 4, 5])
         count = "n" if trips == PARAMETER else trips
         yield self.initialised(stages, 1)
@@ -193,41 +185,93 @@ class Task:
             self.expected[:] = 16 * self.data[self.row, 0] ** 2
 
 
+@contextmanager
+def lowering_once():
+    """Make ``check`` reuse its first lowering, which takes far longer than a launch."""
+    module = import_module(check.__module__)
+    keeper, lower, lowered = module._HostKeeper(), module.lower, []
+
+    def first_lowering(*args, **named):
+        if not lowered:
+            lowered.append(lower(*args, **named))
+        return lowered[0]
+
+    with mock.patch.multiple(module, lower=first_lowering, _HostKeeper=lambda: keeper):
+        yield
+
+
 class BulkTrial:
-    """``made`` says whether an asynchronous buffer's bytes were reused, and a fence added."""
+    """One kernel. For every third seed, or if ``shape`` is given, it has a ring of run-time length.
 
-    made = frozenset()
+    ``made`` says whether an asynchronous buffer's bytes were reused, and a fence added. ``pinned``
+    is the reason why the ring stays live, if it does.
+    """
 
-    def __init__(self, seed, target="sm_90a"):
+    made, pinned, runs = frozenset(), "", 0
+
+    def __init__(self, seed, target="sm_90a", shape=None):
         self.target, rng = target, random.Random(seed)
         data = np.random.default_rng(seed).integers(1, 9, (ROWS, THREADS)).astype("float32")
-        tasks = [Task(rng, number, data) for number in range(rng.randint(2, MAX_TASKS))]
-        queues, steps = [task.steps for task in tasks], []
+        if shape:
+            count = 0
+        elif seed % 3 == 2:
+            count, shape = rng.randint(0, 2), Shape.random(rng)
+        else:
+            count = rng.randint(2, MAX_TASKS)
+        self.tasks = [Task(rng, number, data) for number in range(count)]
+        self.ring = shape and Ring(shape, count, data)
+        parts = [*self.tasks, self.ring] if self.ring else self.tasks
+        queues, steps = [part.steps for part in parts], []
         while queues := [queue for queue in queues if queue]:
             steps.append(rng.choice(queues[:1] * 6 + queues).pop(0))
         head = "T.device_entry()", "T.cta_id([1])", f"tx = T.thread_id([{THREADS}])"
-        declarations = (each for task in tasks for each in task.declarations)
+        declarations = (each for part in parts for each in part.declarations)
         body = lines(*head, f"flip = T.meta_var({THREADS - 1} - tx)", *declarations, *steps)
         array = f'T.Buffer(({ROWS}, {THREADS}), "float32")'
-        self.script = under(f"@T.prim_func\ndef main(A: {array}, X: {array}, n: T.int32):", body)
-        self.func = tvm.script.from_source(self.script)
-        self.arguments = [data, np.zeros_like(data), PARAMETER]
-        self.expected = np.array([task.expected for task in tasks])
+        signature = f"A: {array}, X: {array}, n: T.int32, K: T.int32, tiles: T.int32"
+        self.script = under(f"@T.prim_func\ndef main({signature}):", body)
+        self.func, self.data = tvm.script.from_source(self.script), data
 
-    def fault(self, **options):
-        with warnings.catch_warnings(), collecting() as outcomes:
+    def fault(self, launches=None, **options):
+        """Return what is wrong with the merged kernel, or "". A launch is K and the tiles."""
+        launches = launches or (self.ring.launches() if self.ring else [(0, 0)])
+        with warnings.catch_warnings(), collecting() as outcomes, lowering_once():
             warnings.simplefilter("error", MergeWarning)
-            try:
-                result = check(self.func, self.target, self.arguments, config(**options))
-            except Exception as error:
-                return f"{type(error).__name__}: {error}"
-        ((plan, sizes),) = ((each.plan, each.given.sizes) for each in outcomes)
-        self.made = {"reuse"} if plan.size < sum(sizes) else set()
-        self.made |= {"proxy fence"} if plan.fences else set()
+            faults = (self._fault_at(*launch, options) for launch in launches)
+            fault = next(filter(None, faults), "")
+        for outcome in outcomes:
+            plan, given = outcome.plan, outcome.given
+            self.made = {"reuse"} if plan.size < sum(given.sizes) else set()
+            self.made |= {"proxy fence"} if plan.fences else set()
+            self.pinned = next((b.pinned for b in given.kernel.buffers if b.name == "ring"), "")
+        if not fault and self.ring and self.ring.shape.skipped != "never" and not self.pinned:
+            return "a ring that lacks a wait was proved drained"
+        return fault
+
+    def _fault_at(self, k, tiles, options):
+        arguments = [self.data, np.zeros_like(self.data), PARAMETER, k, tiles]
+        try:
+            result = check(self.func, self.target, arguments, config(**options))
+        except Exception as error:
+            return f"{type(error).__name__}: {error}"
+        self.runs += 1
+        expected, where = [task.expected for task in self.tasks], ""
+        if self.ring:
+            expected.append(self.ring.expected(k, tiles))
+            where = f" (K is {k}, with {tiles} tiles)"
         if result.findings:
-            return str(result.findings[0])
-        is_right = np.array_equal(result.outputs[1][: len(self.expected)], self.expected)
-        return "" if is_right else "wrong output"
+            return f"{result.findings[0]}{where}"
+        is_right = np.array_equal(result.outputs[1][: len(expected)], expected)
+        return "" if is_right else f"wrong output{where}"
+
+    @property
+    def tally(self):
+        """One entry for each run of a ring of run-time length, and one for its verdict."""
+        if not self.ring:
+            return []
+        waits = "with every wait" if self.ring.shape.skipped == "never" else "without its last wait"
+        verdict = f"ring {waits}, {'kept live' if self.pinned else 'proved drained'}"
+        return [verdict, *["ring run"] * self.runs]
 
     def shrunk(self, **options):
         return self
