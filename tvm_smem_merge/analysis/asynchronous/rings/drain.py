@@ -125,13 +125,25 @@ class Drain:
         self.loads: dict[Place, dict[Path, AsyncCall]] = {}
         self.waits: dict[Place, set[Path]] = {}
         self.doubts: dict[Place, str] = {}
-        self.all_loads = {call.path for call in uses if is_load(call)}
+        self.open_loads = [call for call in uses if is_load(call)]
 
     @property
     def has_given_up(self) -> bool:
-        """Whether every load is in doubt."""
-        doubted = {path for place in self.doubts for path in self.loads.get(place, ())}
-        return doubted >= self.all_loads
+        """Whether some buffer of mbarriers has nothing left to prove, and so should be dropped."""
+        return bool(self.doubts and self._hopeless())
+
+    def drop_hopeless(self) -> set[int | None]:
+        """Stop following the mbarriers that have nothing left to prove, and return the others."""
+        hopeless = self._hopeless()
+        self.open_loads = [call for call in self.open_loads if call.mbarrier not in hopeless]
+        return {call.mbarrier for call in self.open_loads}
+
+    def _hopeless(self) -> set[int | None]:
+        """Return the buffers of mbarriers whose loads all go to buffers that are in doubt."""
+        calls = (call for place in self.doubts for call in self.loads.get(place, {}).values())
+        in_doubt = {call.memory for call in calls}
+        hopeful = {call.mbarrier for call in self.open_loads if call.memory not in in_doubt}
+        return {call.mbarrier for call in self.open_loads} - hopeful
 
     def event(self, state: State, what: Any, threads: Threads, numbers: Sequence[int]) -> State:
         """Return the counts after some threads have made one call."""

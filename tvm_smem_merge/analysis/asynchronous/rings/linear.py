@@ -111,15 +111,17 @@ def is_negative(value: Linear) -> bool:
         return bool(most < 0)
     stride = value.stride
     value = Linear(value.constant // stride, tuple((s, f // stride) for s, f in value.terms))
+    # Cutting would never end if two unbounded symbols are compared, as in `tile < tiles`.
+    endless = [term for term in value.terms if math.isinf(term[0].width)]
+    if len(endless) > 1 and math.isinf(least) and math.isinf(most):
+        for symbol, factor in sorted(endless, key=lambda term: term[0].least):
+            if abs(factor) == 1:  # the difference takes this symbol's place
+                raise Split(symbol, [unknown().plus(value.without(symbol), -factor)])
     for symbol, factor in sorted(value.terms, key=lambda term: -abs(term[1])):
         for rest in filter(math.isfinite, value.without(symbol).bounds()):
             sign_changes_at = -(rest // factor) if factor > 0 else rest // -factor + 1
             if symbol.least < sign_changes_at <= symbol.most:
                 raise _cut(symbol, sign_changes_at)
-    # Two unbounded symbols are compared, as in `tile < tiles`. Their difference replaces one.
-    for symbol, factor in sorted(value.terms, key=lambda term: term[0].least):
-        if abs(factor) == 1 and math.isinf(symbol.width):
-            raise Split(symbol, [unknown().plus(value.without(symbol), -factor)])
     return exact(value) < 0
 
 

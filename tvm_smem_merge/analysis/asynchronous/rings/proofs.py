@@ -39,15 +39,21 @@ class Rings:
 
     def show(self, observer: Drain) -> None:
         """Show an observer the uses of mbarriers in every launch, or raise ``Unprovable``."""
-        if self.events:
-            events = {path: [event] for path, event in self.events.items()}
+        # The states of a ring that is in doubt may never repeat, so the search restarts without it.
+        while followed := observer.drop_hopeless():
+            events = {at: [e] for at, e in self.events.items() if e.what.mbarrier in followed}
             explore(Program(self.kernel, self.translator, events), self.threads, observer)
+            if not observer.has_given_up:
+                break
 
     def dead_at(self, buffers: Collection[int], calls: Sequence[AsyncCall]) -> dict[int, set[Path]]:
         """Return, for some of ``buffers``, the barriers at which their contents are dead."""
         reads, followed = Reads(self.kernel, calls, self.translator), []
         events: dict[Path, list[Event | Assign]] = {}
+        mbarriers = {call.mbarrier for call in self.uses if call.memory in buffers}
         for path, event in self.events.items():
+            if event.what.mbarrier not in mbarriers:
+                continue
             destination = (reads.address(event.what),) if is_load(event.what) else ()
             events[path] = [event._replace(operands=(*event.operands, *destination))]
         for buffer in buffers:

@@ -49,7 +49,7 @@ class Observer(Protocol):
 
     @property
     def has_given_up(self) -> bool:
-        """Whether nothing is left to prove."""
+        """Whether the search should stop, unfinished."""
 
 
 @dataclass
