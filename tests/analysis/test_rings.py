@@ -35,6 +35,12 @@ def test_the_usual_rings_give_up_their_bytes(shape):
     assert (trial.fault(launches), trial.pinned) == ("", "") and "reuse" in trial.made
 
 
+@pytest.mark.parametrize("seed", range(2, 15, 3))
+def test_generated_rings_are_right_at_every_length(seed):
+    trial = BulkTrial(seed)
+    assert trial.fault() == "" and trial.runs > 4 * trial.ring.shape.stages
+
+
 @pytest.mark.parametrize("blocks", [None, hopper.SM_COUNT], ids=["one tile", "persistent"])
 def test_the_gemm_has_four_stages_with_k_at_launch(blocks):
     size = pool_bytes(hopper.gemm(4, 4096, 4096, blocks=blocks), target=hopper.ARCH)

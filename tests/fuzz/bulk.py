@@ -201,20 +201,21 @@ def lowering_once():
 
 
 class BulkTrial:
-    """One kernel. For every third seed, or if ``shape`` is given, it has a ring of run-time length.
+    """One kernel, which may have a ring of run-time length.
 
+    It has one if ``shape`` is given, and otherwise for every third seed unless ``rings`` is off.
     ``made`` says whether an asynchronous buffer's bytes were reused, and a fence added. ``pinned``
     is the reason why the ring stays live, if it does.
     """
 
     made, pinned, runs = frozenset(), "", 0
 
-    def __init__(self, seed, target="sm_90a", shape=None):
+    def __init__(self, seed, target="sm_90a", shape=None, rings=True):
         self.target, rng = target, random.Random(seed)
         data = np.random.default_rng(seed).integers(1, 9, (ROWS, THREADS)).astype("float32")
         if shape:
             count = 0
-        elif seed % 3 == 2:
+        elif rings and seed % 3 == 2:
             count, shape = rng.randint(0, 2), Shape.random(rng)
         else:
             count = rng.randint(2, MAX_TASKS)
