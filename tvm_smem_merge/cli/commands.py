@@ -18,8 +18,8 @@ from ..inputs import seeded_arguments
 from ..ir.parameters import require_known
 from ..options import Options, matches
 from ..pipeline.lowering import as_local_target, as_module, as_target, functions_of, is_model, lower
-from ..pipeline.passes import collecting, unoptimized
-from ..report.diff import diff_text, differences
+from ..pipeline.passes import check_globs, collecting, unoptimized
+from ..report.diff import Severity, diff_text, differences
 from ..report.planning import plan as make_report
 from ..report.report import NO_KERNELS, Report
 from ..simulate.check import check as run_check
@@ -30,6 +30,7 @@ from .load import load, read_bytes
 from .verdicts import Verdict, as_json, check_function
 
 MAX_REPORT_BYTES = 256 << 20
+MAX_OPTIONS_BYTES = 16 << 20
 
 
 def demo(_: Namespace) -> bool:
@@ -41,7 +42,8 @@ def demo(_: Namespace) -> bool:
 def plan(args: Namespace) -> bool:
     """Print the report on a file's kernels, and return whether they all fit."""
     target, options, config = _target(args), _options(args), _config(args)
-    _refuse_to_overwrite(args.file, args.svg, "--svg")
+    for file in filter(None, (args.file, args.options)):
+        _refuse_to_overwrite(file, args.svg, "--svg")
     mod, sizes = load(args.file, args.name), dict(args.set)
     report = make_report(mod, target, config, ptxas=args.ptxas, sizes=sizes, **options)
     report = report if args.only is None else report.only(args.only)
@@ -59,11 +61,16 @@ def plan(args: Namespace) -> bool:
 def diff(args: Namespace) -> bool:
     """Print what changed between two stored reports, and return whether no kernel got worse."""
     old, new = _stored(args.old).kernels, _stored(args.new).kernels
-    if old and not new:  # an empty report must not pass a check in CI
-        raise ValueError(f"{args.new} has {NO_KERNELS}")
-    changed = differences(old, new)
+    # A comparison of nothing must not pass a check in CI.
+    for path, kernels in ((args.new, new), (args.old, old)):
+        if not kernels:
+            raise ValueError(f"{path} has {NO_KERNELS}")
+    if {kernel.name for kernel in old}.isdisjoint(kernel.name for kernel in new):
+        firsts = f"one starts with {old[0].name!r}, the other with {new[0].name!r}"
+        raise ValueError(f"{args.old} and {args.new} have no kernel in common: {firsts}")
+    changed = differences(old, new, args.strict)
     print(diff_text(changed))
-    return not any(difference.is_worse for difference in changed)
+    return all(difference.severity is not Severity.WORSE for difference in changed)
 
 
 def check(args: Namespace) -> bool:
@@ -156,6 +163,7 @@ def _shared_buffers(
     """
     buffers = {}
     all_names: list[str] = []
+    kernel_names: list[str] = []
     for name, func in functions.items():
         with collecting() as outcomes, warnings.catch_warnings():
             warnings.simplefilter("ignore", MergeWarning)  # the real runs will warn
@@ -167,6 +175,7 @@ def _shared_buffers(
         kernels = [outcome.given.kernel for outcome in outcomes]
         names = [name, *(kernel.name for kernel in kernels)]
         all_names += names
+        kernel_names += names[1:]
         is_selected = args.only is None or any(matches(known, args.only) for known in names)
         if is_selected and (kernels or is_refused):
             buffers[name] = [buffer.name for kernel in kernels for buffer in kernel.buffers]
@@ -176,6 +185,10 @@ def _shared_buffers(
         )
     if not buffers:
         raise ValueError(f"{args.file} has {NO_KERNELS}")
+    check_globs(Options.parse(config.get(OPTIONS, {})), kernel_names)
+    # Each function is built alone, which would warn of the globs that are meant for the others.
+    # The filter ends with the command, as ``main`` restores the filters.
+    warnings.filterwarnings("ignore", "kernels has ", MergeWarning)
     return buffers
 
 
@@ -210,11 +223,30 @@ def _target(args: Namespace, parse: Callable[[str], Any] = as_target) -> Any:
 
 
 def _config(args: Namespace) -> dict[str, Any]:
+    """Return the pass configuration. The options in ``--options`` override ``--config``."""
     valid = [*tvm.transform.PassContext.list_configs()]
     for key, _ in args.config:
         if key not in valid:
             raise ValueError(f"--config has no key {key!r}. Did you mean {nearest(key, valid)!r}?")
-    return dict(args.config)
+    config = dict(args.config)
+    Options.parse(config.get(OPTIONS, {}))
+    if args.options:
+        config[OPTIONS] = {**config.get(OPTIONS, {}), **_stored_options(args.options)}
+    return config
+
+
+def _stored_options(path: Path) -> dict[str, Any]:
+    """Return the options in a JSON file, or raise a ValueError that names the file."""
+    content = read_bytes(path, MAX_OPTIONS_BYTES)
+    try:
+        options = json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not JSON: {error}") from error
+    try:
+        Options.parse(options, "the file")
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
+    return dict(options)
 
 
 def _options(args: Namespace) -> dict[str, Any]:

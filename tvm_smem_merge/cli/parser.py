@@ -39,6 +39,11 @@ def parser() -> ArgumentParser:
     diff = commands.add_parser("diff", help="show what changed between two outputs of plan --json")
     diff.add_argument("old", type=Path, metavar="OLD.json")
     diff.add_argument("new", type=Path, metavar="NEW.json")
+    strict_help = (
+        "also fail if bank conflicts or sectors grow markedly, a pipeline is lost, "
+        "or a WebGPU kernel passes 16 KiB"
+    )
+    diff.add_argument("--strict", action="store_true", help=strict_help)
 
     purpose = "run the kernels on the CPU, find races, and compare with the unmerged outputs"
     check = commands.add_parser("check", parents=common, help=purpose)
@@ -81,6 +86,8 @@ def _kernel_flags() -> ArgumentParser:
         "TVM's pass configuration, as in tirx.use_async_copy=true",
         json.loads,
     )
+    options_help = "the merge's options as JSON, such as tune writes; flags override them"
+    flags.add_argument("--options", type=Path, metavar="FILE.json", help=options_help)
     return flags
 
 
@@ -105,7 +112,7 @@ def _add_pairs(flags: ArgumentParser, flag: str, form: str, help_text: str, conv
     """Add a repeatable flag that takes NAME=VALUE. ``convert`` parses the value."""
 
     def pair(text: str) -> tuple[str, Any]:
-        name, equals, value = text.rpartition("=")
+        name, equals, value = text.partition("=")
         try:
             if equals:
                 return name, convert(value)

@@ -9,8 +9,9 @@ import numpy as np
 from ...errors import CheckError
 from .. import elements
 from ..block import Block
+from ..intrinsics import bytewise
 from ..memory import Pointer
-from ..values import Array, Element, Value, element, rearranged
+from ..values import Array, Element, Value, element, marked, marks_of, rearranged
 
 Code = Callable[[Block], Any]
 _TYPES = {"b": "uint", "u": "uint", "s": "int", "f": "float", "bf": "bfloat"}
@@ -18,11 +19,15 @@ _NAMED_TYPES = {"tf32": "float32", "e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2
 
 
 class Register(NamedTuple):
-    """One or more registers: code for their value and, for a result, their address and type."""
+    """One or more registers: code for their value and, if they have one, their address and type."""
 
     value: Code
     place: Code | None
     kind: Element | None
+
+
+SINK = Register(lambda _: None, None, None)
+"""A result that is discarded, which PTX writes as an underscore."""
 
 
 def type_of(token: str) -> Element:
@@ -35,29 +40,20 @@ def type_of(token: str) -> Element:
     return element(_NAMED_TYPES.get(token) or _TYPES[family] + token[len(family) :])
 
 
-def viewed(value: Value, kind: Element) -> Value:
-    """Reinterpret a value's bits as another element type, which may change the number of lanes."""
-    data = np.ascontiguousarray(value.data)
-    new = data.view(kind.dtype)
-    if value.taint is None:
-        return Value(new)
-    each_byte = np.broadcast_to(value.taint, np.broadcast_shapes(value.taint.shape, data.shape))
-    each_byte = each_byte.repeat(data.itemsize, 1)
-    return Value(new, each_byte.reshape(len(each_byte), -1, new.itemsize).max(2))
-
-
 def resized(value: Value, kind: Element) -> Value:
     """Return a register's bits in a narrower or a wider type, extending a signed integer."""
     old = value.data.dtype
     bits = value.data if old.kind == "i" else value.data.view(f"u{old.itemsize}")
-    return Value(bits.astype(f"u{kind.dtype.itemsize}").view(kind.dtype), value.taint)
+    data = bits.astype(f"u{kind.dtype.itemsize}").view(kind.dtype)
+    return Value(data) if value.taint is None else bytewise.resize(data, value)
 
 
 def pointer_at(block: Block, address: Pointer | Value) -> Pointer:
     """Return the pointer that an address stands for.
 
-    An integer is looked up among the shared buffers whose address was taken. If several contain it,
-    the one that last wrote there is chosen, or else the one whose address was taken last.
+    An integer is looked up among the shared buffers and arguments whose address was taken. If
+    several contain it, the one that last wrote there is chosen, or else the one whose address was
+    taken last.
     """
     if isinstance(address, Pointer):
         return address
@@ -66,9 +62,9 @@ def pointer_at(block: Block, address: Pointer | Value) -> Pointer:
     candidates = []
     for pointer in reversed(block.addressed.values()):
         hazards, offset = pointer.memory.hazards, first - pointer.memory.address
-        if hazards and pointer.low <= offset < pointer.high:
+        if pointer.low <= offset < pointer.high:
             candidate = replace(pointer, offset=numbers - pointer.memory.address)
-            if hazards.owner[offset] == hazards.names.get(pointer.buffer):
+            if not hazards or hazards.owner[offset] == hazards.names.get(pointer.buffer):
                 return candidate
             candidates.append(candidate)
     if not candidates:
@@ -78,11 +74,19 @@ def pointer_at(block: Block, address: Pointer | Value) -> Pointer:
 
 @dataclass(frozen=True)
 class Operands:
-    """The operands and modifiers of one execution of an instruction."""
+    """The operands and modifiers of one execution of an instruction.
+
+    ``name`` is the instruction's in TVM's table, and ``types`` has the PTX type of each operand.
+    ``sources`` and ``results`` name, in order, the operands that are read and that are assigned.
+    """
 
     block: Block
+    name: str
     modifiers: Mapping[str, str]
     registers: Mapping[str, Sequence[Register]]
+    types: Mapping[str, str]
+    sources: Sequence[str]
+    results: Sequence[str]
 
     def has(self, name: str) -> bool:
         return bool(self.registers.get(name))
@@ -100,10 +104,12 @@ class Operands:
             rearranged(register.value(self.block), self.block.rows)
             for register in self.registers[name]
         ]
-        taints = [np.zeros(p.data.shape, np.uint8) if p.taint is None else p.taint for p in parts]
-        is_clean = all(part.taint is None for part in parts)
+        if len(parts) == 1:
+            return parts[0]
         data = np.hstack([part.data.astype(parts[0].data.dtype) for part in parts])
-        return Value(data, None if is_clean else np.hstack(taints))
+        if all(part.taint is None for part in parts):
+            return Value(data)
+        return marked(data, np.hstack([*map(marks_of, parts)]))
 
     def numbers(self, name: str) -> Array:
         """Return an operand's integers for each active thread, and report any undefined one."""
@@ -118,15 +124,15 @@ class Operands:
 
     def kind(self, name: str) -> Element:
         """Return the type of the registers that an operand assigns."""
-        kind = self.registers[name][0].kind
-        assert kind
-        return kind
+        return next(register.kind for register in self.registers[name] if register.kind)
 
     def assign(self, name: str, value: Value) -> None:
         """Store a result in an operand's registers. ``value`` has a column for each register."""
         first = 0
         for _, place, kind in self.registers[name]:
-            assert place and kind
+            if place is None or kind is None:  # a sink
+                first += 1
+                continue
             base, bits = place(self.block)
             columns = np.s_[:, first : first + bits.shape[1]]
             first += bits.shape[1]
@@ -138,3 +144,7 @@ class Operands:
         for thread in self.block.threads:
             with self.block.only(self.block.everyone[:, None] == thread):
                 yield int(thread)
+
+
+Run = Callable[[Operands], None]
+"""A function that runs an instruction for the active threads."""
