@@ -47,7 +47,7 @@ def judge(seed, policies, options, target, kind, is_tight):
         if fault:
             small = trial.shrunk(**given)
             return ["failed"], f"seed {seed}, {given}:\n{small.fault(**given)}\n{small.script}"
-    return ["passed", *getattr(trial, "made", ())], ""
+    return ["passed", *getattr(trial, "made", ()), *getattr(trial, "tally", ())], ""
 
 
 def main():
