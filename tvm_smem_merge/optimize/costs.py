@@ -55,6 +55,9 @@ ADDRESS_REGISTERS, MAX_REGISTERS = 32, 255
 LIVE_OPERANDS = 0.25
 # A prefetch hides most of its latency behind this many of a warp's instructions, or products.
 _HIDING_INSTRUCTIONS, _INSTRUCTIONS_PER_PRODUCT = 3200, 12
+# A shuffle or a transcendental function takes about as long as this many instructions.
+_INSTRUCTIONS_PER_CALL = 8
+_MAX_IN_FLIGHT = 64
 
 
 @dataclass(frozen=True)
@@ -179,13 +182,14 @@ class Model:
         sources = _sources(kernel)
         likely = (access for access in kernel.table.accesses if access not in kernel.rare_reads)
         instructions, products = count_instructions(kernel.stmt)
+        declared = _declared_registers(kernel.stmt, kernel.memory.warp)
         return Cost(
             wavefronts=sum(self.phases(buffer).wavefronts().actual for buffer in kernel.positions),
             sectors=traffic.sectors_of(sources, kernel.sampler).actual,
             instructions=instructions + sum(map(_instructions_of, likely)),
             products=products,
             round_trips=_round_trips(kernel, sources),
-            registers=ADDRESS_REGISTERS + _declared_registers(kernel.stmt, kernel.memory.warp),
+            registers=ADDRESS_REGISTERS + declared + _registers_in_flight(kernel, sources),
             barriers=sum(runs for event, runs in _events(kernel, kernel.outline.body, 1) if event),
         )
 
@@ -198,11 +202,14 @@ def iterations(loops: Iterable[tuple[Path, tirx.For | tirx.While]]) -> int:
 def count_instructions(stmt: Stmt) -> tuple[float, float]:
     """Return a thread's arithmetic instructions and tensor-core products, roughly.
 
-    Each lane that is stored to a local counts as one instruction. A product is one of wmma's size.
+    Only what is stored to locals counts, by its lanes and its calls. A product is one of wmma's size.
     """
     match stmt:
         case tirx.BufferStore():
-            return stmt.value.ty.dtype.lanes * tree.is_local(stmt.buffer), 0
+            if not tree.is_local(stmt.buffer):
+                return 0, 0
+            calls = len(tree.find_all(stmt.value, ir.Call))
+            return stmt.value.ty.dtype.lanes + calls * _INSTRUCTIONS_PER_CALL, 0
         case tirx.Evaluate(value=ir.Call() as call):
             name = effects.name_of(call)
             if not effects.is_matrix_product(name):
@@ -267,10 +274,29 @@ def _sources(kernel: AnalyzedKernel) -> list[Access]:
     return [access for access in reads if access not in kernel.rare_reads]
 
 
+def _computing_loops(kernel: AnalyzedKernel) -> set[Path]:
+    """Return the loops that read shared memory."""
+    reads = (a for a in kernel.table.accesses if not a.writes and a.buffer in kernel.positions)
+    return {path for access in reads for path, _ in access.scope.loops}
+
+
+def _registers_in_flight(kernel: AnalyzedKernel, sources: Sequence[Access]) -> float:
+    """Count the registers of the ordinary loads that a main loop issues together."""
+    computing, marks, words = _computing_loops(kernel), kernel.outline.direct_copies, 0.0
+    for source in sources:
+        stmt, own = tree.at(kernel.stmt, source.path), source.scope.loops
+        inner = [each for each in own if each[0] not in computing]
+        is_direct = any(tree.is_within(source.path, mark) for mark in marks)
+        if len(inner) < len(own) and isinstance(stmt, tirx.BufferStore) and not is_direct:
+            # A local's own registers are counted with the arrays, which leaves the addresses.
+            each_load = 2 if tree.is_local(stmt.buffer) else source.rows * source.width / 4
+            words += iterations(inner) * each_load
+    return min(words, _MAX_IN_FLIGHT)
+
+
 def _round_trips(kernel: AnalyzedKernel, sources: Sequence[Access]) -> float:
     """Count the waits for global memory. A loop that fills and reads a buffer has one a round."""
-    reads = (a for a in kernel.table.accesses if not a.writes and a.buffer in kernel.positions)
-    computing = {path for access in reads for path, _ in access.scope.loops}
+    computing = _computing_loops(kernel)
     ahead: dict[Path, int] = {}
     nests = {}
     for source in sources:

@@ -83,8 +83,8 @@ def _pitch(kernel: AnalyzedKernel, fill: Access, source: Access) -> int | None:
     else:
         loops = (loop for _, loop in fill.scope.loops if isinstance(loop, tirx.For))
         axes = [Axis(loop.loop_var, 2) for loop in loops][-_SAMPLED_LOOPS:]
-        threads = (var for tag, var in fill.scope.threads if tag.startswith("threadIdx"))
-        axes += (Axis(var, 2) for var in threads)
+        threads = ((tag, var) for tag, var in fill.scope.threads if tag.startswith("threadIdx"))
+        axes += (Axis(var, int(kernel.outline.extents[tag])) for tag, var in threads)
         places, elements = (kernel.sampler.guess(each.index, axes) for each in (fill, source))
         neighbours = places[elements == elements[0] + 1] - places[0]
         step = int(neighbours[0]) if len(neighbours) else 1
