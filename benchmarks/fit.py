@@ -51,8 +51,9 @@ def llm_kernels(target: Any) -> Any:
     mod = lowering.prim_funcs_of_model(llama.exported(), target)
     others = ((var.name_hint, f) for var, f in mod.functions.items())
     functions = {name: f for name, f in others if not name.startswith(("batch_", "tree_attn"))}
+    rest: tuple[Any, ...] = {}, target
     for width in HEAD_WIDTHS:
-        heads, rest = (llama.KEY_HEADS, llama.HEADS, width), ({}, target)
+        heads = llama.KEY_HEADS, llama.HEADS, width
         functions |= {
             f"prefill_{width}": kv_cache._attention_prefill(*heads, "float16", False, *rest),
             f"decode_{width}": kv_cache._attention_decode(*heads, "float16", False, *rest),

@@ -111,6 +111,20 @@ def test_a_tile_is_transposed_if_its_accesses_keep_to_rows(index, is_transposed)
     assert ("cp.async" in source(func, config(direct_copies=True))) == is_transposed
 
 
+@pytest.mark.parametrize("dtype, lanes", [("uint8", 16), ("float16", 8)])
+def test_a_wide_vector_does_not_become_strided(dtype, lanes):
+    body = f"""
+        a: {dtype}[1024]
+        for i in range(16):
+            a[tx * 16 + i] = A[i % 8, tx]
+        sync()
+        if tx < {64 // lanes}:
+            X[0, T.ramp(tx * {lanes}, 1, {lanes})] = a[T.ramp(tx * 32, 1, {lanes})]
+    """
+    code = source(kernel(body, dtype=dtype), config(**FORCED))
+    assert "*(uint4*)(a_ptr" in code
+
+
 FRAGMENTS = """
         a: float16[256]
         b: float16[256]
@@ -180,6 +194,14 @@ def test_a_converting_copy_prefetches_its_operands(name, target):
 def test_a_conversion_stores_16_bytes_at_once():
     func = kernel(within(CONVERTING, CONVERSIONS["plain"][0]), dtype="int32")
     assert "*(int4*)(a_ptr + " in source(func, config(**FORCED))
+
+
+def test_a_conversion_to_bool_builds():
+    body = within(CONVERTING, 'T.Cast("bool", word)').replace("int32[", "bool[")
+    func = kernel(
+        body.replace("a[flip * 4] + a[flip * 4 + 3]", 'T.Cast("int32", a[flip])'), dtype="int32"
+    )
+    assert "cp.async" in source(func, config(**FORCED))
 
 
 PADDED = """

@@ -79,6 +79,8 @@ class Access:
     form: Literal["plain", "call", "fragment"] = "plain"
     lanes: int | None = None
     predicate: Expr | None = None
+    frequency: float = 1
+    """For the cost model: the share of its runs that is left once the kernel is compiled."""
 
     @cached_property
     def guards(self) -> list[Expr]:

@@ -1,1 +1,1 @@
-"""Changes that make a kernel faster, and the model that weighs them."""
+"""Changes that make a kernel faster or make it fit, and the model that weighs them."""

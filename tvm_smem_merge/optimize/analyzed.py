@@ -17,7 +17,7 @@ from ..analysis.invariance import Invariance
 from ..analysis.outline import Access, Block, Outline, Statement
 from ..analysis.points import OverlapAnalysis
 from ..analysis.ranges import Ranges
-from ..analysis.table import AccessTable
+from ..analysis.table import AccessTable, Span
 from ..analysis.uniformity import Uniformity
 from ..analysis.walk import outline_and_table_of
 from ..devices import Device
@@ -26,7 +26,8 @@ from ..ir.sizes import size_in_bytes
 from ..ir.tree import Path
 from . import layouts
 from .copies.nests import masked_load
-from .memory import fusion, traffic
+from .memory import traffic
+from .memory.fusion import Compiler
 from .memory.sampling import Sampler
 from .memory.traffic import Count, Phases
 
@@ -37,9 +38,7 @@ class AnalyzedKernel:
     def __init__(self, stmt: Stmt, aliases: Aliases, device: Device) -> None:
         self.stmt, self.aliases, self.device, self.memory = stmt, aliases, device, device.memory
         self.phases = cache(lambda buffer: self.phases_of(self.table.of(buffer)))
-        self.compiled_phases = cache(
-            lambda buffer: self.as_compiled(self.table.of(buffer), self.phases(buffer))
-        )
+        self.compiled = cache(self._compiled)
 
     def changed_to(self, stmt: Stmt) -> AnalyzedKernel:
         """Return another version of the kernel."""
@@ -133,7 +132,7 @@ class AnalyzedKernel:
                 index = load.source.indices[0]
                 first = index.base if isinstance(index, tirx.Ramp) else index
                 reads = store.accesses[1:]
-                # The fill may load the source's elements too, under more conditions than it has.
+                # The fill may load the same index. The read with the fewest guards is the source.
                 alike = (read for read in reads if read.index.same_as(first))
                 source = min(alike, key=lambda read: len(read.guards), default=None)
                 in_fill = {each.source for each in tree.find_all(load.fill, ir.TensorLoad)}
@@ -150,6 +149,13 @@ class AnalyzedKernel:
     def buffer_at(self, position: int) -> Buffer:
         """Return the shared buffer at a position."""
         return self.outline.allocations[position].buffer
+
+    def consuming_loop(self, fill: Access) -> Path | None:
+        """Return the innermost loop around a fill that also reads its buffer."""
+        for path, _ in reversed(fill.scope.loops):
+            if not all(access.writes for access in self.table.within(fill.buffer, path)):
+                return path
+        return None
 
     def shared_buffers_in(self, exprs: Sequence[Expr]) -> set[int]:
         """Return the positions of the shared buffers that some expressions load."""
@@ -193,15 +199,20 @@ class AnalyzedKernel:
         """Return the phases of some accesses to one shared buffer."""
         return traffic.phases(traffic.requests_of(accesses, self.sampler), self.memory)
 
-    def as_compiled(self, accesses: Sequence[Access], unfused: Phases) -> Phases:
-        """Return the phases of some accesses once a compiler has fused their reads.
+    @cached_property
+    def compiler(self) -> Compiler:
+        return Compiler(
+            self.affine, lambda path: not Span.of(path).holds_any(self.table.side_effects)
+        )
 
-        A layout may keep reads from being fused, so this is what it has to beat.
+    def _compiled(self, buffer: Buffer, widest: int) -> tuple[list[Access], Phases]:
+        """Return a buffer's accesses as a compiler leaves them, with their phases.
+
+        It reuses repeated reads, and fuses neighbouring ones into at most ``widest`` bytes.
         """
-        wider = fusion.fused(accesses, self.affine, self.memory.widest)
-        if wider == list(accesses):
-            return unfused
-        return min(unfused, self.phases_of(wider), key=lambda phases: phases.wavefronts().actual)
+        accesses = self.table.of(buffer)
+        compiled = self.compiler.fused(self.compiler.reused(accesses), widest)
+        return compiled, self.phases(buffer) if compiled == accesses else self.phases_of(compiled)
 
     def count(self, buffer: Buffer) -> Count:
         """Return a global buffer's sectors, or a shared one's wavefronts."""

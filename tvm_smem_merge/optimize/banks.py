@@ -5,6 +5,7 @@ a[tx * 32 + i]    becomes    a[tx * 32 + (i ^ tx)]    or, padded,    a[tx * 33 +
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tvm import tirx
@@ -19,7 +20,7 @@ from .addressing import Relocation
 from .analyzed import AnalyzedKernel
 from .copies.instructions.lds import swizzle_sources
 from .copies.marks import Mark
-from .costs import Cost
+from .costs import Cost, count_accesses
 from .layouts import Layout, Swizzle
 from .protocol import Optimization, Proposal, Request, Verdict
 
@@ -28,33 +29,61 @@ OPTION = "avoid_bank_conflicts"
 
 
 def propose_layouts(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Relayout]]:
-    """Offer each buffer's best layout, and if that takes bytes, also the best that takes none."""
+    """Offer each buffer's best layouts, with and without more bytes."""
     is_demanded = request.options.demands(OPTION)
     for buffer, position in kernel.positions.items():
         is_needed, size = position in request.needs_layout, kernel.size(buffer)
         if not is_needed and not request.options.allows(OPTION):
             continue
-        waves = {mark.wave for _, mark in _wave_stores(kernel, buffer) if mark.wave}
-        accesses, phases = kernel.table.of(buffer), kernel.phases(buffer)
+        choices = list(_choices(kernel, buffer, position not in request.fixed, is_demanded))
+        found = {choice.layout: choice for choice in choices if choice.layout}
+        if not found:
+            yield Proposal([position], [Verdict(OPTION, False, choices[0].reason)])
+        for layout, choice in found.items():
+            growth = layout.size(size) - size
+            if is_demanded:
+                cost = Cost(choice.wavefronts.actual - kernel.count(buffer).actual)
+            else:
+                cost = _cost_as_compiled(kernel, buffer, layout)
+            yield Proposal(
+                [position],
+                [Verdict(OPTION, True, str(layout))],
+                (buffer, layout),
+                replace(cost, registers=choice.registers, bytes={position: growth}),
+                subject=position,
+                is_forced=is_needed or (is_demanded and not growth),
+            )
+
+
+def _choices(
+    kernel: AnalyzedKernel, buffer: Buffer, may_grow: bool, is_demanded: bool
+) -> Iterator[layouts.Choice]:
+    """Yield the best layouts for a buffer's accesses as they are written, and as they are fused."""
+    waves = {mark.wave for _, mark in _wave_stores(kernel, buffer) if mark.wave}
+    forms, size = [(kernel.table.of(buffer), kernel.phases(buffer))], kernel.size(buffer)
+    if not is_demanded and forms[0][1].wavefronts().excess:
+        accesses, phases = kernel.compiled(buffer, kernel.memory.widest)
+        if not phases.wavefronts().excess:
+            yield layouts.Choice(None, phases.wavefronts(), "it has no conflicts")
+            return
+        if phases is not forms[0][1]:
+            forms.append((accesses, phases))
+    for accesses, phases in forms:
         problem = kernel.layout_problem(buffer, accesses, phases, waves)
-        choices = [best := layouts.choose(problem, may_grow=position not in request.fixed)]
-        if best.layout is None:
-            yield Proposal([position], [Verdict(OPTION, False, best.reason)])
-            continue
-        if best.layout.size(size) > size:
-            choices.append(layouts.choose(problem, may_grow=False))
-        old = (phases if is_demanded else kernel.compiled_phases(buffer)).wavefronts().actual
-        for layout, wavefronts, _, registers in choices:
-            if layout:
-                growth = layout.size(size) - size
-                yield Proposal(
-                    [position],
-                    [Verdict(OPTION, True, str(layout))],
-                    (buffer, layout),
-                    Cost(wavefronts.actual - old, registers=registers, bytes={position: growth}),
-                    subject=position,
-                    is_forced=is_needed or (is_demanded and not growth),
-                )
+        yield (best := layouts.choose(problem, may_grow))
+        if best.layout and best.layout.size(size) > size:
+            yield layouts.choose(problem, may_grow=False)
+
+
+def _cost_as_compiled(kernel: AnalyzedKernel, buffer: Buffer, layout: Layout) -> Cost:
+    """Return what a layout adds to a block's cost. It may keep reads from being fused."""
+    widest = kernel.memory.widest
+    old_accesses, old = kernel.compiled(buffer, widest)
+    new_accesses, new = kernel.compiled(buffer, min(widest, layout.granule))
+    return Cost(
+        wavefronts=new.wavefronts(layout.moved).actual - old.wavefronts().actual,
+        instructions=count_accesses(new_accesses) - count_accesses(old_accesses),
+    )
 
 
 def apply_layouts(kernel: AnalyzedKernel, changes: Sequence[Relayout]) -> Stmt:

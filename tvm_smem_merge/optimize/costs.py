@@ -46,7 +46,13 @@ class Weights(NamedTuple):
 
 
 WEIGHTS = Weights(
-    sector=1.0, instruction=0.25, product=4, barrier=30, round_trip=800, dependency=1, overlap=1.5
+    sector=1.07,
+    instruction=0.68,
+    product=4.4,
+    barrier=8.2,
+    round_trip=380,
+    dependency=0.92,
+    overlap=3.3,
 )
 INSTRUCTIONS_PER_ACCESS = 2
 """A load or a store, with the arithmetic for its address."""
@@ -149,9 +155,8 @@ class Model:
     """Estimates the time of one version of a kernel, and of changes to it."""
 
     def __init__(self, kernel: AnalyzedKernel, sizes: SizeOracle) -> None:
-        # An option that demands layouts is judged by the conflicts that the source has.
-        is_literal = sizes.budget.options.demands("avoid_bank_conflicts")
-        self.phases = kernel.phases if is_literal else kernel.compiled_phases
+        # If layouts are demanded, count conflicts as written, without a compiler's fusing of reads.
+        self.is_literal = sizes.budget.options.demands("avoid_bank_conflicts")
         self.kernel, self.sizes, self.budget, self.warps = kernel, sizes, sizes.budget, kernel.warps
 
     def cycles(self, added: Cost) -> float:
@@ -180,13 +185,25 @@ class Model:
     def _cost(self) -> Cost:
         kernel = self.kernel
         sources = _sources(kernel)
-        likely = (access for access in kernel.table.accesses if access not in kernel.rare_reads)
+        likely = [
+            access
+            for access in kernel.table.accesses
+            if access.buffer not in kernel.positions and access not in kernel.rare_reads
+        ]
+        wavefronts = 0.0
+        for buffer in kernel.positions:
+            if self.is_literal:
+                accesses, phases = kernel.table.of(buffer), kernel.phases(buffer)
+            else:
+                accesses, phases = kernel.compiled(buffer, kernel.memory.widest)
+            likely += accesses
+            wavefronts += phases.wavefronts().actual
         instructions, products = count_instructions(kernel.stmt)
         declared = _declared_registers(kernel.stmt, kernel.memory.warp)
         return Cost(
-            wavefronts=sum(self.phases(buffer).wavefronts().actual for buffer in kernel.positions),
+            wavefronts=wavefronts,
             sectors=traffic.sectors_of(sources, kernel.sampler).actual,
-            instructions=instructions + sum(map(_instructions_of, likely)),
+            instructions=instructions + count_accesses(likely),
             products=products,
             round_trips=_round_trips(kernel, sources),
             registers=ADDRESS_REGISTERS + declared + _registers_in_flight(kernel, sources),
@@ -202,7 +219,7 @@ def iterations(loops: Iterable[tuple[Path, tirx.For | tirx.While]]) -> int:
 def count_instructions(stmt: Stmt) -> tuple[float, float]:
     """Return a thread's arithmetic instructions and tensor-core products, roughly.
 
-    Only what is stored to locals counts, by its lanes and its calls. A product is one of wmma's size.
+    Only what is stored to locals counts, by its lanes and calls. A product is of wmma's size.
     """
     match stmt:
         case tirx.BufferStore():
@@ -230,13 +247,16 @@ def exposed_latency(loop: tirx.For | tirx.While, warps: int, ahead: int) -> floa
         return 1
     instructions, products = count_instructions(loop.body)
     work = (instructions + products * _INSTRUCTIONS_PER_PRODUCT) * (warps + 4)
-    # Latency varies. Were it exponential, this much would outlast the iterations before.
+    # Latency is taken to be exponentially distributed. This is the share that outlasts the work.
     return math.exp(-ahead * work / _HIDING_INSTRUCTIONS) / ahead
 
 
-def _instructions_of(access: Access) -> int:
-    rows = access.rows if access.form == "plain" else 1
-    return iterations(access.scope.loops) * rows
+def count_accesses(accesses: Iterable[Access]) -> float:
+    """Return the instructions that a thread issues for some accesses."""
+    return sum(
+        iterations(each.scope.loops) * each.frequency * (each.rows if each.form == "plain" else 1)
+        for each in accesses
+    )
 
 
 def _extent(loop: tirx.For | tirx.While) -> int:
@@ -295,7 +315,7 @@ def _registers_in_flight(kernel: AnalyzedKernel, sources: Sequence[Access]) -> f
 
 
 def _round_trips(kernel: AnalyzedKernel, sources: Sequence[Access]) -> float:
-    """Count the waits for global memory. A loop that fills and reads a buffer has one a round."""
+    """Count the waits for global memory: one per iteration of a loop that fills and reads."""
     computing = _computing_loops(kernel)
     ahead: dict[Path, int] = {}
     nests = {}
@@ -325,7 +345,7 @@ def _prefetch_distance(kernel: AnalyzedKernel, source: Access, loop: Path) -> in
 
 
 def _declared_registers(kernel: Stmt, warp: int) -> float:
-    """Count the registers that hold a thread's arrays. A single vector is taken to be brief."""
+    """Count the registers that hold a thread's arrays, ignoring those of four words or fewer."""
     words = []
     for buffer in (each.buffer for each in tree.find_all(kernel, tirx.AllocBuffer)):
         if not tree.is_shared(buffer):

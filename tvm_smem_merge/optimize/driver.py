@@ -25,7 +25,8 @@ from .versions import Optimized, Version
 
 # Stages come after layouts, so that no swizzle depends on the iteration.
 OPTIMIZATIONS: Sequence[Optimization[Any]] = COPIES, LAYOUTS, PIPELINES
-# The model compares different kernels less well than it does small changes to one.
+# A restructuring must cut the modelled time to below this share. That is stricter than for other
+# changes, as the model is less accurate when it compares kernels of different shapes.
 RESTRUCTURING_PAYS = 0.97
 
 Oracles = Callable[[AnalyzedKernel], SizeOracle]
@@ -117,25 +118,42 @@ class _Attempt:
         """Return how many buffers got a direct copy or a pipeline that the options demand."""
         options = self.request.options
         if options.optimize and not options.direct_copies:
-            return 0  # a number of stages does not ask for a slower kernel that has more of them
+            return 0  # under optimize, asking for stages does not justify a slower kernel
         demanded = filter(options.demands, (DIRECT, PIPELINE))
         return sum(len(self.result.changed_by(option)) for option in demanded)
 
 
+def _optimized(start: Version, request: Request, oracles: Oracles) -> _Attempt:
+    """Optimise one version. Copies that were made direct for a pipeline in vain are taken back."""
+    attempt = _Attempt(start, request, oracles)
+    goals = (proposal.goal for proposal in attempt.result.decisions[len(start.decisions) :])
+    missed = [goal.buffers for goal in goals if goal and attempt.why_not_reached(goal)]
+    if not missed:
+        return attempt
+    again = _Attempt(start, replace(request, unpipelined=frozenset().union(*missed)), oracles)
+    # The reasons why they got no pipeline still hold.
+    refusals = [
+        replace(proposal, path=None)
+        for proposal in attempt.result.decisions
+        if any(verdict.option == PIPELINE and not verdict.made for verdict in proposal.verdicts)
+    ]
+    again.result = again.result.noting(refusals)
+    return again
+
+
 def _best_attempt(start: Version, request: Request, oracles: Oracles) -> _Attempt:
     """Optimise the kernel, and then try each restructuring on top of those that were kept."""
-    best = _Attempt(start, request, oracles)
+    best = _optimized(start, request, oracles)
     base = start.changed_to(with_staging_removed(start.kernel), "forwarding")
     refusals: list[Proposal[Any]] = []
     for restructuring in RESTRUCTURINGS:
         proposals = list(restructuring.propose(base.kernel, request))
         refusals += (proposal for proposal in proposals if proposal.change is None)
         if changes := [proposal for proposal in proposals if proposal.change is not None]:
-            attempt = _Attempt(base.after(restructuring, changes), request, oracles)
+            attempt = _optimized(base.after(restructuring, changes), request, oracles)
             if objection := _objection(attempt, best, changes):
                 refusals += (
-                    each.refused(f"{restructuring.name} is not done, as even then {objection}")
-                    for each in changes
+                    each.refused(f"even with {restructuring.name}, {objection}") for each in changes
                 )
             else:
                 best, base = attempt, attempt.start

@@ -21,7 +21,7 @@ from .versions import Version
 OPTION = "fit"
 # Each set of remedies that is tried takes a plan. Past this many, the best so far is taken.
 MAX_PLANS = 48
-# A pool may be this much larger than its buffers, for each buffer's alignment.
+# Alignment adds at most this many bytes to the pool for each buffer.
 _SLACK = 1024
 NOT_ENOUGH = "this change would not be enough: "
 
@@ -116,7 +116,7 @@ def _cheapest(
 ) -> _Set:
     """Return the cheapest set of remedies that is enough, by branch and bound.
 
-    The dearest remedy is left out first, so the first set that is found has none to spare.
+    It tries to leave out the most costly remedy first, so the first set has no needless remedy.
     """
     order = sorted(remedies, key=lambda remedy: -time(frozenset([remedy])))
     best: _Set | None = None

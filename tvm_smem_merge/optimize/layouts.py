@@ -11,7 +11,7 @@ from .memory.traffic import Count, Phases
 
 # wmma needs its tile on a multiple of 32 bytes, and its rows a multiple of 16 apart.
 FRAGMENT_ALIGNMENT, FRAGMENT_PITCH = 32, 16
-# A few registers cost nothing, and this many more are as bad as twice the wavefronts.
+# FREE_REGISTERS cost nothing. DOUBLING more than those count like twice the wavefronts.
 FREE_REGISTERS, DOUBLING = 8, 128
 
 
@@ -28,7 +28,7 @@ class WaveSpan(NamedTuple):
 
 @dataclass(frozen=True)
 class Swizzle:
-    """Permutes the pieces in each ``row`` of banks, by XOR with the address over ``period``."""
+    """Permutes the pieces in each ``row`` of banks, by XOR with ``address // period``."""
 
     piece: int
     period: int
@@ -46,6 +46,11 @@ class Swizzle:
         if not inner.is_below(self.piece // unit):
             return outer, rest
         return Affine(outer.terms + inner.terms, outer.constant + inner.constant), pieces
+
+    @property
+    def granule(self) -> int:
+        """The most bytes that stay together and aligned."""
+        return self.piece
 
     def size(self, size: int) -> int:
         return size + -size % self.row
@@ -78,6 +83,12 @@ class Padding:
         if not rest.is_below(self.period // unit):
             return rows, rest
         return Affine(rows.terms + rest.terms, rows.constant + rest.constant), Affine()
+
+    @property
+    def granule(self) -> int:
+        """The most bytes that stay together and aligned."""
+        common = math.gcd(self.gap, self.period)
+        return common & -common
 
     def size(self, size: int) -> int:
         return self.moved(size - 1) + 1
@@ -213,7 +224,8 @@ def _layouts(problem: Problem) -> Iterator[Layout]:
     for period in (each for each in powers if each >= row):
         yield from (Swizzle(each, period, row) for each in powers if piece <= each < row)
     for period in dict.fromkeys([*periods, *powers]):
-        # Only the least gap may add over a quarter, as fragments of short rows have no other cure.
+        # A gap is at most a quarter of the period. One piece of the widest size is allowed anyway,
+        # as fragments with short rows have no other cure.
         gaps = (piece * count for count in (1, 2, 3, 4, 8))
         most = min(max(period // 4, piece * (piece == memory.widest)), row - 1)
         if 2 * piece <= period < size:

@@ -32,6 +32,8 @@ AUTO_STAGES = 2, 3, 4
 REGISTERS, INSTRUCTIONS = 8, 8
 # The share of the gain that is left when a loop prefetches only some of its buffers.
 PARTIAL_PREFETCH = 0.5
+# The model is fitted to a simulator that undervalues prefetching, so a small modelled loss is taken.
+WORTHWHILE = 1.03
 
 
 def propose_pipelines(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Pipeline]]:
@@ -48,7 +50,7 @@ def propose_pipelines(kernel: AnalyzedKernel, request: Request) -> Iterator[Prop
     fills = [access for access in writes if access.writes]
     by_loop: dict[Path | None, list[Access]] = {}
     for fill in fills:
-        by_loop.setdefault(consuming_loop(kernel, fill), []).append(fill)
+        by_loop.setdefault(kernel.consuming_loop(fill), []).append(fill)
     copied = {kernel.positions[fill.buffer] for fill, _ in kernel.fills}
     unfilled = (copied | kernel.copied_asynchronously) - _positions(kernel, fills)
     for path, own in by_loop.items():
@@ -79,14 +81,6 @@ def _positions(kernel: AnalyzedKernel, accesses: list[Access]) -> set[int]:
     return {kernel.positions[each.buffer] for each in accesses}
 
 
-def consuming_loop(kernel: AnalyzedKernel, fill: Access) -> Path | None:
-    """Return the innermost loop around a fill that also reads its buffer."""
-    for path, _ in reversed(fill.scope.loops):
-        if not all(access.writes for access in kernel.table.within(fill.buffer, path)):
-            return path
-    return None
-
-
 def ring_buffers(kernel: AnalyzedKernel, path: Path, copied: set[int]) -> frozenset[int]:
     """Return the buffers that the loop's fills write, or raise ``Unprovable``."""
     loop = tree.at(kernel.stmt, path)
@@ -112,7 +106,7 @@ def ring_buffers(kernel: AnalyzedKernel, path: Path, copied: set[int]) -> frozen
 def _require_private_stages(
     kernel: AnalyzedKernel, loop: LoopStatement, path: Path, position: int
 ) -> None:
-    """Check that each iteration can have a copy of the buffer to itself."""
+    """Check that each iteration can have its own stage of the buffer."""
     allocation, table, block = kernel.outline.allocations[position], kernel.table, loop.blocks[0]
     buffer, name = allocation.buffer, allocation.buffer.name
     if buffer in table.obstacles:
@@ -173,7 +167,7 @@ def _candidates(
     if isinstance(given, Integral):
         offered = [*range(int(given), 1, -1)]
     elif given == "auto":
-        # Of two that are as good, "auto" uses the room that there is, and ``optimize`` spares it.
+        # On a tie the first wins, so "auto" takes more stages, and ``optimize`` takes fewer.
         offered.reverse()
     # The loop still waits for any buffer that it fills without prefetching.
     inside = (fill for fill, _ in kernel.fills if tree.is_within(fill.path, path))
@@ -197,6 +191,7 @@ def _candidates(
             cost,
             subject=path,
             is_forced=request.options.demands(OPTION),
+            worthwhile=WORTHWHILE,
             fallback=number if is_fallback else 0,
             warning=warning if is_fallback else "",
         )

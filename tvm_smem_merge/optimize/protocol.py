@@ -1,7 +1,8 @@
 """Defines what an optimisation offers: proposals with their cost, and a way to apply them.
 
 A change keeps the kernel's meaning by itself, whichever others are chosen with it. It keeps the
-shared buffers in their order, and gets its barriers from ``sites_for``.
+shared buffers in their order, and puts new ones last. Remapped copies and pipelines get their
+barriers from ``sites_for``. Staging, batching and sinking insert their own, without that check.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ Change = TypeVar("Change")
 
 
 class Verdict(NamedTuple):
-    """What an option does, if its change is ``made``, or else the reason why it does nothing."""
+    """For the report: ``reason`` describes the change if it is ``made``, or else says why not."""
 
     option: str
     made: bool
@@ -32,7 +33,7 @@ class Verdict(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """An option that must go on to change all of some buffers, or else at least one of them."""
+    """A later option that must change these buffers: all if ``needs_all``, else at least one."""
 
     option: str
     buffers: frozenset[int]
@@ -41,7 +42,7 @@ class Goal(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Proposal(Generic[Change]):
-    """A candidate ``change`` to the shared buffers at some positions, or with none, a refusal."""
+    """A candidate ``change`` to the shared buffers at some positions. It is None in a refusal."""
 
     buffers: Collection[int]
     verdicts: Sequence[Verdict]
@@ -53,6 +54,8 @@ class Proposal(Generic[Change]):
     """Proposals with the same subject are alternatives, of which the cheapest is taken."""
     is_forced: bool = True
     """Whether it is taken even if it is not expected to pay."""
+    worthwhile: float = 0.99
+    """Unless it is forced, it must take less than this share of the time. The model is rough."""
     fallback: int = 0
     """An alternative with a higher number is taken only if none with a lower one fits."""
     warning: str = ""
@@ -60,12 +63,14 @@ class Proposal(Generic[Change]):
     goal: Goal | None = None
     """What a restructuring is for. It is dropped if that is not reached."""
     path: Path | None = None
-    """The statement that it is about, unless that is the buffer's first access."""
+    """The statement that the report points to. None stands for the buffer's first access."""
 
     def refused(self, reason: str) -> Proposal[Change]:
         """Return the proposal without its change, and with a reason for that."""
         verdicts = [Verdict(v.option, False, reason) if v.made else v for v in self.verdicts]
-        return replace(self, verdicts=verdicts, change=None, needs_layout=frozenset(), warning="")
+        return replace(
+            self, verdicts=verdicts, change=None, needs_layout=frozenset(), warning="", goal=None
+        )
 
 
 @dataclass(frozen=True)
@@ -75,6 +80,8 @@ class Request:
     options: Options
     fixed: Collection[int] = ()
     needs_layout: frozenset[int] = frozenset()
+    unpipelined: frozenset[int] = frozenset()
+    """The buffers that are known not to get a pipeline."""
 
 
 @dataclass(frozen=True)

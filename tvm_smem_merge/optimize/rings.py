@@ -43,7 +43,7 @@ _BEFORE, _AFTER = "before the loop", "after the loop"
 class Pipeline(NamedTuple):
     """The loop at ``path`` fetches some buffers ``stages - 1`` iterations ahead.
 
-    A ring has ``slots``, which are fewer than the stages if the iterations are.
+    A ring has ``slots``: one for each stage, or for each iteration if those are fewer.
     """
 
     path: Path
@@ -262,7 +262,7 @@ class _Builder:
         return [tree.barrier()] if site in self.sites else []
 
     def _ordering(self) -> model.Ordering:
-        """Return what the pipeline's barriers must separate, with the loop written out once round.
+        """Return what the pipeline's barriers must separate, with one iteration for each stage.
 
         Each stage has a token for its fill and one for its reads, which must be ordered. The old
         barriers may also separate other memory, so each stretch between two of them has a token,

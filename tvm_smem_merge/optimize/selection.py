@@ -8,8 +8,8 @@ from .analyzed import AnalyzedKernel
 from .costs import Cost, Estimate, Model, SizeOracle
 from .protocol import Proposal
 
-# The model is rough, so a change that is not forced must take less than this share of the time.
-PAYS = 0.99
+# Of two alternatives whose times are this close, the first is taken.
+TIE = 0.99
 
 
 def too_little_gain(before: float, after: float) -> str:
@@ -27,7 +27,7 @@ class Selector:
     def select(
         self, kernel: AnalyzedKernel, alternatives: Sequence[Proposal[Any]]
     ) -> Proposal[Any]:
-        """Return the best alternative, or a refusal. Of two that are as good, the first wins."""
+        """Return the first alternative that is within a hundredth of the best, or a refusal."""
         best = alternatives[0]
         if len(alternatives) > 1 or not best.is_forced or any(best.cost.bytes.values()):
             # The model describes the kernel as it is at the first real choice.
@@ -51,8 +51,11 @@ class Selector:
         preferred = min(proposal.fallback for proposal in fitting)
         fitting = [proposal for proposal in fitting if proposal.fallback == preferred]
         fewest = min(cycles[proposal] for proposal in fitting)
-        best = next(proposal for proposal in fitting if PAYS * cycles[proposal] <= fewest)
+        best = next(proposal for proposal in fitting if TIE * cycles[proposal] <= fewest)
         unchanged = model.cycles(self.added)
-        if any(each.is_forced for each in alternatives) or cycles[best] < PAYS * unchanged:
+        if (
+            any(each.is_forced for each in alternatives)
+            or cycles[best] < best.worthwhile * unchanged
+        ):
             return best
         return best.refused(too_little_gain(unchanged, cycles[best]))

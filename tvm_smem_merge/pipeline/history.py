@@ -23,9 +23,10 @@ class EarlyNote(NamedTuple):
 
 @dataclass(frozen=True)
 class History:
-    """The notes of ``fit``, and by kernel, the fewest bytes that it reached if that was too many.
+    """What ``fit`` did to a function's schedule.
 
-    ``schedule`` is a module with the function as it was before, from which it can be lowered again.
+    ``nearest`` has, for each kernel that still does not fit, the fewest bytes that were reached.
+    ``schedule`` is a module with the original function, so that it can be lowered again.
     """
 
     notes: tuple[EarlyNote, ...] = ()

@@ -96,7 +96,7 @@ def _outcomes(var: Any, func: PrimFunc) -> list[Outcome]:
 
 
 def _with_ours_instead(original: _Trial) -> _Trial:
-    """Remove the pipelines through registers, if ours replace them or the kernel is faster so."""
+    """Remove the pipelines through registers, if ours replace them or that is faster anyway."""
     body, names = schedules.unpipelined(original.func.body)
     if not names:
         return original
@@ -129,7 +129,7 @@ def _fitted(original: _Trial) -> _Trial:
 
 
 def _with_best_length(start: _Trial, loop: tirx.For, over: list[int]) -> _Trial:
-    """Try each length of one loop's pipeline, down to one that needs no other remedy."""
+    """Try ever fewer stages for one loop until it fits unaided, and return the best trial."""
     best, before = start, [_as_scheduled(outcome) for outcome in start.outcomes]
     for stmt, description in schedules.shortened(start.func.body, loop.loop_var):
         trial = _Trial(start.var, start.func.with_body(stmt))
@@ -157,7 +157,7 @@ def _with_best_length(start: _Trial, loop: tirx.For, over: list[int]) -> _Trial:
 
 
 def _needs_fit(outcome: Outcome) -> bool:
-    """Return whether a kernel may be fitted, and is over its limit but for the merge's remedies."""
+    """Return whether ``fit`` is on, and the kernel is too large or needed a later remedy."""
     options = outcome.job.options
     is_allowed = options.demands("fit") or (options.allows("fit") and not outcome.budget.is_assumed)
     return is_allowed and (not outcome.fits or outcome.version.is_fitted)

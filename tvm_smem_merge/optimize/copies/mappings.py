@@ -128,7 +128,7 @@ class Mapping:
         return math.prod(digit.radix for digit in self.digits)
 
     def _point(self, turn: Any) -> Any:
-        """Return the number of the point that takes a turn. The digits count fastest first."""
+        """Return the number of the point that a turn handles. The digits count fastest first."""
         point, weight = 0, 1
         for digit in self.digits:
             point += turn // weight % digit.radix * digit.weight

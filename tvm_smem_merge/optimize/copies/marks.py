@@ -158,7 +158,7 @@ def wait(groups: int = 0, fills: Stmt | None = None, are_issued: Expr | None = N
     """Return what waits for all of a thread's groups but the latest ``groups``.
 
     Some targets count instructions instead of groups. For those, ``fills`` is what a group holds,
-    and ``are_issued`` says whether the groups that may stay in flight hold it or are empty.
+    and ``are_issued`` is true if the groups left in flight hold it, and false if any is empty.
     """
     copies = 0 if fills is None else groups * _least_copies(fills)
     condition = tirx.const(True, "bool") if are_issued is None else are_issued

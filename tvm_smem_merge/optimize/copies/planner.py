@@ -1,6 +1,6 @@
 """Chooses each copy's mapping to threads, its width and its instruction, by cost.
 
-The options decide which candidates are considered. An option that is given also forces its change,
+The options decide which candidates are considered. An option that is True also forces its change,
 by ruling out the candidates that lack it. The cheapest of the rest is taken.
 """
 
@@ -18,7 +18,7 @@ from ..analyzed import AnalyzedKernel
 from ..costs import Cost
 from ..memory import traffic
 from ..memory.traffic import Count, Phases
-from ..protocol import Optimization, Proposal, Request, Verdict
+from ..protocol import Goal, Optimization, Proposal, Request, Verdict
 from .candidates import Candidate, Candidates
 from .dependences import needing_barriers
 from .emission import CopyPlan, emit_copies
@@ -26,9 +26,10 @@ from .instructions import instruction_for
 from .recognition import Copy, NotACopy, find_copies
 
 COALESCE, DIRECT, BANKS = "coalesce_copies", "direct_copies", "avoid_bank_conflicts"
+PIPELINE = "pipeline_stages"
 # A gather's addresses are guessed, so a smaller gain in sectors may be chance.
 WORTHWHILE = 0.8
-# The instructions of an ordinary copy also wait for its data, and hold it in registers.
+# An ordinary copy's instructions cost this much more, as they hold the data in registers.
 THROUGH_REGISTERS = 1.25
 MAX_COPIES = 512
 # A copy's bank conflicts are judged beside at most this many other accesses by copies.
@@ -106,10 +107,12 @@ class _Planner:
         if best is unchanged:
             return Proposal(copy.buffers, verdicts, path=copy.stores[0].path)
         self.conflicts.record(best)
+        is_for_a_pipeline = best.plan.mark and self._pays_only_if_prefetched(copy)
         return Proposal(
             copy.buffers,
             verdicts,
             best.plan,
+            goal=Goal(PIPELINE, frozenset(copy.buffers)) if is_for_a_pipeline else None,
             needs_layout=self.conflicts.made_by(best, unchanged),
             path=copy.stores[0].path,
         )
@@ -126,7 +129,7 @@ class _Planner:
         return remapped
 
     def _direct(self, candidates: Candidates) -> list[Candidate]:
-        """Return direct copies, from the widest down to one that is ideal."""
+        """Return direct copies of each size, widest first, and stop at an ideal one."""
         copy, table = candidates.copy, self.kernel.table
         if obstacle := self._kernel_obstacle() or table.obstacles.get(
             self.kernel.buffer_at(copy.buffers[0])
@@ -134,6 +137,8 @@ class _Planner:
             raise Unprovable(obstacle)
         if copy.nest.load and table.root(copy.nest.load.source.source) in table.changing:
             raise Unprovable("the kernel may write its source")
+        if self._pays_only_if_prefetched(copy) and not self._may_be_prefetched(copy):
+            raise Unprovable("it is not prefetched, and its ordinary loads already overlap")
         assert self.instruction
         found, reason = list[Candidate](), ""
         for size in sorted(self.kernel.memory.direct_sizes, reverse=True):
@@ -150,6 +155,22 @@ class _Planner:
         if not found:
             raise Unprovable(reason)
         return found
+
+    def _pays_only_if_prefetched(self, copy: Copy) -> bool:
+        """Return whether a direct copy that is waited for at once is in doubt, and not demanded.
+
+        Loads under conditions wait for each other, which direct copies do not. Without conditions,
+        such a copy was as often slower as faster in simulation.
+        """
+        load, guards = copy.nest.load, copy.nest.guards
+        if load is None or load.mask is not None or self.options.demands(DIRECT):
+            return False
+        return all(self.kernel.indices.of(guard).exact for guard in guards)
+
+    def _may_be_prefetched(self, copy: Copy) -> bool:
+        if not self.options.allows(PIPELINE) or copy.buffers[0] in self.request.unpipelined:
+            return False
+        return self.kernel.consuming_loop(copy.stores[0].accesses[0]) is not None
 
     def _kernel_obstacle(self) -> str:
         if self.instruction is None:
@@ -199,7 +220,7 @@ class _Planner:
 
     @cached_property
     def _with_barriers(self) -> set[int]:
-        """The buffers that would need a barrier, if every copy that can be were remapped."""
+        """The buffers that would need a barrier if all movable copies were remapped."""
         copies = (copy for copy in self.copies if copy.root in self.kernel.run_by_all)
         return needing_barriers(self.kernel, [(copy, copy.nest) for copy in copies])
 
@@ -257,8 +278,10 @@ class _Conflicts:
         copied = {store.path for copy in self.by_buffer[position] for store in copy.stores}
         accesses = [a for a in kernel.table.of(kernel.buffer_at(position)) if a.path not in copied]
         phases = kernel.phases_of(accesses)
-        is_forced = self.request.options.demands(BANKS)
-        return accesses, phases, phases if is_forced else kernel.as_compiled(accesses, phases)
+        if self.request.options.demands(BANKS):
+            return accesses, phases, phases
+        fused = kernel.compiler.fused(accesses, kernel.memory.widest)
+        return accesses, phases, phases if fused == accesses else kernel.phases_of(fused)
 
     def _left_by(self, candidate: Candidate) -> Count:
         kernel, options, copy = self.kernel, self.request.options, candidate.plan.copy

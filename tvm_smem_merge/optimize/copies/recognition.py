@@ -55,7 +55,7 @@ class Copy:
     """About how often a block runs the root."""
     staged: tuple[Staged, ...]
     confined_by: str
-    """Why it cannot be taken out of the statement around its root, unless that has a barrier."""
+    """Why its root is not a larger statement. A barrier or other side effect is not reported."""
 
 
 class NotACopy(NamedTuple):
@@ -117,7 +117,7 @@ class _Recognizer:
         return value if bound is not None and masked_load(bound) else None
 
     def _copies_around(self, store: Store) -> list[Copy]:
-        """Return the copies into a store's buffer, from the outermost root that has only such."""
+        """Return the copies into a store's buffer, from the outermost root that they can leave."""
         buffer, obstacle = self.table.root(store.stmt.buffer), ""
         for root in self._possible_roots(store.path):
             if (root, buffer) not in self.failures:

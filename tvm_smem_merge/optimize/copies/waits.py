@@ -41,7 +41,7 @@ class Placer:
         return marks.Mark.of(attr).is_prefetch
 
     def sites(self, block: Block) -> Iterator[Site]:
-        """Yield the places for waits. No copy that a block starts is in flight at its end."""
+        """Yield the places for waits. Each block of statements waits for its own copies."""
         in_flight: dict[int, Coverage] = {}
         last = block.path
         for item in block.items:

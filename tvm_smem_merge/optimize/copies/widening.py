@@ -42,6 +42,8 @@ def with_wide_stores(kernel: AnalyzedKernel, nest: Nest) -> list[Stmt]:
 
 def _widest(kernel: AnalyzedKernel, nest: Nest) -> Mapping | None:
     """Return the mapping with the largest groups that are contiguous, aligned and guarded alike."""
+    if nest.value.ty.dtype == "bool":
+        return None  # CUDA has no wide vector of them
     points = Points(kernel.affine, nest.axes)
     (offsets, origin), active = points.split(nest.index), points.where(nest.guards)
     conditions = [values for guard in nest.guards for values in points.inputs(guard)]

@@ -22,18 +22,26 @@ _OF_BLOCKS = "tirx.manifest_shared_memory_local_stage", _DOUBLE_BUFFER
 
 
 class Shortened(NamedTuple):
-    """A schedule with a shorter pipeline, and what was done to that."""
+    """A schedule with a shorter pipeline, and a description of the cut for the report."""
 
     stmt: Stmt
     description: str
 
 
 def pipelined_loops(stmt: Stmt) -> list[tirx.For]:
-    """Return the loops whose software pipelines fill shared buffers, and are in no other."""
+    """Return the outermost loops with software pipelines, if they fill shared buffers."""
     annotated = [loop for loop in tree.find_all(stmt, tirx.For) if _STAGES in loop.annotations]
-    # An outer pipeline counts the statements that an inner one becomes, so the inner must stay.
+    # An outer loop's annotations number the statements that an inner pipeline expands to, so
+    # changing the inner pipeline would invalidate them.
     inner = {each.loop_var for loop in annotated for each in tree.find_all(loop.body, tirx.For)}
-    return [loop for loop in annotated if loop.loop_var not in inner and filled_by(loop)]
+    filling = [loop for loop in annotated if filled_by(loop)]
+    # The annotations of an inner pipeline's shared buffers must stay too, so its outer one is left.
+    nested = {loop.loop_var for loop in filling} & inner
+    return [
+        loop
+        for loop in filling
+        if nested.isdisjoint(each.loop_var for each in tree.find_all(loop, tirx.For))
+    ]
 
 
 def filled_by(stmt: Stmt) -> set[str]:

@@ -24,7 +24,7 @@ from ...ir.tree import Path
 def with_unrolling_deferred(kernel: Stmt, only_copies: bool) -> Stmt:
     """Return a kernel whose simple loops UnrollLoop will mark for unrolling, but not unroll.
 
-    Some back ends drop the pragma, so for those it is put on ``only_copies``.
+    With ``only_copies``, for back ends that drop the pragma, only loops that copy are deferred.
     """
     attributes = (attr.attr_key for attr in tree.find_all(kernel, tirx.AttrStmt))
     kinds = (loop.kind for loop in tree.find_all(kernel, tirx.For))

@@ -103,7 +103,7 @@ class Sampler:
             indices, pitches, active = np.broadcast_arrays(indices, pitches, active)
             yield Sample(access, indices, pitches, active, iterations * len(shifts) / len(indices))
 
-    def _surroundings(self, access: Access) -> tuple[tuple[IndexExpr, ...], int]:
+    def _surroundings(self, access: Access) -> tuple[tuple[IndexExpr, ...], float]:
         """Return the guards that are known at build time, and the iterations. Other guards hold."""
         guards = tuple(guard for guard in map(self._guesses.of, access.guards) if guard.exact)
         ranges = (
@@ -111,7 +111,7 @@ class Sampler:
             for _, loop in access.scope.loops
         )
         counts = (TYPICAL_ITERATIONS if each is None else len(each) for each in ranges)
-        return guards, math.prod(counts)
+        return guards, math.prod(counts) * access.frequency
 
     def _values(self, value: IndexExpr) -> Any:
         known = self._grid.known

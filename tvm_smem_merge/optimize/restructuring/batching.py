@@ -29,14 +29,14 @@ from ..copies.nests import masked_load
 from ..costs import Cost
 from ..memory import traffic
 from ..pipelining import OPTION as PIPELINE
-from ..pipelining import consuming_loop, ring_buffers
+from ..pipelining import ring_buffers
 from ..protocol import Optimization, Proposal, Request, Verdict
 
 COALESCE = "coalesce_copies"
 WASTEFUL = 1.5
 """A loop is batched only if its copies take this many times the ideal sectors."""
 SECTORS_PER_ROW = 2
-"""A batch's rows are at most this long."""
+"""A batch's rows are at most this many sectors long."""
 
 
 class Batch(NamedTuple):
@@ -57,7 +57,7 @@ def propose_batches(kernel: AnalyzedKernel, request: Request) -> Iterator[Propos
         return
     by_loop: dict[Path, list[tuple[Access, Access]]] = {}
     for fill, source in kernel.fills:
-        if (path := consuming_loop(kernel, fill)) is not None:
+        if (path := kernel.consuming_loop(fill)) is not None:
             by_loop.setdefault(path, []).append((fill, source))
     for path, fills in by_loop.items():
         loop = tree.at(kernel.stmt, path)
@@ -85,7 +85,7 @@ def propose_batches(kernel: AnalyzedKernel, request: Request) -> Iterator[Propos
 
 
 def _short_row(kernel: AnalyzedKernel, loop: tirx.For, source: Access) -> int:
-    """Return the bytes by which a read moves on in each iteration if under a sector, or else 0."""
+    """Return a plain copy's bytes per iteration, if at least a word but under a sector, or 0."""
     counter, terms = kernel.indices.of(loop.loop_var), kernel.affine.for_proofs(source.index).terms
     step = source.unit * sum(term.factor for term in terms if term.identity is counter)
     stmt = tree.at(kernel.stmt, source.path)

@@ -20,7 +20,7 @@ from ...errors import Unprovable
 from ...ir import tree
 from ...ir.tree import Path
 from ..analyzed import AnalyzedKernel
-from ..pipelining import OPTION, consuming_loop
+from ..pipelining import OPTION
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
 
 _MAX_ITERATIONS = 2**31 - 1
@@ -40,7 +40,7 @@ def propose_flattening(kernel: AnalyzedKernel, request: Request) -> Iterator[Pro
         return
     by_loop: dict[Path, list[Access]] = {}
     for fill, _ in kernel.fills:
-        if (path := consuming_loop(kernel, fill)) is not None:
+        if (path := kernel.consuming_loop(fill)) is not None:
             by_loop.setdefault(path, []).append(fill)
     for path, fills in by_loop.items():
         if any(other != path and tree.is_within(other, path) for other in by_loop):

@@ -37,7 +37,7 @@ from ..copies.recognition import Copy, find_copies
 from ..copies.widening import with_wide_stores
 from ..costs import Cost
 from ..memory.traffic import IDLE
-from ..pipelining import OPTION, consuming_loop
+from ..pipelining import OPTION
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
 
 
@@ -61,7 +61,7 @@ def propose_staging(kernel: AnalyzedKernel, request: Request) -> Iterator[Propos
     """Offer to stage the operands of each converting copy in a loop that also reads the result."""
     if not request.options.allows(OPTION) or not kernel.memory.direct_copy:
         return
-    in_loops = {fill.path for fill, _ in kernel.fills if consuming_loop(kernel, fill) is not None}
+    in_loops = {fill.path for fill, _ in kernel.fills if kernel.consuming_loop(fill) is not None}
 
     def converts(store: Store) -> bool:
         return store.path in in_loops and masked_load(store.stmt.value) is None
@@ -141,7 +141,7 @@ def _data_loads(value: Expr, masks: tuple[Expr, ...]) -> Iterator[tuple[ir.Tenso
 def _operand(
     kernel: AnalyzedKernel, nest: Nest, load: ir.TensorLoad, masks: Sequence[Expr]
 ) -> Operand:
-    """Find the points that are first to read each element of a load, and make a copy of those."""
+    """Return the copy that stages each element of a load once, however many points read it."""
     unit, points = element_bytes(load.source), Points(kernel.affine, nest.axes)
     if load.ty.dtype.lanes > 1 or not unit:
         raise Unprovable("its operands are vectors, or do not fill whole bytes")

@@ -81,7 +81,7 @@ def index_map(
         position, (row_step, column_step) = Position.of(affine, index, pitch // unit), steps(unit)
         if position.column.is_below(pitch // unit):
             return position.linear(row_step, column_step).expr()
-        # An index can look different from the one that was proved, once its own loads have moved.
+        # Loads in this index may have been moved since the proof, which can hide its bounds.
         return index // (pitch // unit) * row_step + index % (pitch // unit) * column_step
 
     return moved

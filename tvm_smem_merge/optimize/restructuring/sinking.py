@@ -39,7 +39,7 @@ class Sinking(NamedTuple):
 
 
 def sinkings_of(kernel: AnalyzedKernel, position: int) -> Iterator[Sinking]:
-    """Yield a way to move down each run of fills that comes before a use of another buffer."""
+    """Yield, for each block, a move of the buffer's first fills past other buffers' uses."""
     allocation = kernel.outline.allocations[position]
     if allocation.pinned or allocation.volatile or allocation.buffer in kernel.table.obstacles:
         return

@@ -30,6 +30,7 @@ from .rows import Rows, index_map, position_of, require_aligned, rows_of
 COALESCE, DIRECT = "coalesce_copies", "direct_copies"
 _FRAGMENT_UNIT = 2
 _SAMPLED_LOOPS = 4
+_MAX_STRIDED_LANES = 4
 _LOAD, _PRODUCT = "tirx.tvm_load_matrix_sync", "tirx.tvm_mma_sync"
 _OPPOSITE = {"row_major": "col_major", "col_major": "row_major"}
 
@@ -63,7 +64,7 @@ def propose_transpositions(
             change = _transposition(kernel, position, pitch)
         except Unprovable as reason:
             yield Proposal(
-                [position], [Verdict(option, False, f"it is not transposed, as {reason}")]
+                [position], [Verdict(option, False, f"it cannot be transposed: {reason}")]
             )
             continue
         if change.size <= kernel.size(buffer) or position not in request.fixed:
@@ -110,6 +111,8 @@ def _transposition(kernel: AnalyzedKernel, position: int, pitch: int) -> Transpo
                 raise Unprovable("only fragments of 16-bit elements load as fast in either layout")
         elif access.form != "plain":
             raise Unprovable("an instruction needs its rows as they are")
+        elif access.width > unit and (access.width > _MAX_STRIDED_LANES * unit or unit == 1):
+            raise Unprovable("TVM could not emit one of its vectors with a stride")
         if steps_by_one_row:  # it becomes contiguous
             new_index = position_of(kernel, access, pitch).linear(1, rows.height)
             require_aligned(access, new_index, access.rows * unit)

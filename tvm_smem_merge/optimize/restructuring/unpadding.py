@@ -20,7 +20,7 @@ from ...ir.vectors import is_contiguous, lane
 from .. import addressing
 from ..analyzed import AnalyzedKernel
 from ..copies.instructions import instruction_for
-from ..layouts import constant_pitch
+from ..layouts import FRAGMENT_PITCH, constant_pitch
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
 from .rows import Rows, index_map, position_of, require_aligned, rows_of
 
@@ -65,9 +65,11 @@ def _possible_pitches(kernel: AnalyzedKernel, buffer: Buffer) -> list[int]:
 
 def _packed(kernel: AnalyzedKernel, position: int, rows: Rows) -> Unpadding:
     accesses = kernel.table.of(kernel.buffer_at(position))
-    # Rows stay as aligned as they were, up to what the widest access needs.
+    # Rows keep their old alignment, but no more of it than the widest access needs.
     widest = max(min(access.width, kernel.memory.widest) for access in accesses)
     step = max(min(rows.pitch & -rows.pitch, widest & -widest), *(a.unit for a in accesses))
+    if any(access.form == "fragment" for access in accesses):
+        step = max(step, FRAGMENT_PITCH)
     pitch = rows.used + -rows.used % step
     if pitch >= rows.pitch or any(pitch % access.unit for access in accesses):
         raise Unprovable("its rows have no padding")

@@ -1,7 +1,7 @@
 """The instructions that copy from global to shared memory without registers, one module each.
 
 To add one, subclass ``DirectCopyInstruction``, list it here, and name it in the ``MemoryModel`` of
-the devices that have it, in ``devices.py``.
+the devices that have it, in ``devices.py``. For ``check`` to run it, add it under ``simulate/``.
 """
 
 from ....devices import MemoryModel
