@@ -113,13 +113,14 @@ class AnalyzedKernel:
 
     @cached_property
     def fills(self) -> list[tuple[Access, Access]]:
-        """Each store to shared memory, paired with each read of global memory that it makes."""
+        """Each store that fills shared memory, paired with each read of global memory that it makes."""
         stores = (store for buffer in self.positions for store in self.table.stores.get(buffer, ()))
         return [
             (store.accesses[0], source)
             for store in stores
             for source in store.accesses
             if store.accesses[0].writes and tree.is_global(source.buffer)
+            if not any(read.buffer.same_as(store.accesses[0].buffer) for read in store.accesses[1:])
         ]
 
     @cached_property

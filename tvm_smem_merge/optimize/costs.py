@@ -57,7 +57,7 @@ WEIGHTS = Weights(
 INSTRUCTIONS_PER_ACCESS = 2
 """A load or a store, with the arithmetic for its address."""
 TYPICAL_SMS = 108
-ADDRESS_REGISTERS, MAX_REGISTERS = 32, 255
+ADDRESS_REGISTERS, MAX_REGISTERS = 24, 255
 LIVE_OPERANDS = 0.25
 # A prefetch hides most of its latency behind this many of a warp's instructions, or products.
 _HIDING_INSTRUCTIONS, _INSTRUCTIONS_PER_PRODUCT = 3200, 12
@@ -219,11 +219,12 @@ def iterations(loops: Iterable[tuple[Path, tirx.For | tirx.While]]) -> int:
 def count_instructions(stmt: Stmt) -> tuple[float, float]:
     """Return a thread's arithmetic instructions and tensor-core products, roughly.
 
-    Only what is stored to locals counts, by its lanes and calls. A product is of wmma's size.
+    A store that is no plain copy counts by its lanes and calls. A product is of wmma's size.
     """
     match stmt:
         case tirx.BufferStore():
-            if not tree.is_local(stmt.buffer):
+            is_copy = isinstance(stmt.value, ir.TensorLoad) or masked_load(stmt.value) is not None
+            if is_copy and not tree.is_local(stmt.buffer):
                 return 0, 0
             calls = len(tree.find_all(stmt.value, ir.Call))
             return stmt.value.ty.dtype.lanes + calls * _INSTRUCTIONS_PER_CALL, 0

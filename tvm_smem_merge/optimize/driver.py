@@ -171,6 +171,6 @@ def _objection(attempt: _Attempt, best: _Attempt, changes: Sequence[Proposal[Any
     if attempt.count_demanded() != best.count_demanded():
         is_more = attempt.count_demanded() > best.count_demanded()
         return "" if is_more else "a change that the options demand would be lost"
-    if attempt.cycles < RESTRUCTURING_PAYS * best.cycles:
+    if attempt.cycles < max(RESTRUCTURING_PAYS, changes[0].worthwhile or 0) * best.cycles:
         return ""
     return too_little_gain(best.cycles, attempt.cycles)

@@ -31,8 +31,8 @@ AUTO_STAGES = 2, 3, 4
 # For the stages' addresses, and for the test of whether there is more to fetch.
 REGISTERS, INSTRUCTIONS = 8, 8
 # The share of the gain that is left when a loop prefetches only some of its buffers.
-PARTIAL_PREFETCH = 0.5
-# The model is fitted to a simulator that undervalues prefetching, so a small modelled loss is taken.
+PARTIAL_PREFETCH = 0.2
+# The model is fitted to a simulator that undervalues prefetching, so a small loss is taken.
 WORTHWHILE = 1.03
 
 
@@ -191,7 +191,7 @@ def _candidates(
             cost,
             subject=path,
             is_forced=request.options.demands(OPTION),
-            worthwhile=WORTHWHILE,
+            worthwhile=WORTHWHILE if share == 1 else None,
             fallback=number if is_fallback else 0,
             warning=warning if is_fallback else "",
         )

@@ -54,8 +54,8 @@ class Proposal(Generic[Change]):
     """Proposals with the same subject are alternatives, of which the cheapest is taken."""
     is_forced: bool = True
     """Whether it is taken even if it is not expected to pay."""
-    worthwhile: float = 0.99
-    """Unless it is forced, it must take less than this share of the time. The model is rough."""
+    worthwhile: float | None = None
+    """The share of the time that it must stay under, if that is not the usual one."""
     fallback: int = 0
     """An alternative with a higher number is taken only if none with a lower one fits."""
     warning: str = ""

@@ -8,8 +8,8 @@ from .analyzed import AnalyzedKernel
 from .costs import Cost, Estimate, Model, SizeOracle
 from .protocol import Proposal
 
-# Of two alternatives whose times are this close, the first is taken.
-TIE = 0.99
+# The model is rough, so a change that is not forced must take less than this share of the time.
+PAYS = 0.99
 
 
 def too_little_gain(before: float, after: float) -> str:
@@ -51,11 +51,11 @@ class Selector:
         preferred = min(proposal.fallback for proposal in fitting)
         fitting = [proposal for proposal in fitting if proposal.fallback == preferred]
         fewest = min(cycles[proposal] for proposal in fitting)
-        best = next(proposal for proposal in fitting if TIE * cycles[proposal] <= fewest)
+        best = next(proposal for proposal in fitting if PAYS * cycles[proposal] <= fewest)
         unchanged = model.cycles(self.added)
         if (
             any(each.is_forced for each in alternatives)
-            or cycles[best] < best.worthwhile * unchanged
+            or cycles[best] < (best.worthwhile or PAYS) * unchanged
         ):
             return best
         return best.refused(too_little_gain(unchanged, cycles[best]))

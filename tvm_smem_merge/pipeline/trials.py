@@ -18,7 +18,6 @@ from ..config import OPTIONS
 from ..errors import MergeWarning
 from ..optimize import fitting
 from ..optimize.costs import Cost
-from ..optimize.driver import RESTRUCTURING_PAYS
 from ..optimize.early import schedules
 from ..options import Options, plain
 from ..planner.budget import Budget
@@ -27,6 +26,9 @@ from .history import EarlyNote, History
 from .lowering import lower
 from .merge import Outcome, merge_kernel
 from .passes import collecting, device_of, map_functions, target_of
+
+# A pipeline is given up for something other than ours only if the time falls to this share.
+WITHOUT_PIPELINE_PAYS = 0.8
 
 
 @deep_recursion()
@@ -108,7 +110,7 @@ def _with_ours_instead(original: _Trial) -> _Trial:
     is_optimized = all(outcome.job.options.optimize for outcome in ours.outcomes)
     if not is_optimized or ours.excess or original.excess:
         return original
-    return ours if ours.cycles < RESTRUCTURING_PAYS * original.cycles else original
+    return ours if ours.cycles < WITHOUT_PIPELINE_PAYS * original.cycles else original
 
 
 def _fitted(original: _Trial) -> _Trial:

@@ -20,7 +20,7 @@ from ...errors import Unprovable
 from ...ir import tree
 from ...ir.tree import Path
 from ..analyzed import AnalyzedKernel
-from ..pipelining import OPTION
+from ..pipelining import OPTION, WORTHWHILE
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
 
 _MAX_ITERATIONS = 2**31 - 1
@@ -49,7 +49,9 @@ def propose_flattening(kernel: AnalyzedKernel, request: Request) -> Iterator[Pro
             buffers = frozenset(kernel.positions[fill.buffer] for fill in fills)
             done = f"{len(change.loops)} nested loops around it run as one"
             goal = Goal(OPTION, buffers, needs_all=False)
-            yield Proposal(buffers, [Verdict(OPTION, True, done)], change, goal=goal)
+            yield Proposal(
+                buffers, [Verdict(OPTION, True, done)], change, goal=goal, worthwhile=WORTHWHILE
+            )
 
 
 def _largest_nest(kernel: AnalyzedKernel, innermost: Path, fill: Access) -> Flattening | None:

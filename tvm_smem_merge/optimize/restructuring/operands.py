@@ -37,7 +37,7 @@ from ..copies.recognition import Copy, find_copies
 from ..copies.widening import with_wide_stores
 from ..costs import Cost
 from ..memory.traffic import IDLE
-from ..pipelining import OPTION
+from ..pipelining import OPTION, WORTHWHILE
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
 
 
@@ -88,6 +88,7 @@ def propose_staging(kernel: AnalyzedKernel, request: Request) -> Iterator[Propos
             change,
             Cost(bytes={copy.buffers[0]: size}),
             goal=Goal(OPTION, new),
+            worthwhile=WORTHWHILE,
             path=copy.stores[0].path,
         )
 

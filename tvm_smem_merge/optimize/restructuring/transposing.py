@@ -89,7 +89,9 @@ def _pitch(kernel: AnalyzedKernel, fill: Access, source: Access) -> int | None:
         places, elements = (kernel.sampler.guess(each.index, axes) for each in (fill, source))
         neighbours = places[elements == elements[0] + 1] - places[0]
         step = int(neighbours[0]) if len(neighbours) else 1
-    return step * fill.unit if step * fill.unit >= kernel.memory.widest and step > 1 else None
+    # Packed elements lie one source element apart too, but they unpack into no more than a sector.
+    least = kernel.memory.widest if fill.unit == source.unit else kernel.memory.sector + 1
+    return step * fill.unit if step * fill.unit >= least and step > 1 else None
 
 
 def _transposition(kernel: AnalyzedKernel, position: int, pitch: int) -> Transposition:
