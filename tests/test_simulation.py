@@ -18,7 +18,7 @@ from benchmarks.simulation.tracer import sass
 from benchmarks.simulation.tracer.machine import GLOBAL_BASE, Access, Launch, Machine
 from benchmarks.tilings import Tiling
 
-from .kit import kernel
+from .helpers.kit import kernel
 
 needs_tools = pytest.mark.skipif(
     not (shutil.which("nvcc") and sass.find_nvdisasm()), reason="needs nvcc and nvdisasm"

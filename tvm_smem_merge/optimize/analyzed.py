@@ -113,14 +113,14 @@ class AnalyzedKernel:
 
     @cached_property
     def fills(self) -> list[tuple[Access, Access]]:
-        """Each store that fills shared memory, paired with each read of global memory that it makes."""
+        """Each store that fills shared memory, paired with each of its reads of global memory."""
         stores = (store for buffer in self.positions for store in self.table.stores.get(buffer, ()))
         return [
             (store.accesses[0], source)
             for store in stores
             for source in store.accesses
             if store.accesses[0].writes and tree.is_global(source.buffer)
-            if not any(read.buffer.same_as(store.accesses[0].buffer) for read in store.accesses[1:])
+            if len(self.table.within(store.accesses[0].buffer, store.path)) == 1
         ]
 
     @cached_property
