@@ -26,8 +26,9 @@ MODELS = ROOT / "docs/models.md"
 
 def test_the_page_on_models_can_be_followed(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    (model, pages), (options,) = blocks(MODELS, "python"), blocks(MODELS, "json")
+    (model, pages, vit), (options,) = blocks(MODELS, "python"), blocks(MODELS, "json")
     Path("model.py").write_text(model)
+    Path("vit.py").write_text(vit)
     Path("options.json").write_text(options)
     exec(pages, {})
     printed, statuses = "", []
@@ -39,7 +40,7 @@ def test_the_page_on_models_can_be_followed(tmp_path, monkeypatch, capsys):
         if file:
             Path(file).write_text(out)
     assert (
-        statuses == [0, 0, 0, 0, 1, 1, 0]
+        statuses == [0, 0, 0, 0, 1, 1, 0, 1, 0]
         and "batch_prefill_ragged" in Path("ragged.svg").read_text()
     )
     assert [shown for shown in blocks(MODELS, "text") if shown not in printed] == []

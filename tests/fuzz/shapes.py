@@ -165,7 +165,7 @@ def script(seed, has_fragments):
         down, across, tiles = 1, 32, [_Operand(rng, 0, 32, dtype)]
     else:
         down, across = rng.choice([(1, 64), (1, 64), (2, 32), (1, 32)])
-        tiles = [_Tile(rng, i, down * across, dtype) for i in range(rng.choice([1, 2, 2]))]
+        tiles = [_Tile(rng, i, down * across, dtype) for i in range(rng.choice([1, 1, 2]))]
     head = [
         f'scratch = T.alloc_buffer(({down * across},), "int32", scope="shared")',
         'moving = T.alloc_buffer((1,), "int32", scope="local")\nmoving[0] = 0',
