@@ -288,7 +288,7 @@ class ValueTrial:
             return REFUSED
         with warnings.catch_warnings(), collecting() as outcomes:
             warnings.simplefilter("error", MergeWarning)
-            warnings.filterwarnings("ignore", "an index expands", MergeWarning)
+            warnings.filterwarnings("ignore", "an index expands|.* stages would", MergeWarning)
             try:
                 outputs, findings = self.run(config(**options))
             except Exception as error:

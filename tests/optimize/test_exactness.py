@@ -189,9 +189,9 @@ def test_alignment_is_tested_where_stock_tvm_loads_single_elements(start):
         X[0, tx] = a[flip]
     """)
     assert "(float4*)(A_ptr" not in source(func, {})
-    assert re.search(
-        r"\(uint64_t\)\(A_ptr\)[^;]*{\s+\w*cp_async", source(func, config(direct_copies=True))
-    )
+    code = source(func, config(direct_copies=True))
+    assert re.search(r"is_aligned_ptr\[0\] = [^;]*\(uint64_t\)\(A_ptr\)", code)
+    assert re.search(r"if \(is_aligned_ptr\[0\] != 0\) {\s+\w*cp_async", code)
 
 
 @pytest.mark.parametrize("options", [{"optimize": True}, {"pipeline_stages": 4}], ids=str)

@@ -174,8 +174,8 @@ def test_a_schedules_pipeline_within_another_stays():
 
 
 def test_stages_that_do_not_fit_are_refused():
-    reported, _ = built(RING, pipeline_stages=3, limit_bytes=600)
-    assert verdicts(reported) == "the kernel would take 768 bytes, which is over the limit"
+    reported, _ = built(RING, pipeline_stages=3, limit_bytes=500)
+    assert verdicts(reported) == "the kernel would take 512 bytes, which is over the limit"
 
 
 @pytest.mark.parametrize(("limit", "size"), [(300, 256), (600, 512), (800, 768), (5000, 1024)])
@@ -267,7 +267,7 @@ def test_a_schedules_own_pipeline_gives_way_only_to_one_of_ours():
     assert not result.findings and (result.outputs[1] == A.sum(0)[::-1]).all()
     assert plan(func, "sm_80", given).kernels[0].bytes == 4 * 256
     # With no room for ours, TVM's stays, and its prologue fills the buffer before the loop.
-    assert "outside the loop" in verdicts(plan(func, "sm_80", given, limit_bytes=600).kernels[0])
+    assert "outside the loop" in verdicts(plan(func, "sm_80", given, limit_bytes=500).kernels[0])
 
 
 def test_a_kernel_that_is_pipelined_already_is_left_alone():
@@ -304,7 +304,7 @@ def test_optimize_leaves_conflicts_that_fused_loads_do_not_have():
             X[i, tx] = a[flip * 4 + i]
     """
     assert "swizzled" in verdicts(built(body, avoid_bank_conflicts=True)[0], "avoid_bank_conflicts")
-    assert "to pay" in verdicts(built(body, optimize=True)[0], "avoid_bank_conflicts")
+    assert verdicts(built(body, optimize=True)[0], "avoid_bank_conflicts") == "it has no conflicts"
 
 
 @needs("nvcc")

@@ -65,9 +65,9 @@ def versions(
         yield finished(version, best.estimate)
         if version.kernel is start.kernel:
             return
-        if not version.growth:
+        if not (grown := version.growth.keys() - fixed):
             break
-        fixed.add(max(version.growth, key=version.growth.__getitem__))
+        fixed.add(max(sorted(grown), key=version.growth.__getitem__))
     reason = "the kernel would exceed the shared memory limit"
     own = set(kernel.positions.values())
     undone = [each for each in version.decisions[len(start.decisions) :] if own >= {*each.buffers}]

@@ -86,8 +86,9 @@ class _Trial:
 
     @property
     def excess(self) -> int:
-        """The bytes by which the kernels exceed their limits, even with the merge's remedies."""
-        return sum(max(0, _nearest(o) - o.budget.limit) for o in self.outcomes if not o.fits)
+        """The bytes by which the kernels under ``fit`` exceed their limits, with its remedies."""
+        over = (each for each in self.outcomes if _needs_fit(each) and not each.fits)
+        return sum(max(0, _nearest(outcome) - outcome.budget.limit) for outcome in over)
 
 
 def _outcomes(var: Any, func: PrimFunc) -> list[Outcome]:
