@@ -94,7 +94,8 @@ class Ranges:
         Only then may other expressions be substituted for them. The simplifier does not see past a
         load, so arithmetic on a loaded value does not count, wherever the load's index comes from.
         """
-        suspects = [expr for expr in tree.find_all(node, Expr) if self._misleads(expr)]
+        arithmetic = dict.fromkeys(e for e in tree.find_all(node, Expr) if type(e) in _ARITHMETIC)
+        suspects = [expr for expr in arithmetic if self._misleads(expr)]
         if not suspects:
             return True
         dependent: set[Expr] = set(variables)
@@ -112,8 +113,6 @@ class Ranges:
     def _misleads(self, expr: Expr) -> bool:
         """Return whether one operation wraps or rounds where the simplifier assumes it does not."""
         kind = type(expr)
-        if kind not in _ARITHMETIC:
-            return False
         is_comparison = isinstance(expr, CmpExpr)
         dtype = (expr.a if isinstance(expr, CmpExpr) else expr).ty.dtype
         if _is_float(dtype):

@@ -73,6 +73,8 @@ def _choices(
         yield (best := layouts.choose(problem, may_grow))
         if best.layout and best.layout.size(size) > size:
             yield layouts.choose(problem, may_grow=False)
+        if best.layout and all(access.width <= best.layout.granule for access in forms[-1][0]):
+            return  # it keeps every fused read whole already
 
 
 def _cost_as_compiled(kernel: AnalyzedKernel, buffer: Buffer, layout: Layout) -> Cost:

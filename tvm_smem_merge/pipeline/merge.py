@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from tvm.tirx import Stmt
+from tvm.tirx import AllocBuffer, Stmt
 
 from ..analysis.aliases import Aliases
 from ..analysis.outline import Outline
@@ -12,6 +12,7 @@ from ..analysis.planner_input import PlannerInput, planner_input
 from ..analysis.walk import outline_of
 from ..devices import Device
 from ..errors import Unverified, warn
+from ..ir import tree
 from ..ir.opaque import lower_wrappers
 from ..optimize import driver
 from ..optimize.analyzed import AnalyzedKernel
@@ -90,11 +91,9 @@ class Outcome:
 def merge_kernel(job: Job) -> tuple[Stmt, Outcome]:
     """Return a kernel with its shared buffers in one pool, and what was decided on the way."""
     job = _with_supported_types(job)
-    outline = outline_of(job.stmt, job.aliases)
-    for version in _optimize(job, outline):  # each is smaller than the one before
-        is_changed = not version.stmt.same_as(job.stmt)
-        version_outline = outline_of(version.stmt, job.aliases) if is_changed else outline
-        outcome = _plan_and_verify(job, _with_history(job, version, outline), version_outline)
+    for version in _optimize(job):  # each is smaller than the one before
+        outline = outline_of(version.stmt, job.aliases)
+        outcome = _plan_and_verify(job, _with_history(job, version, outline), outline)
         if outcome.launches:
             break
     for warning in version.warnings:
@@ -124,16 +123,19 @@ def _with_supported_types(job: Job) -> Job:
     return replace(job, stmt=stmt)
 
 
-def _optimize(job: Job, outline: Outline) -> Iterator[Optimized]:
+def _optimize(job: Job) -> Iterator[Optimized]:
     """Yield the versions of the kernel that the options ask for, from fastest to smallest."""
     allowed = [option for option in (*OPTIMIZATIONS, "fit") if job.options.allows(option)]
-    if not allowed or not outline.allocations:
+    allocations = tree.find_all(job.stmt, AllocBuffer) if allowed else ()
+    if not any(tree.is_shared(allocation.buffer) for allocation in allocations):
         yield Optimized(job.stmt)
         return
+    kernel = AnalyzedKernel(job.stmt, job.aliases(), job.device)
+    outline = kernel.outline
     obstacle = why_not_modelled(outline)
     warned = [option for option in OPTIMIZATIONS if job.options.demands(option)]
     if not obstacle:
-        kernel = AnalyzedKernel(normalized(job.stmt, outline), job.aliases(), job.device)
+        kernel = kernel.changed_to(normalized(job.stmt, outline))
         try:
             yield from driver.versions(kernel, job.stmt, job.options, partial(_oracle, job))
             return

@@ -30,6 +30,8 @@ def with_unrolling_deferred(kernel: Stmt, only_copies: bool) -> Stmt:
     kinds = (loop.kind for loop in tree.find_all(kernel, tirx.For))
     if not any("unroll" in name for name in attributes) and tirx.ForKind.UNROLLED not in kinds:
         return kernel
+    if not _steps_through_shared_memory(kernel):
+        return kernel
     outline = outline_of(kernel)
     uniformity, ranges = Uniformity(IndexExprs(outline.definitions)), Ranges(outline.definitions)
 
@@ -86,7 +88,7 @@ def _is_simple(loop: Stmt, only_copies: bool, ranges: Ranges) -> bool:
 
 
 def _steps_through_shared_memory(loop: Stmt) -> bool:
-    """Return whether an index into shared memory may differ between a loop's iterations."""
+    """Return whether an index into shared memory may depend on a statement's own loops."""
     loads = (load for load in tree.find_all(loop, ir.TensorLoad) if tree.is_shared(load.source))
     stores = (s for s in tree.find_all(loop, tirx.BufferStore) if tree.is_shared(s.buffer))
     indices = [*(load.indices[0] for load in loads), *(store.indices[0] for store in stores)]
