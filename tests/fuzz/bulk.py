@@ -189,14 +189,14 @@ class Task:
 def lowering_once():
     """Make ``check`` reuse its first lowering, which takes far longer than a launch."""
     module = import_module(check.__module__)
-    keeper, lower, lowered = module._HostKeeper(), module.lower, []
+    lower, results = module.lowered, []
 
-    def first_lowering(*args, **named):
-        if not lowered:
-            lowered.append(lower(*args, **named))
-        return lowered[0]
+    def first_lowering(*args):
+        if not results:
+            results.append(lower(*args))
+        return results[0]
 
-    with mock.patch.multiple(module, lower=first_lowering, _HostKeeper=lambda: keeper):
+    with mock.patch.object(module, "lowered", first_lowering):
         yield
 
 

@@ -73,7 +73,7 @@ def _while_loops_are_guarded(patch):
 
 
 def _predicates_are_dropped(patch):
-    patch.setattr(effects, "_predicate", lambda _: None)
+    patch.setattr(effects, "_predicate", lambda *_: None)
 
 
 def _nothing_wraps(patch):

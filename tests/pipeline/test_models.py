@@ -43,9 +43,8 @@ def test_every_kernel_of_a_model_is_merged_as_planned(model):
     emitted = {}
     for name, body in re.findall(r"(?s)(\w+)\([^()]*\) \{\n(.*?)\n\}\n", code.inspect_source()):
         if arrays := re.findall(r"__shared__ .* (\w+)\[(\d+)\]", body):
-            ((pool, size),) = arrays
-            assert pool == "buf_shmem_ptr"
-            emitted[name] = int(size)
+            assert all(re.fullmatch(r"buf_shmem(_\d+)?_ptr", array) for array, _ in arrays)
+            emitted[name] = sum(int(size) for _, size in arrays)
     kernels = plan(model, TARGET).kernels
     assert emitted == {kernel.name: kernel.bytes for kernel in kernels if kernel.buffers}
     assert all(any(word in name for name in emitted) for word in ("matmul", "norm", "cumsum"))
