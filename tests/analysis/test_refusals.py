@@ -197,6 +197,7 @@ PHASES = {
         """
         if tx == 0:
             ARRIVE(BAR, T.uint32(2))
+            WAIT(BAR, 0)
             ARRIVE_AND_EXPECT(BAR, ROW)
             LOAD()
         WAIT(BAR, 0)
@@ -265,7 +266,7 @@ STORES = {
         if tx == 0:
             STORE()
             COMMIT()
-        T.ptx.wgmma.wait_group.sync.aligned(0)
+        T.ptx.cp.async_.wait_group(0)
     """,
     # Groups are a thread's own.
     "a wait by another thread": """

@@ -131,6 +131,7 @@ def counted(dtype, start, stages=2):
 
 LAST_PHASE, BYTES = "wait for its mbarrier's last phase", "bytes that its mbarrier expects"
 INIT = "T.ptx.mbarrier.init.shared.b64(full.ptr_to([0]), T.uint32({}))"
+INIT_AGAIN = lines("T.ptx.mbarrier.inval.shared.b64(full.ptr_to([0]))", INIT.format(1))
 # Each kernel is right unmerged, and at the given length it ends its ring with a load in flight.
 IN_FLIGHT = {
     "one iteration fewer": (roles(consumed="n - 1"), 1, LAST_PHASE),
@@ -160,7 +161,7 @@ IN_FLIGHT = {
         "whole phases",
     ),
     "initialised again": (
-        lines(roles(), SYNC, under("if tx == 0:", lines(INIT.format(1), expect(0), load(0, 0)))),
+        lines(roles(), SYNC, under("if tx == 0:", lines(INIT_AGAIN, expect(0), load(0, 0)))),
         2,
         "exactly once",
     ),

@@ -12,7 +12,7 @@ from benchmarks.library import TARGET
 from tvm_smem_merge import MergeWarning, Report, SharedMemoryLimitError, check, plan
 
 from ..helpers import ROOT
-from ..helpers.kit import ON, TWO_PHASES, config, kernel, script, source
+from ..helpers.kit import MASKED_PHASES, ON, TWO_PHASES, config, kernel, script, source
 
 V1 = ROOT / "tests/stored/report-v1.json"
 COLUMNS = "a: float32[2048]\na[tx * 32] = A[0, tx]\nX[0, tx] = a[flip * 32]"
@@ -84,7 +84,7 @@ def test_plan_previews_optimize_only_if_that_could_differ(monkeypatch, options, 
 
 
 def test_the_summary_folds_equal_plans_and_puts_trouble_first():
-    mod = module(a=TWO_PHASES, b=TWO_PHASES, none="X[0, tx] = A[0, tx]", slow=COLUMNS)
+    mod = module(a=MASKED_PHASES, b=MASKED_PHASES, none="X[0, tx] = A[0, tx]", slow=COLUMNS)
     assert plan(mod, "sm_80").summary().splitlines()[:7] == [
         "kernel       stock   ours  blocks/SM  conflict  optimize",
         "slow_kernel  8,068  8,068         18     32.0x     8,192",

@@ -104,6 +104,8 @@ TWO_PHASES = """
     b[tx] = T.Cast("int32", A[1, tx])
     X[1, tx] = T.Cast("float32", b[flip])
 """
+# ``optimize`` makes a copy direct if it has a mask, so this one has a change to preview.
+MASKED_PHASES = TWO_PHASES.replace("A[0, tx]", "T.if_then_else(n > 0, A[0, tx], 0.0)")
 
 
 def tirx_kernel(body, threads=64):

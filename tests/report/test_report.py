@@ -13,7 +13,7 @@ from benchmarks import build_time, library
 from tvm_smem_merge import Report, SharedMemoryLimitError, demo, plan
 
 from ..helpers import ROOT
-from ..helpers.kit import ON, TWO_PHASES, config, kernel, offsets, source
+from ..helpers.kit import MASKED_PHASES, ON, TWO_PHASES, config, kernel, offsets, source
 from ..helpers.samples import SAMPLES
 
 STORED = ROOT / "tests/stored"
@@ -25,7 +25,7 @@ def emitted_bytes(code):
 
 
 def test_the_table():
-    assert str(plan(kernel(TWO_PHASES), "sm_80")).splitlines() == [
+    assert str(plan(kernel(MASKED_PHASES), "sm_80")).splitlines() == [
         "main_kernel on sm_80: stock TVM's 256 -> 256 bytes, static, 3 -> 3 barriers",
         "  limit: 166,912 bytes (the most for a block on sm_80)",
         "  sum of the buffers: 512 bytes",
@@ -191,7 +191,7 @@ def test_json_has_the_keys_of_version_3():
             return {f"{k}.{rest}" for k, v in value.items() for rest in keys(v) | {""}}
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
-    fresh = plan(kernel(TWO_PHASES), "sm_80").to_json()
+    fresh = plan(kernel(MASKED_PHASES), "sm_80").to_json()
     assert keys(json.loads(fresh)) == keys(json.loads((STORED / "report-v3.json").read_text()))
 
 

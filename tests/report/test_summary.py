@@ -7,13 +7,13 @@ import pytest
 from tvm_smem_merge import Report, plan
 from tvm_smem_merge.report.records import Change, Traffic
 
-from ..helpers.kit import TWO_PHASES, kernel
+from ..helpers.kit import MASKED_PHASES, TWO_PHASES, kernel
 from ..helpers.samples import RING
 
 
 @pytest.fixture(scope="module")
 def planned():
-    return plan(kernel(TWO_PHASES), "sm_80").kernels[0]
+    return plan(kernel(MASKED_PHASES), "sm_80").kernels[0]
 
 
 def lines(*kernels):
