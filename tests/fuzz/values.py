@@ -229,7 +229,9 @@ def _pipelines_a_wait(kernel):
     """Return whether a loop both steps through the stages of a ring and holds a ``while``."""
     for loop in tree.find_all(kernel, tvm.tirx.For):
         stores = (stmt for stmt in tree.parts(loop.body) if isinstance(stmt, tvm.tirx.BufferStore))
-        has_stages = any(store.buffer.name == "last_stage" for store in stores)
+        # A constant is stored only by the prologue of a loop further in.
+        steps = (store for store in stores if not isinstance(store.value, tvm.tirx.IntImm))
+        has_stages = any(store.buffer.name == "last_stage" for store in steps)
         if has_stages and tree.find_all(loop, tvm.tirx.While):
             return True
     return False
