@@ -9,9 +9,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks import library, llm, plots, speed, sweep
+from benchmarks import fit_model, library, llm, plots, speed, sweep
 from benchmarks.tilings import TILINGS, Tiling
 from tvm_smem_merge import check
+from tvm_smem_merge.optimize.costs import WEIGHTS, Cost, Estimate
 from tvm_smem_merge.pipeline.lowering import as_target
 
 from .helpers.kit import kernel
@@ -94,3 +95,14 @@ def test_with_no_gpu_the_benchmark_says_so_in_one_line():
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | hidden)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.startswith("No GPU") and done.stderr.count("\n") == 1
+
+
+def test_the_fit_recovers_the_weights_that_made_its_figures():
+    truth = WEIGHTS._replace(round_trip=2 * WEIGHTS.round_trip)
+
+    def build(trips):
+        estimate = Estimate(Cost(wavefronts=5000, round_trips=trips), 4, 1, 0)
+        return fit_model.Build(estimate, SimpleNamespace(cycles=estimate.cycles(truth)))
+
+    kernels = {"one": [build(30), build(1)], "other": [build(60), build(10), build(2)]}
+    assert fit_model.fitted(kernels).round_trip == pytest.approx(truth.round_trip, rel=0.05)

@@ -5,7 +5,8 @@ import pytest
 import tvm
 from tvm import te
 
-from tvm_smem_merge import SharedMemoryLimitError, check, plan
+from benchmarks.library import TARGET
+from tvm_smem_merge import SharedMemoryLimitError, check, plan, tuning
 
 from ..helpers.kit import ON, assert_is_as_stock, config, kernel, source, within
 
@@ -152,3 +153,29 @@ def test_the_error_says_how_near_fit_comes(fit):
         source(kernel(PADDED), config(limit_bytes=6000, fit=fit))
     with pytest.raises(SharedMemoryLimitError, match=r"(?s)Even .*fit.* 256 bytes"):
         source(pipelined_copy(4, False), config(limit_bytes=200, fit=fit))
+
+
+def test_a_plan_beside_a_buffer_that_cannot_be_analysed_is_not_called_optimal():
+    escaping = 'T.call_extern("int32", "keep", k.data)'
+    (planned,) = plan(early_fill(escaping, USE, FILL), "sm_80").kernels
+    assert planned.bytes == planned.lower_bound and not planned.optimal
+    assert "only while k must stay live" in str(plan(early_fill(escaping, USE, FILL), "sm_80"))
+
+
+@pytest.mark.parametrize("fit", [False, True])
+def test_metaschedule_keeps_a_candidate_that_fit_can_save(fit):
+    *_, fits_when_merged = tuning.postprocs(TARGET, limit_bytes=512, fit=fit)
+    assert fits_when_merged.apply(tvm.s_tir.Schedule(pipelined_copy(4, False))) == fit
+
+
+def test_packed_rows_of_a_fragment_stay_16_bytes_apart():
+    func = kernel("""
+        b: int8[256]
+        right = T.alloc_buffer((16, 8), "int8", scope="wmma.matrix_b")
+        for i in range(4):
+            b[(i * 4 + tx // 8) * 16 + tx % 8] = A[i, tx]
+        b[255 - tx % 8 - 8] = A[7, tx % 8]
+        tile = T.meta_var(T.tvm_access_ptr(T.type_annotation("int8"), b.data, 0, 256, 1))
+        T.tvm_load_matrix_sync(right.data, 32, 8, 16, 0, tile, 16, "row_major")
+    """, threads=32, dtype="int8")  # fmt: skip
+    assert not fitted(func, 128)[0].fits

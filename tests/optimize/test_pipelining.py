@@ -16,7 +16,7 @@ from tvm_smem_merge.optimize import rings
 
 from ..fuzz.loops import LoopTrial
 from ..fuzz.trial import REFUSED
-from ..helpers.kit import ON, config, kernel, needs, nvcc, source
+from ..helpers.kit import ON, assert_is_as_stock, config, kernel, needs, nvcc, source
 
 A = (np.arange(512).reshape(8, 64) * 7 % 101).astype("float32")
 RING = """
@@ -345,3 +345,32 @@ def test_generated_loops_catch_a_broken_proof(owner, name, broken, kind, first, 
         trials = map(LoopTrial, range(first, first + 200))
         caught = next((t for t in trials if re.match(kind, t.fault(pipeline_stages=3))), None)
     assert caught and caught.fault(pipeline_stages=3) == ""
+
+
+def test_optimize_leaves_a_copy_alone_that_is_neither_masked_nor_prefetched():
+    body = "a: float32[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip]"
+    assert source(kernel(body), config(optimize=True)) == source(kernel(body), ON)
+
+
+def test_optimize_unrolls_a_loop_over_one_shared_element_as_tvm_does():
+    func = kernel("""
+        a: float32[1]
+        if tx == 0:
+            a[0] = A[0, 0] + 1.0
+        for i in T.unroll(8):
+            X[i, tx] = A[i, tx] * a[0]
+    """)
+    assert source(func, config(optimize=True)) == source(func, ON)
+
+
+def test_a_fill_that_loads_is_emitted_once_in_a_rolled_loop():
+    func = kernel("""
+        a: float32[256]
+        for i in range(4):
+            e = T.meta_var(tx * 4 + i)
+            a[e] = T.if_then_else(n == 1, T.cos(A[e // 64, e % 64]), A[e // 64, e % 64])
+        X[0, tx] = a[flip]
+    """)
+    code = source(func, config(direct_copies=True))
+    assert "cp_async_legacy_cg_16" in code and code.count("cosf(") == 1
+    assert_is_as_stock(func, direct_copies=True)
