@@ -70,6 +70,8 @@ WORDS = {
     "read": "X[0, tx] = t[127 - tx]",
     "read_own": "X[0, tx] = t[tx]",
     "arrive": ptx("mbarrier.arrive.shared.b64", BAR),
+    "init_halves": f"{init(64)}\n{init(64, 1)}",
+    "arrive_by_halves": ptx("mbarrier.arrive.shared.b64", "bar.ptr_to([tx // 64])"),
     "relaxed": ptx("mbarrier.arrive.relaxed.cta.shared.b64", BAR),
     "arrive2": leader(ptx("mbarrier.arrive.shared.b64", BAR, "T.uint32(2)")),
     "no_complete": leader(
@@ -157,6 +159,9 @@ VERDICTS = {
     "flag_fenced": "",
     "flag_relaxed_store": "read-after-write",
     "flag_relaxed_load": "read-after-write",
+    # One instruction whose threads arrive on different mbarriers
+    "init_halves write arrive_by_halves wait wait_second read": "",
+    "init_halves write arrive_by_halves wait read": "read-after-write",
     # The life of an mbarrier
     "init init": "live-mbarrier",
     "init inval init arrive wait": "",

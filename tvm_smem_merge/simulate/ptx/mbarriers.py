@@ -1,5 +1,6 @@
 """mbarriers, with their phases and transaction counts."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -126,16 +127,31 @@ def _count(block: Block, pointer: Pointer, mbarrier: Mbarrier, arrivals: int, si
     mbarrier.change(arrivals, size)
 
 
+def _each_thread_at(given: Operands) -> Iterator[tuple[int, Pointer, Mbarrier]]:
+    """Yield each active thread in turn, with the mbarrier that its operand ``addr`` points at.
+
+    An mbarrier is checked once for all the threads that use it, as that is the slow part.
+    """
+    block, address = given.block, given.raw("addr")
+    keys = address.offset if isinstance(address, Pointer) else block.defined(address)
+    keys = np.broadcast_to(keys, (block.size, 1))
+    for key in np.unique(block.rows(keys)):
+        with block.only(keys == key):
+            pointer = pointer_at(block, address)
+            mbarrier = at(block, pointer)
+            for thread in given.each_thread():
+                yield thread, pointer, mbarrier
+
+
 def update(given: Operands) -> None:
     """Run any form of ``arrive``, ``arrive_drop``, ``expect_tx`` or ``complete_tx``."""
-    block, modifiers, phases = given.block, given.modifiers, []
+    block, modifiers = given.block, given.modifiers
+    phases = np.zeros((block.size, 1), np.uint64)
     action, clocks = modifiers["action"], clocks_and_scheduler(block)[0]
     # In the forms of arrive.expect_tx that return a state, TVM's table calls the bytes "count".
     size_name = "count" if modifiers.get("expect_tx") and given.has("count") else "tx_count"
     has_count = given.has("count") and size_name != "count"
-    for thread in given.each_thread():
-        pointer = given.pointer("addr")
-        mbarrier = at(block, pointer)
+    for thread, pointer, mbarrier in _each_thread_at(given):
         arrivals = given.number("count") if has_count else int("arrive" in action)
         size = given.number(size_name) if given.has(size_name) else 0
         if has_count and not arrivals:
@@ -151,9 +167,9 @@ def update(given: Operands) -> None:
         _count(block, pointer, mbarrier, arrivals, -size if action == "complete_tx" else size)
         if modifiers.get("nocomplete") and mbarrier.phase != phase:
             _report(block, pointer, "an arrival with noComplete ends the phase")
-        phases.append([phase])
+        phases[thread] = phase
     if given.has("state"):
-        given.assign("state", Value(np.array(phases, np.uint64)))
+        given.assign("state", Value(block.rows(phases)))
 
 
 def arrive_after_copies(given: Operands) -> None:
@@ -165,9 +181,8 @@ def arrive_after_copies(given: Operands) -> None:
     block, clocks = given.block, clocks_and_scheduler(given.block)[0]
     block.track_copies()
     now = clocks.tick(block.threads)
-    for thread in given.each_thread():
-        pointer, column = given.pointer("addr"), clocks.copy_columns(thread)
-        mbarrier = at(block, pointer)
+    for thread, pointer, mbarrier in _each_thread_at(given):
+        column = clocks.copy_columns(thread)
         mbarrier.arrived = joined(mbarrier.arrived, np.zeros(column + 1))
         mbarrier.arrived[column] = now
         _count(block, pointer, mbarrier, 1 if given.modifiers["noinc"] else 0, 0)
