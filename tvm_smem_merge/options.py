@@ -12,8 +12,10 @@ from .config import OPTIONS
 from .errors import nearest
 
 CHOICES = {"policy": ("smallest", "occupancy"), "scope": ("auto", "static", "dynamic")}
-SWITCHES = ("avoid_bank_conflicts", "coalesce_copies", "direct_copies")
-OPTIMIZATIONS = (*SWITCHES, "pipeline_stages")
+BANKS, COALESCE, DIRECT = "avoid_bank_conflicts", "coalesce_copies", "direct_copies"
+PIPELINE, FIT = "pipeline_stages", "fit"
+SWITCHES = BANKS, COALESCE, DIRECT
+OPTIMIZATIONS = (*SWITCHES, PIPELINE)
 MAX_STAGES = 16
 
 
@@ -46,12 +48,12 @@ class Options:
                     f"{OPTIONS}: {name} must be one of {', '.join(map(repr, choices))}, "
                     f"not {value!r}. Did you mean {nearest(value, choices)!r}?"
                 )
-        for name in ("merge", "optimize", "fit", *SWITCHES):
+        for name in ("merge", "optimize", FIT, *SWITCHES):
             value = getattr(self, name)
-            is_absent = value is None and name in ("fit", *SWITCHES)
+            is_absent = value is None and name in (FIT, *SWITCHES)
             _require(name, value, isinstance(value, bool) or is_absent, "True or False")
         if (stages := self.pipeline_stages) not in (None, "auto"):
-            _require("pipeline_stages", stages, _is_whole(stages), 'an integer or "auto"')
+            _require(PIPELINE, stages, _is_whole(stages), 'an integer or "auto"')
             if stages not in range(1, MAX_STAGES + 1):
                 raise ValueError(
                     f"{OPTIONS}: pipeline_stages must be from 1 to {MAX_STAGES}, not {stages}"
@@ -74,10 +76,10 @@ class Options:
 
     def demands(self, optimization: str) -> bool:
         """Return whether the user asked for an optimisation, so it is applied even with no gain."""
-        if optimization == "pipeline_stages":
+        if optimization == PIPELINE:
             return self.pipeline_stages not in (None, 1)
-        if optimization == "direct_copies" and self.direct_copies is None:
-            return self.demands("pipeline_stages")
+        if optimization == DIRECT and self.direct_copies is None:
+            return self.demands(PIPELINE)
         return bool(getattr(self, optimization))
 
     def allows(self, optimization: str) -> bool:

@@ -46,14 +46,38 @@ class Uniformity:
         return together
 
     def run_by_all(self, block: Block) -> Iterator[tuple[Block, Statement]]:
-        """Yield the items, outer ones first, before and after which a barrier may go."""
-        if self.divergent_exits(block) or any(item.partial_sync for item in block.items):
+        """Yield the items, outer ones first, that all threads run in the same iterations.
+
+        A barrier may go before and after each.
+        """
+        if self.may_part_threads(block):
             return
         for item in block.items:
             yield block, item
             if isinstance(item, IfStatement | LoopStatement) and self.is_uniform(item):
                 for inner in item.blocks:
                     yield from self.run_by_all(inner)
+
+    def blocks_open_to_barriers(self, block: Block, is_entered_by_all: bool) -> Iterator[Block]:
+        """Yield the blocks, outer ones first, in which a barrier may go between any two items.
+
+        Unlike ``run_by_all``, this includes a block with a barrier of its own, even inside a loop
+        or a branch that is not known to be uniform.
+        """
+        if self.may_part_threads(block):
+            return
+        if is_open := is_entered_by_all or self._has_barrier(block):
+            yield block
+        for item in block.items:
+            if isinstance(item, IfStatement | LoopStatement):
+                for inner in item.blocks:
+                    yield from self.blocks_open_to_barriers(
+                        inner, is_open and self.is_uniform(item)
+                    )
+
+    def may_part_threads(self, block: Block) -> bool:
+        """Return whether only some threads may leave a block early, or synchronise in it."""
+        return bool(self.divergent_exits(block)) or any(item.partial_sync for item in block.items)
 
     def is_uniform(self, item: IfStatement | LoopStatement) -> bool:
         """Return whether threads that reach a branch or a loop together all take the same path."""

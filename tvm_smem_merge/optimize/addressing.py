@@ -44,8 +44,18 @@ def names_of(allocation: Allocation) -> list[Buffer]:
     return [allocation.buffer, *allocation.views]
 
 
-def resized(buffer: Buffer, size: int, alignment: int) -> Buffer:
-    """Return a buffer like this one, but of ``size`` bytes and at least this alignment."""
+def resized(
+    allocation: Allocation, size: int, alignment: int | None = None
+) -> dict[Buffer, Buffer]:
+    """Return a buffer of ``size`` bytes to replace a shared buffer, and one for each of its views.
+
+    They are aligned at least to ``alignment``, which by default is the allocation's.
+    """
+    least = alignment or allocation.alignment
+    return {buffer: _resized(buffer, size, least) for buffer in names_of(allocation)}
+
+
+def _resized(buffer: Buffer, size: int, alignment: int) -> Buffer:
     kind = buffer.ty
     asked = 1 if kind.data_alignment == effects.STOCK_ALIGNMENT else kind.data_alignment
     count = -(-size // _unit(buffer))

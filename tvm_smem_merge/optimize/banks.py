@@ -15,6 +15,7 @@ from tvm.tirx import Buffer, Stmt
 from ..analysis.affine import AffineAnalysis
 from ..analysis.table import Span, Store
 from ..ir import tree
+from ..options import BANKS
 from . import addressing, layouts
 from .addressing import Relocation
 from .analyzed import AnalyzedKernel
@@ -25,20 +26,19 @@ from .layouts import Layout, Swizzle
 from .protocol import Optimization, Proposal, Request, Verdict
 
 Relayout = tuple[Buffer, Layout]
-OPTION = "avoid_bank_conflicts"
 
 
 def propose_layouts(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Relayout]]:
     """Offer each buffer's best layouts, with and without more bytes."""
-    is_demanded = request.options.demands(OPTION)
+    is_demanded = request.options.demands(BANKS)
     for buffer, position in kernel.positions.items():
         is_needed, size = position in request.needs_layout, kernel.size(buffer)
-        if not is_needed and not request.options.allows(OPTION):
+        if not is_needed and not request.options.allows(BANKS):
             continue
         choices = list(_choices(kernel, buffer, position not in request.fixed, is_demanded))
         found = {choice.layout: choice for choice in choices if choice.layout}
         if not found:
-            yield Proposal([position], [Verdict(OPTION, False, choices[0].reason)])
+            yield Proposal([position], [Verdict(BANKS, False, choices[0].reason)])
         for layout, choice in found.items():
             growth = layout.size(size) - size
             if is_demanded:
@@ -47,7 +47,7 @@ def propose_layouts(kernel: AnalyzedKernel, request: Request) -> Iterator[Propos
                 cost = _cost_as_compiled(kernel, buffer, layout)
             yield Proposal(
                 [position],
-                [Verdict(OPTION, True, str(layout))],
+                [Verdict(BANKS, True, str(layout))],
                 (buffer, layout),
                 replace(cost, registers=choice.registers, bytes={position: growth}),
                 subject=position,
@@ -94,12 +94,12 @@ def apply_layouts(kernel: AnalyzedKernel, changes: Sequence[Relayout]) -> Stmt:
     resized: dict[Buffer, Buffer] = {}
     edits = []
     for root, layout in changes:
+        allocation = kernel.outline.allocations[kernel.positions[root]]
+        relocation = Relocation(partial(_moved, layout, kernel.affine), layout.moved, layout.moved)
+        relocations |= dict.fromkeys(addressing.names_of(allocation), relocation)
+        # Banks hold words, so the buffer must start on one.
         size = layout.size(kernel.size(root))
-        for buffer in addressing.names_of(kernel.outline.allocations[kernel.positions[root]]):
-            first = partial(_moved, layout, kernel.affine)
-            relocations[buffer] = Relocation(first, layout.moved, layout.moved)
-            # Banks hold words, so the buffer must start on one.
-            resized[buffer] = addressing.resized(buffer, size, kernel.memory.word)
+        resized |= addressing.resized(allocation, size, kernel.memory.word)
         for store, mark in _wave_stores(kernel, root) if isinstance(layout, Swizzle) else ():
             # This store is to the new buffer at once, so that its index is not moved below.
             threads, swizzled = kernel.overlap.thread_axes(store.scope), resized[store.stmt.buffer]

@@ -21,6 +21,7 @@ from ..analysis.outline import Access, Block, LoopStatement
 from ..ir import effects, tree
 from ..ir.dtypes import element_bits
 from ..ir.tree import Path
+from ..options import BANKS
 from ..planner import model, policy
 from ..planner.budget import Budget
 from .analyzed import AnalyzedKernel
@@ -156,7 +157,7 @@ class Model:
 
     def __init__(self, kernel: AnalyzedKernel, sizes: SizeOracle) -> None:
         # If layouts are demanded, count conflicts as written, without a compiler's fusing of reads.
-        self.is_literal = sizes.budget.options.demands("avoid_bank_conflicts")
+        self.is_literal = sizes.budget.options.demands(BANKS)
         self.kernel, self.sizes, self.budget, self.warps = kernel, sizes, sizes.budget, kernel.warps
 
     def cycles(self, added: Cost) -> float:

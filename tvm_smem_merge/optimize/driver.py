@@ -8,15 +8,14 @@ from typing import Any
 from tvm.tirx import Stmt
 
 from ..ir.sizes import is_symbolic
-from ..options import Options
+from ..options import DIRECT, FIT, PIPELINE, Options
 from .analyzed import AnalyzedKernel
 from .banks import LAYOUTS
 from .copies.emission import with_staging_removed
-from .copies.planner import COPIES, DIRECT
+from .copies.planner import COPIES
 from .copies.waits import with_waits
 from .costs import Cost, Estimate, Model, SizeOracle
 from .fitting import fitted
-from .pipelining import OPTION as PIPELINE
 from .pipelining import PIPELINES
 from .protocol import Goal, Optimization, Proposal, Request
 from .restructuring import RESTRUCTURINGS
@@ -41,19 +40,23 @@ def versions(
     only the changes of ``fit``. ``kernel`` is the normalized form of the ``original``.
     """
     oracles, start = cache(oracles), Version(kernel)
-    if options.allows("fit"):
+    if options.allows(FIT):
         start = fitted(start, options, oracles)
 
-    def finished(version: Version, estimate: Callable[[], Estimate]) -> Optimized:
+    def finished(
+        version: Version, unpipelined: AnalyzedKernel, estimate: Callable[[], Estimate]
+    ) -> Optimized:
         return Optimized(
             original if version.kernel is kernel else version.kernel.stmt,
             version.notes,
             pipelined=version.changed_by(PIPELINE),
+            unpipelined=unpipelined,
             warnings=[proposal.warning for proposal in version.decisions if proposal.warning],
             estimate=estimate,
             unchanged=Model(kernel, oracles(kernel)),
             is_fitted=start.kernel is not kernel,
             nearest=start.nearest,
+            remedies=start.remedies,
         )
 
     # With a symbolic size, there is no telling what more bytes would cost.
@@ -62,7 +65,7 @@ def versions(
     while True:
         best = _best_attempt(start, Request(options, frozenset(fixed)), oracles)
         version = best.result.changed_to(with_waits(best.result.kernel), "waits")
-        yield finished(version, best.estimate)
+        yield finished(version, best.unpipelined, best.estimate)
         if version.kernel is start.kernel:
             return
         if not (grown := version.growth.keys() - fixed):
@@ -73,7 +76,7 @@ def versions(
     undone = [each for each in version.decisions[len(start.decisions) :] if own >= {*each.buffers}]
     refusals = [replace(proposal.refused(reason), path=None) for proposal in undone]
     model = Model(start.kernel, oracles(start.kernel))
-    yield finished(start.noting(refusals), lambda: model.estimate(Cost()))
+    yield finished(start.noting(refusals), start.kernel, lambda: model.estimate(Cost()))
 
 
 class _Attempt:
@@ -83,6 +86,8 @@ class _Attempt:
         self.start, self.request = start, request
         self.selector, version = Selector(oracles(start.kernel)), start
         for optimization in OPTIMIZATIONS:
+            if optimization is PIPELINES:
+                self.unpipelined = version.kernel
             subjects: dict[Hashable, list[Proposal[Any]]] = {}
             request = replace(request, needs_layout=version.needs_layout)
             for proposal in optimization.propose(version.kernel, request):

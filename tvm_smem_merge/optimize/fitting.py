@@ -9,30 +9,28 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ..ir.sizes import is_symbolic
-from ..options import Options
+from ..options import FIT, Options
 from . import layouts
 from .analyzed import AnalyzedKernel
 from .costs import Cost, Model, SizeOracle
 from .protocol import Proposal, Verdict
 from .restructuring.sinking import Sinking, apply_sinkings, sinkings_of
 from .restructuring.unpadding import Unpadding, apply_unpadding, unpadding_of
-from .versions import Version
+from .versions import Remedy, Version
 
-OPTION = "fit"
 # Each set of remedies that is tried takes a plan. Past this many, the best so far is taken.
 MAX_PLANS = 48
 # Alignment adds at most this many bytes to the pool for each buffer.
 _SLACK = 1024
-NOT_ENOUGH = "this change would not be enough: "
 
 
 @dataclass(frozen=True, eq=False)
-class _Remedy:
+class _Candidate:
     change: Sinking | Unpadding
     cost: Cost
 
 
-_Set = frozenset[_Remedy]
+_Set = frozenset[_Candidate]
 
 
 def saving_and_price(saved: int, time_before: float, time_after: float) -> str:
@@ -42,13 +40,19 @@ def saving_and_price(saved: int, time_before: float, time_after: float) -> str:
     return f"which saves the kernel {saved:,} bytes; the cost model expects {price}"
 
 
+def verdict(description: str, is_enough: bool) -> Verdict:
+    """Return the report's verdict on a remedy, which is made only if the kernel then fits."""
+    reason = description if is_enough else f"this change would not be enough: {description}"
+    return Verdict(FIT, is_enough, reason)
+
+
 def fitted(
     start: Version, options: Options, oracles: Callable[[AnalyzedKernel], SizeOracle]
 ) -> Version:
     """Return a version that fits. A kernel that fits already, or that cannot, stays as it is."""
     kernel, sizes = start.kernel, oracles(start.kernel)
     limit = sizes.budget.launch_limit
-    if sizes.budget.is_assumed and not options.demands(OPTION):
+    if sizes.budget.is_assumed and not options.demands(FIT):
         return start
     if any(map(is_symbolic, kernel.positions)):
         return start
@@ -56,54 +60,55 @@ def fitted(
         return start
     if sizes.planned <= limit:
         return start
-    remedies, model = _remedies(kernel), Model(kernel, sizes)
-    changed = cache(lambda chosen: _applied(kernel, [r for r in remedies if r in chosen]))
+    candidates, model = _candidates(kernel), Model(kernel, sizes)
+    changed = cache(lambda chosen: _applied(kernel, [c for c in candidates if c in chosen]))
 
     def size(chosen: _Set) -> int:
         return oracles(changed(chosen)).planned
 
     def time(chosen: _Set) -> float:
-        return model.estimate(sum((remedy.cost for remedy in chosen), Cost())).cycles()
+        return model.estimate(sum((candidate.cost for candidate in chosen), Cost())).cycles()
 
-    nearest = min(size(frozenset(remedies)), sizes.planned)
-    chosen = _cheapest(remedies, lambda each: size(each) <= max(limit, nearest), time)
-    proposals = []
-    for remedy in (remedy for remedy in remedies if remedy in chosen):
-        without, position = chosen - {remedy}, remedy.change.position
+    nearest = min(size(frozenset(candidates)), sizes.planned)
+    chosen = _cheapest(candidates, lambda each: size(each) <= max(limit, nearest), time)
+    is_enough, remedies, proposals = nearest <= limit, [], []
+    for candidate in filter(chosen.__contains__, candidates):
+        without, change = chosen - {candidate}, candidate.change
         effect = saving_and_price(size(without) - size(chosen), time(without), time(chosen))
-        done = f"{remedy.change}, {effect}"
-        if nearest > limit:
-            why_not = f"{NOT_ENOUGH}{done}"
-            proposals.append(Proposal[_Remedy]([position], [Verdict(OPTION, False, why_not)]))
-        else:
-            packed = frozenset([position] if isinstance(remedy.change, Unpadding) else [])
-            verdicts = [Verdict(OPTION, True, done)]
-            proposals.append(Proposal([position], verdicts, remedy, needs_layout=packed))
-    if nearest > limit:
-        return replace(start.noting(proposals), nearest=nearest)
-    return start.noting(proposals).changed_to(changed(chosen).stmt, OPTION)
+        remedies.append(Remedy(change.position, f"{change}, {effect}"))
+        proposal = Proposal[_Candidate](
+            [change.position], [verdict(f"{change}, {effect}", is_enough)]
+        )
+        if is_enough:
+            packed = frozenset([change.position] if isinstance(change, Unpadding) else [])
+            proposal = replace(proposal, change=candidate, needs_layout=packed)
+        proposals.append(proposal)
+    version = replace(start.noting(proposals), remedies=remedies)
+    if not is_enough:
+        return replace(version, nearest=nearest)
+    return version.changed_to(changed(chosen).stmt, FIT)
 
 
-def _remedies(kernel: AnalyzedKernel) -> list[_Remedy]:
+def _candidates(kernel: AnalyzedKernel) -> list[_Candidate]:
     """Return every change that may save bytes, with what it adds to a block's cost."""
-    remedies = []
+    candidates = []
     for buffer, position in kernel.positions.items():
         for sinking in sinkings_of(kernel, position):
             # The fill no longer overlaps the others, and has a barrier on either side.
             cost = Cost(round_trips=sinking.runs, barriers=2 * sinking.runs)
-            remedies.append(_Remedy(sinking, cost))
+            candidates.append(_Candidate(sinking, cost))
         if unpadding := unpadding_of(kernel, position):
             packed = kernel.changed_to(apply_unpadding(kernel, [unpadding]))
             new = packed.buffer_at(position)
             problem = packed.layout_problem(new, packed.table.of(new), packed.phases(new), ())
             wavefronts = layouts.choose(problem, may_grow=False).wavefronts.actual
             added = max(0, wavefronts - kernel.count(buffer).actual)
-            remedies.append(_Remedy(unpadding, Cost(wavefronts=added)))
-    return remedies
+            candidates.append(_Candidate(unpadding, Cost(wavefronts=added)))
+    return candidates
 
 
-def _applied(kernel: AnalyzedKernel, remedies: Sequence[_Remedy]) -> AnalyzedKernel:
-    changes = [remedy.change for remedy in remedies]
+def _applied(kernel: AnalyzedKernel, candidates: Sequence[_Candidate]) -> AnalyzedKernel:
+    changes = [candidate.change for candidate in candidates]
     if sinkings := [change for change in changes if isinstance(change, Sinking)]:
         kernel = kernel.changed_to(apply_sinkings(kernel, sinkings))
     if unpaddings := [change for change in changes if isinstance(change, Unpadding)]:
@@ -112,17 +117,19 @@ def _applied(kernel: AnalyzedKernel, remedies: Sequence[_Remedy]) -> AnalyzedKer
 
 
 def _cheapest(
-    remedies: Sequence[_Remedy], is_enough: Callable[[_Set], bool], time: Callable[[_Set], float]
+    candidates: Sequence[_Candidate],
+    is_enough: Callable[[_Set], bool],
+    time: Callable[[_Set], float],
 ) -> _Set:
     """Return the cheapest set of remedies that is enough, by branch and bound.
 
     It tries to leave out the most costly remedy first, so the first set has no needless remedy.
     """
-    order = sorted(remedies, key=lambda remedy: -time(frozenset([remedy])))
+    order = sorted(candidates, key=lambda candidate: -time(frozenset([candidate])))
     best: _Set | None = None
     plans = 0
 
-    def search(kept: _Set, undecided: Sequence[_Remedy]) -> None:
+    def search(kept: _Set, undecided: Sequence[_Candidate]) -> None:
         nonlocal best, plans
         if best is not None:
             is_no_better = (time(kept), len(kept)) >= (time(best), len(best))

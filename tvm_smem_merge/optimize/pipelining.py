@@ -19,6 +19,7 @@ from ..analysis.table import Span
 from ..errors import Unprovable
 from ..ir import effects, tree
 from ..ir.tree import Path
+from ..options import PIPELINE
 from . import costs, rings
 from .analyzed import AnalyzedKernel
 from .copies.waits import Placer
@@ -26,7 +27,6 @@ from .costs import Cost
 from .protocol import Optimization, Proposal, Request, Verdict
 from .rings import Pipeline
 
-OPTION = "pipeline_stages"
 AUTO_STAGES = 2, 3, 4
 # For the stages' addresses, and for the test of whether there is more to fetch.
 REGISTERS, INSTRUCTIONS = 8, 8
@@ -38,7 +38,7 @@ WORTHWHILE = 1.03
 
 def propose_pipelines(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Pipeline]]:
     """Offer each number of stages for each loop that both fills a buffer directly and reads it."""
-    if not request.options.allows(OPTION):
+    if not request.options.allows(PIPELINE):
         return
     marks = kernel.outline.direct_copies
     writes = (
@@ -62,16 +62,16 @@ def propose_pipelines(kernel: AnalyzedKernel, request: Request) -> Iterator[Prop
             if not buffers.isdisjoint(request.fixed):
                 raise Unprovable("its stages could exceed the shared memory limit")
         except Unprovable as reason:
-            yield Proposal(sorted(_positions(kernel, own)), [Verdict(OPTION, False, str(reason))])
+            yield Proposal(sorted(_positions(kernel, own)), [Verdict(PIPELINE, False, str(reason))])
             continue
         around = [(at, loop) for at, loop in own[0].scope.loops if len(at) <= len(path)]
         yield from _candidates(kernel, around, buffers, request)
         unfilled -= buffers
-    if request.options.demands(OPTION):
+    if request.options.demands(PIPELINE):
         cause = "no direct copy fills it"
         if kernel.table.has_async_copies:
             cause = "the kernel has asynchronous copies of its own"
-        yield Proposal(sorted(unfilled), [Verdict(OPTION, False, cause)])
+        yield Proposal(sorted(unfilled), [Verdict(PIPELINE, False, cause)])
 
 
 PIPELINES = Optimization("pipelines", propose_pipelines, rings.apply_pipelines)
@@ -186,11 +186,11 @@ def _candidates(
         warning = f"{given} stages would exceed the shared memory limit, so {stages} are used"
         yield Proposal(
             sorted(buffers),
-            [Verdict(OPTION, True, f"prefetched through {pipeline.slots} stages")],
+            [Verdict(PIPELINE, True, f"prefetched through {pipeline.slots} stages")],
             pipeline,
             cost,
             subject=path,
-            is_forced=request.options.demands(OPTION),
+            is_forced=request.options.demands(PIPELINE),
             worthwhile=WORTHWHILE if share == 1 else None,
             fallback=number if is_fallback else 0,
             warning=warning if is_fallback else "",

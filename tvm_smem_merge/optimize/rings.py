@@ -156,8 +156,7 @@ def apply_pipelines(kernel: AnalyzedKernel, pipelines: Sequence[Pipeline]) -> St
         for position in pipeline.buffers:
             allocation = kernel.outline.allocations[position]
             size = kernel.size(allocation.buffer) + growth(kernel, pipeline, position)
-            for buffer in addressing.names_of(allocation):
-                resized[buffer] = addressing.resized(buffer, size, allocation.alignment)
+            resized |= addressing.resized(allocation, size)
     return tree.substituted(tree.edited(kernel.stmt, edits), resized)
 
 

@@ -9,7 +9,7 @@ import logging
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm.tirx import Stmt
 
@@ -33,6 +33,13 @@ class Note:
     location: str | None = None
 
 
+class Remedy(NamedTuple):
+    """A change that ``fit`` made to the buffer at position ``buffer``, or that was not enough."""
+
+    buffer: int
+    description: str
+
+
 @dataclass(frozen=True)
 class Optimized:
     """A version of a kernel, as the merge takes it. The ``notes`` are for the report alone."""
@@ -41,6 +48,8 @@ class Optimized:
     notes: Sequence[Note] = ()
     pipelined: frozenset[int] = frozenset()
     """The shared buffers whose contents are prefetched."""
+    unpipelined: AnalyzedKernel | None = None
+    """The version before its pipelines, which change when a copy runs, but not how often."""
     warnings: Sequence[str] = ()
     estimate: Callable[[], Estimate] | None = None
     """Asks the cost model about this version, if the kernel was modelled."""
@@ -50,6 +59,8 @@ class Optimized:
     """Whether ``fit`` changed the kernel."""
     nearest: int | None = None
     """The fewest bytes that ``fit`` could reach, if that was not enough."""
+    remedies: Sequence[Remedy] = ()
+    """The changes that made the kernel fit, or else those that would reach ``nearest``."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +73,7 @@ class Version:
     growth: Mapping[int, int] = field(default_factory=dict)
     """The bytes that each shared buffer has gained."""
     nearest: int | None = None
+    remedies: Sequence[Remedy] = ()
 
     def after(self, optimization: Optimization[Any], chosen: Sequence[Proposal[Any]]) -> Version:
         """Return the version with the chosen changes made, and with the refusals noted."""

@@ -18,10 +18,11 @@ from ..optimize import driver
 from ..optimize.analyzed import AnalyzedKernel
 from ..optimize.copies.instructions import instruction_for
 from ..optimize.costs import SizeOracle
+from ..optimize.fitting import verdict
 from ..optimize.normalize import normalized
 from ..optimize.rings import without_kills
-from ..optimize.versions import Note, Optimized
-from ..options import OPTIMIZATIONS, Options
+from ..optimize.versions import Note, Optimized, Remedy
+from ..options import FIT, OPTIMIZATIONS, Options
 from ..planner import policy, verify
 from ..planner.budget import Budget
 from ..planner.model import Kernel, Plan, Wait
@@ -104,13 +105,20 @@ def merge_kernel(job: Job) -> tuple[Stmt, Outcome]:
 def _with_history(job: Job, version: Optimized, outline: Outline) -> Optimized:
     """Add what ``fit`` did to the kernel's schedule to a version's notes."""
     positions = {each.buffer.name: i for i, each in enumerate(outline.allocations)}
-    early = [
-        Note("fit", positions[note.buffer], note.made, note.reason)
-        for note in job.history.notes
-        if note.kernel == job.name and note.buffer in positions
+    cuts = [
+        Remedy(positions[cut.buffer], cut.description)
+        for cut in job.history.cuts
+        if cut.kernel == job.name and cut.buffer in positions
     ]
-    nearest = job.history.nearest.get(job.name, version.nearest)
-    return replace(version, notes=[*early, *version.notes], nearest=nearest)
+    is_enough = job.name not in job.history.nearest
+    verdicts = ((cut.buffer, verdict(cut.description, is_enough)) for cut in cuts)
+    notes = [Note(option, buffer, made, reason) for buffer, (option, made, reason) in verdicts]
+    return replace(
+        version,
+        notes=[*notes, *version.notes],
+        nearest=job.history.nearest.get(job.name, version.nearest),
+        remedies=[*cuts, *version.remedies],
+    )
 
 
 def _with_supported_types(job: Job) -> Job:
@@ -125,7 +133,7 @@ def _with_supported_types(job: Job) -> Job:
 
 def _optimize(job: Job) -> Iterator[Optimized]:
     """Yield the versions of the kernel that the options ask for, from fastest to smallest."""
-    allowed = [option for option in (*OPTIMIZATIONS, "fit") if job.options.allows(option)]
+    allowed = [option for option in (*OPTIMIZATIONS, FIT) if job.options.allows(option)]
     allocations = tree.find_all(job.stmt, AllocBuffer) if allowed else ()
     if not any(tree.is_shared(allocation.buffer) for allocation in allocations):
         yield Optimized(job.stmt)

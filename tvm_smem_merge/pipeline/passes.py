@@ -19,7 +19,7 @@ from ..devices import Device
 from ..errors import CannotPool, SharedMemoryLimitError, nearest, warn
 from ..ir import tree
 from ..optimize.early.unrolling import with_unrolling_deferred
-from ..options import OPTIMIZATIONS, SWITCHES, Options, matches
+from ..options import FIT, OPTIMIZATIONS, PIPELINE, SWITCHES, Options, matches
 from ..recursion import deep_recursion
 from ..rewrite import shield
 from . import stock_reuse
@@ -129,8 +129,8 @@ def collecting() -> Iterator[list[Outcome]]:
 
 def unoptimized(config: Mapping[str, Any], **options: Any) -> dict[str, Any]:
     """Return a configuration that merges each kernel and changes nothing else in it."""
-    plain = dict.fromkeys(("optimize", "fit", *SWITCHES), False) | {
-        "pipeline_stages": 1,
+    plain = dict.fromkeys(("optimize", FIT, *SWITCHES), False) | {
+        PIPELINE: 1,
         "merge": True,
     }
     # They are passed as per-kernel options, because those override a function's attribute.

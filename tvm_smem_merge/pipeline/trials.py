@@ -19,10 +19,10 @@ from ..errors import MergeWarning
 from ..optimize import fitting
 from ..optimize.costs import Cost
 from ..optimize.early import schedules
-from ..options import Options, plain
+from ..options import FIT, PIPELINE, Options, plain
 from ..planner.budget import Budget
 from ..recursion import deep_recursion
-from .history import EarlyNote, History
+from .history import Cut, History
 from .lowering import lower
 from .merge import Outcome, merge_kernel
 from .passes import collecting, device_of, map_functions, target_of
@@ -42,9 +42,9 @@ def with_pipelines_chosen(mod: Any, options: Mapping[str, Any]) -> Any:
         if not schedules.pipelined_loops(func.body):
             return func
         own, best = parsed.of_function(func.attrs), _Trial(var, func)
-        if _any_kernel_allows(own, "pipeline_stages") and device.memory.direct_copy:
+        if _any_kernel_allows(own, PIPELINE) and device.memory.direct_copy:
             best = _with_ours_instead(best)
-        if best.func is func and _any_kernel_allows(own, fitting.OPTION):
+        if best.func is func and _any_kernel_allows(own, FIT):
             budgets = (Budget(device, each, None, False) for each in _of_all_kernels(own))
             may_exceed = schedules.most_shared_bytes(func) > min(each.limit for each in budgets)
             best = _fitted(best) if may_exceed else best
@@ -63,7 +63,7 @@ def with_fit(outcome: Outcome) -> Outcome:
     ((var, func),) = job.history.schedule.functions.items()
     own = plain(func.attrs.get(OPTIONS, {}))
     kernels = own.setdefault("kernels", {})
-    kernels[job.name] = {**kernels.get(job.name, {}), "fit": True}
+    kernels[job.name] = {**kernels.get(job.name, {}), FIT: True}
     outcomes = _outcomes(var, func.with_attr(OPTIONS, own))
     return next(each for each in outcomes if each.job.name == job.name)
 
@@ -115,20 +115,25 @@ def _with_ours_instead(original: _Trial) -> _Trial:
 
 
 def _fitted(original: _Trial) -> _Trial:
-    """Shorten the pipelines of the kernels that are over their limits, as cheaply as can be."""
+    """Shorten the pipelines of the kernels that are over their limits, if that makes them fit."""
     over = [i for i, outcome in enumerate(original.outcomes) if _needs_fit(outcome)]
+    tried = _shortened(original, over)
+    hopeless = {i: tried.outcomes[i] for i in over if not tried.outcomes[i].fits}
+    if not hopeless:
+        return tried
+    best = _shortened(original, [i for i in over if i not in hopeless])
+    nearest = {outcome.job.name: _nearest(outcome) for outcome in hopeless.values()}
+    in_vain = (cut for cut in tried.history.cuts if cut.kernel in nearest)
+    best.history = History((*best.history.cuts, *in_vain), nearest)
+    return best
+
+
+def _shortened(original: _Trial, kernels: list[int]) -> _Trial:
+    """Bring some kernels as near to their limits as fewer stages can, as cheaply as can be."""
     best = original
-    for loop in schedules.pipelined_loops(original.func.body) if over else ():
-        best = _with_best_length(best, loop, over)
-    if not best.excess:
-        return best
-    nearest = {outcome.job.name: _nearest(outcome) for outcome in best.outcomes if not outcome.fits}
-    refusals = tuple(
-        note._replace(made=False, reason=f"{fitting.NOT_ENOUGH}{note.reason}")
-        for note in best.history.notes
-    )
-    original.history = History(refusals, nearest)
-    return original
+    for loop in schedules.pipelined_loops(original.func.body) if kernels else ():
+        best = _with_best_length(best, loop, kernels)
+    return best
 
 
 def _with_best_length(start: _Trial, loop: tirx.For, over: list[int]) -> _Trial:
@@ -149,11 +154,9 @@ def _with_best_length(start: _Trial, loop: tirx.For, over: list[int]) -> _Trial:
             (old_size, old_time), (new_size, new_time) = before[kernel], after[kernel]
             effect = fitting.saving_and_price(old_size - new_size, old_time, new_time)
             name, reason = trial.outcomes[kernel].job.name, f"{description}, {effect}"
-            notes = (
-                EarlyNote(name, each, True, reason) for each in sorted(schedules.filled_by(loop))
-            )
+            cuts = (Cut(name, each, reason) for each in sorted(schedules.filled_by(loop)))
             best = trial
-            best.history = History((*start.history.notes, *notes))
+            best.history = History((*start.history.cuts, *cuts))
         if not _needs_fit(trial.outcomes[kernel]):
             break
     return best
@@ -162,7 +165,7 @@ def _with_best_length(start: _Trial, loop: tirx.For, over: list[int]) -> _Trial:
 def _needs_fit(outcome: Outcome) -> bool:
     """Return whether ``fit`` is on, and the kernel is too large or needed a later remedy."""
     options = outcome.job.options
-    is_allowed = options.demands("fit") or (options.allows("fit") and not outcome.budget.is_assumed)
+    is_allowed = options.demands(FIT) or (options.allows(FIT) and not outcome.budget.is_assumed)
     return is_allowed and (not outcome.fits or outcome.version.is_fitted)
 
 

@@ -6,8 +6,8 @@ from typing import Any
 import tvm
 
 from ..ir import tree
-from ..optimize.fitting import NOT_ENOUGH
 from ..optimize.versions import Note
+from ..options import FIT
 from ..pipeline.merge import VOLATILE, Outcome
 from ..pipeline.trials import with_fit
 from ..planner.explain import explain
@@ -105,12 +105,11 @@ def _preview_of_fit(outcome: Outcome) -> tuple[int | None, tuple[str, ...]]:
     """Return the bytes that ``fit`` reaches for a kernel over its limit, and by which changes."""
     if outcome.given.kernel.symbolic or outcome.budget.is_overdrawn:
         return None, ()
-    fitted = outcome if outcome.job.options.allows("fit") else with_fit(outcome)
+    fitted = outcome if outcome.job.options.allows(FIT) else with_fit(outcome)
     buffers_by_change: dict[str, list[str]] = {}
-    for note in fitted.version.notes:
-        if note.option == "fit" and (note.made or note.reason.startswith(NOT_ENOUGH)):
-            name = fitted.given.kernel.buffers[note.buffer].name
-            buffers_by_change.setdefault(note.reason.removeprefix(NOT_ENOUGH), []).append(name)
+    for position, description in fitted.version.remedies:
+        name = fitted.given.kernel.buffers[position].name
+        buffers_by_change.setdefault(description, []).append(name)
     changes = (f"{', '.join(names)}: {change}" for change, names in buffers_by_change.items())
     return fitted.version.nearest or int(fitted.pool.size), tuple(changes)
 

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
+from ..options import PIPELINE
 from .records import KernelReport, Traffic, all_traffic, figure, numbered, printable
 from .symbolic import value_at
 from .text import WIDTH, counted, over_browsers_limit, wrapped
@@ -133,7 +134,7 @@ def _option_changes(old: KernelReport, new: KernelReport) -> Iterator[_Change]:
     What any other option gains shows in the bytes or in the traffic, and is judged there.
     """
     for option, names in _only_in(old, new).items():
-        severity = Severity.WARNING if option == "pipeline_stages" else Severity.NONE
+        severity = Severity.WARNING if option == PIPELINE else Severity.NONE
         yield printable(f"lost {option} in {', '.join(names)}"), severity
     for option, names in _only_in(new, old).items():
         yield printable(f"gained {option} in {', '.join(names)}"), Severity.NONE

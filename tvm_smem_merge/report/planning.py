@@ -9,7 +9,7 @@ from tvm.ir import Expr
 
 from ..config import FLAG, OPTIONS
 from ..ir.parameters import require_known
-from ..options import OPTIMIZATIONS
+from ..options import FIT, OPTIMIZATIONS
 from ..pipeline import lowering
 from ..pipeline.merge import Outcome
 from ..pipeline.passes import collecting
@@ -136,7 +136,7 @@ def _optimize_would_allow_more(outcome: Outcome) -> bool:
     """Return whether ``optimize`` would turn on an optimisation that is off for this kernel."""
     options = outcome.job.options
     with_optimize = replace(options, optimize=True)
-    names = OPTIMIZATIONS if outcome.fits else (*OPTIMIZATIONS, "fit")
+    names = OPTIMIZATIONS if outcome.fits else (*OPTIMIZATIONS, FIT)
     return any(with_optimize.allows(name) and not options.allows(name) for name in names)
 
 

@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 
 from ..devices import ASSUMED_MEMORY, BROWSER_BYTES, OPT_IN_BYTES
+from ..options import BANKS
 from .records import (
     Change,
     KernelReport,
@@ -126,7 +127,9 @@ def _way_out(kernel: KernelReport) -> Iterator[str]:
         names, spans = labels(kernel), [buffer.drawn_at for buffer in kernel.buffers]
         largest = sorted(kernel.peak, key=lambda i: spans[i][0] - spans[i][1])[:MAX_TO_SHRINK]
         choices = ", ".join(f"{names[i]} ({figure(kernel.buffers[i].size)})" for i in largest)
-        advice = f"Shrink these by {size - kernel.limit:,} more bytes between them: {choices}"
+        advice = (
+            f"Another {size - kernel.limit:,} bytes must go. Shrink the largest buffers: {choices}"
+        )
         yield from wrapped(advice, width=WIDTH - 2)
 
 
@@ -232,7 +235,7 @@ def _is_needless(kernel: KernelReport, change: Change) -> bool:
         return False
     is_ideal = any(row.buffer == change.buffer and row.ratio <= 1 for row in kernel.traffic)
     is_unused = kernel.buffers[change.buffer].size == 0
-    return is_unused or (change.option == "avoid_bank_conflicts" and is_ideal)
+    return is_unused or (change.option == BANKS and is_ideal)
 
 
 def _change_lines(changes: Iterable[Change], names: list[str]) -> Iterator[str]:

@@ -17,7 +17,7 @@ from .. import devices
 from ..config import OPTIONS
 from ..errors import CheckError
 from ..ir.tree import find_all
-from ..options import Options
+from ..options import BANKS, Options
 from ..pipeline.lowering import as_module, as_target, entry_name
 from ..pipeline.own_pools import owners
 from ..recursion import deep_recursion
@@ -83,7 +83,7 @@ def check(
     def compiled(kernel: str) -> _Kernel:
         chosen = options.of_kernel(kernel)
         # A swizzle moves elements within their buffer, so the old shape would name the wrong one.
-        known = replace(scene, shapes={}) if chosen.allows("avoid_bank_conflicts") else scene
+        known = replace(scene, shapes={}) if chosen.allows(BANKS) else scene
         return _Kernel(kernel, kernels[kernel], chosen.limit_bytes, views, functions, known)
 
     def launch(_: Block, kernel: str, values: list[Any]) -> None:

@@ -12,7 +12,7 @@ from ...analysis.outline import Access
 from ...analysis.table import Store
 from ...errors import Unprovable, warn
 from ...ir import tree
-from ...options import Options
+from ...options import BANKS, COALESCE, DIRECT, PIPELINE, Options
 from .. import costs, layouts
 from ..analyzed import AnalyzedKernel
 from ..costs import Cost
@@ -25,8 +25,6 @@ from .emission import CopyPlan, emit_copies
 from .instructions import instruction_for
 from .recognition import Copy, NotACopy, find_copies
 
-COALESCE, DIRECT, BANKS = "coalesce_copies", "direct_copies", "avoid_bank_conflicts"
-PIPELINE = "pipeline_stages"
 # A gather's addresses are guessed, so a smaller gain in sectors may be chance.
 WORTHWHILE = 0.8
 # An ordinary copy's instructions cost this much more, as they hold the data in registers.

@@ -36,7 +36,7 @@ def with_unrolling_deferred(kernel: Stmt, only_copies: bool) -> Stmt:
     uniformity, ranges = Uniformity(IndexExprs(outline.definitions)), Ranges(outline.definitions)
 
     def loops_to_defer(block: Block) -> Iterator[Path]:
-        if uniformity.divergent_exits(block) or any(item.partial_sync for item in block.items):
+        if uniformity.may_part_threads(block):
             return
         for item in block.items:
             if not isinstance(item, IfStatement | LoopStatement):

@@ -23,16 +23,15 @@ from ...analysis.table import Span
 from ...errors import Unprovable
 from ...ir import effects, tree
 from ...ir.tree import Path
+from ...options import COALESCE, PIPELINE
 from .. import addressing, rings
 from ..analyzed import AnalyzedKernel
 from ..copies.nests import masked_load
 from ..costs import Cost
 from ..memory import traffic
-from ..pipelining import OPTION as PIPELINE
 from ..pipelining import ring_buffers
 from ..protocol import Optimization, Proposal, Request, Verdict
 
-COALESCE = "coalesce_copies"
 WASTEFUL = 1.5
 """A loop is batched only if its copies take this many times the ideal sectors."""
 SECTORS_PER_ROW = 2
@@ -143,10 +142,7 @@ def apply_batches(kernel: AnalyzedKernel, batches: Sequence[Batch]) -> Stmt:
     resized: dict[Buffer, Buffer] = {}
     for batch in batches:
         for position, pitch in batch.pitches.items():
-            allocation = kernel.outline.allocations[position]
-            for buffer in addressing.names_of(allocation):
-                size = pitch * batch.slots
-                resized[buffer] = addressing.resized(buffer, size, allocation.alignment)
+            resized |= addressing.resized(kernel.outline.allocations[position], pitch * batch.slots)
     edits = [(batch.path, partial(_batched, kernel, batch)) for batch in batches]
     return tree.substituted(tree.edited(kernel.stmt, edits), resized)
 

@@ -19,8 +19,9 @@ from ...analysis.table import Span
 from ...errors import Unprovable
 from ...ir import tree
 from ...ir.tree import Path
+from ...options import PIPELINE
 from ..analyzed import AnalyzedKernel
-from ..pipelining import OPTION, WORTHWHILE
+from ..pipelining import WORTHWHILE
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
 
 _MAX_ITERATIONS = 2**31 - 1
@@ -36,7 +37,7 @@ class Flattening(NamedTuple):
 
 def propose_flattening(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Flattening]]:
     """Offer to flatten the largest perfect nest around each loop that fills and reads a buffer."""
-    if not request.options.allows(OPTION) or not kernel.memory.direct_copy:
+    if not request.options.allows(PIPELINE) or not kernel.memory.direct_copy:
         return
     by_loop: dict[Path, list[Access]] = {}
     for fill, _ in kernel.fills:
@@ -48,9 +49,9 @@ def propose_flattening(kernel: AnalyzedKernel, request: Request) -> Iterator[Pro
         if change := _largest_nest(kernel, path, fills[0]):
             buffers = frozenset(kernel.positions[fill.buffer] for fill in fills)
             done = f"{len(change.loops)} nested loops around it run as one"
-            goal = Goal(OPTION, buffers, needs_all=False)
+            goal = Goal(PIPELINE, buffers, needs_all=False)
             yield Proposal(
-                buffers, [Verdict(OPTION, True, done)], change, goal=goal, worthwhile=WORTHWHILE
+                buffers, [Verdict(PIPELINE, True, done)], change, goal=goal, worthwhile=WORTHWHILE
             )
 
 

@@ -28,6 +28,7 @@ from ...errors import Unprovable
 from ...ir import tree
 from ...ir.sizes import element_bytes
 from ...ir.tree import Path
+from ...options import PIPELINE
 from ..analyzed import AnalyzedKernel
 from ..copies.emission import does_work
 from ..copies.mappings import by_address, counter, rank
@@ -37,7 +38,7 @@ from ..copies.recognition import Copy, find_copies
 from ..copies.widening import with_wide_stores
 from ..costs import Cost
 from ..memory.traffic import IDLE
-from ..pipelining import OPTION, WORTHWHILE
+from ..pipelining import WORTHWHILE
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
 
 
@@ -59,7 +60,7 @@ class Staging(NamedTuple):
 
 def propose_staging(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Staging]]:
     """Offer to stage the operands of each converting copy in a loop that also reads the result."""
-    if not request.options.allows(OPTION) or not kernel.memory.direct_copy:
+    if not request.options.allows(PIPELINE) or not kernel.memory.direct_copy:
         return
     in_loops = {fill.path for fill, _ in kernel.fills if kernel.consuming_loop(fill) is not None}
 
@@ -77,17 +78,17 @@ def propose_staging(kernel: AnalyzedKernel, request: Request) -> Iterator[Propos
             change = _staging(kernel, copy)
         except Unprovable as reason:
             why = f"it converts its values, and its operands cannot be prefetched: {reason}"
-            yield Proposal(copy.buffers, [Verdict(OPTION, False, why)], path=copy.stores[0].path)
+            yield Proposal(copy.buffers, [Verdict(PIPELINE, False, why)], path=copy.stores[0].path)
             continue
         new = frozenset(range(free_position, free_position := free_position + len(change.operands)))
         names = " and ".join(operand.staged.source.name for operand in change.operands)
         size = sum(kernel.size(operand.staged.source) for operand in change.operands)
         yield Proposal(
             copy.buffers,
-            [Verdict(OPTION, True, f"converted from operands that are prefetched into {names}")],
+            [Verdict(PIPELINE, True, f"converted from operands that are prefetched into {names}")],
             change,
             Cost(bytes={copy.buffers[0]: size}),
-            goal=Goal(OPTION, new),
+            goal=Goal(PIPELINE, new),
             worthwhile=WORTHWHILE,
             path=copy.stores[0].path,
         )

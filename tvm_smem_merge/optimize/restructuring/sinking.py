@@ -45,7 +45,7 @@ def sinkings_of(kernel: AnalyzedKernel, position: int) -> Iterator[Sinking]:
         return
     if position in kernel.copied_asynchronously:
         return
-    for block in dict.fromkeys(block for block, _ in kernel.run_by_all.values()):
+    for block in kernel.uniformity.blocks_open_to_barriers(kernel.outline.body, True):
         users = [block.items[i] for i in block.users.get(position, ())]
         fills = list(takewhile(lambda item: not item.reads and item.writes == {position}, users))
         if fills and len(fills) < len(users):
@@ -63,7 +63,7 @@ def _sinking(
     passed = block.items[first : block.positions[use]]
     if not any((item.reads | item.writes) - {position} for item in passed):
         raise Unprovable("it would pass no other buffer's use")
-    if use.path not in kernel.run_by_all or any(item.jumps for item in passed):
+    if any(item.jumps for item in passed):
         raise Unprovable("not all threads that fill it are sure to come to its use together")
     if any(fill.path[:-1] != use.path[:-1] for fill in fills):
         raise Unprovable("its fill and its use are in different scopes")

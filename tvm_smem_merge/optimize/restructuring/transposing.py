@@ -20,6 +20,7 @@ from ...analysis.points import Axis
 from ...errors import Unprovable
 from ...ir import effects, tree
 from ...ir.pointers import resolve
+from ...options import COALESCE, DIRECT
 from .. import addressing
 from ..analyzed import AnalyzedKernel
 from ..costs import Cost
@@ -27,7 +28,6 @@ from ..layouts import FRAGMENT_PITCH, constant_pitch
 from ..protocol import Optimization, Proposal, Request, Verdict
 from .rows import Rows, index_map, position_of, require_aligned, rows_of
 
-COALESCE, DIRECT = "coalesce_copies", "direct_copies"
 _FRAGMENT_UNIT = 2
 _SAMPLED_LOOPS = 4
 _MAX_STRIDED_LANES = 4
@@ -155,9 +155,10 @@ def apply_transpositions(kernel: AnalyzedKernel, changes: Sequence[Transposition
     relocations, resized = dict[Buffer, addressing.Relocation](), dict[Buffer, Buffer]()
     for change in changes:
         allocation = kernel.outline.allocations[change.position]
-        for buffer in addressing.names_of(allocation):
-            relocations[buffer] = _relocation(kernel, change.rows)
-            resized[buffer] = addressing.resized(buffer, change.size, allocation.alignment)
+        relocations |= dict.fromkeys(
+            addressing.names_of(allocation), _relocation(kernel, change.rows)
+        )
+        resized |= addressing.resized(allocation, change.size)
     fragments = frozenset().union(*(change.fragments for change in changes))
 
     def load(call: ir.Call) -> Expr:

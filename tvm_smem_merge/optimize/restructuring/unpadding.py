@@ -17,14 +17,13 @@ from tvm.tirx import Buffer, Stmt
 from ...errors import Unprovable
 from ...ir import tree
 from ...ir.vectors import is_contiguous, lane
+from ...options import DIRECT
 from .. import addressing
 from ..analyzed import AnalyzedKernel
 from ..copies.instructions import instruction_for
 from ..layouts import FRAGMENT_PITCH, constant_pitch
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
 from .rows import Rows, index_map, position_of, require_aligned, rows_of
-
-DIRECT = "direct_copies"
 
 
 class Unpadding(NamedTuple):
@@ -99,9 +98,8 @@ def apply_unpadding(kernel: AnalyzedKernel, changes: Sequence[Unpadding]) -> Stm
     relocations, resized = dict[Buffer, addressing.Relocation](), dict[Buffer, Buffer]()
     for change in changes:
         allocation = kernel.outline.allocations[change.position]
-        for buffer in addressing.names_of(allocation):
-            relocations[buffer] = _relocation(kernel, change)
-            resized[buffer] = addressing.resized(buffer, change.size, allocation.alignment)
+        relocations |= dict.fromkeys(addressing.names_of(allocation), _relocation(kernel, change))
+        resized |= addressing.resized(allocation, change.size)
     stmt = addressing.relocated(kernel.stmt, relocations)
 
     def by_lanes(load: ir.TensorLoad) -> Expr:
