@@ -11,7 +11,7 @@ from tvm_smem_merge.analysis.asynchronous import completion, mbarriers
 from tvm_smem_merge.analysis.asynchronous.rings import proofs, search
 from tvm_smem_merge.pipeline.passes import collecting
 
-from ..fuzz.bulk import BulkTrial
+from ..fuzz.bulk import BulkTrial, ring_trial
 from ..fuzz.rings import COUNTERS, FORMS, LENGTHS, TILINGS, Shape
 from ..fuzz.statements import FENCE, LOAD, WGMMA, lines
 from ..helpers.kit import ON, TWO_PHASES, kernel, pool_bytes, tirx_kernel, under
@@ -28,16 +28,16 @@ SHAPES = [
 
 @pytest.mark.parametrize("shape", SHAPES, ids=lambda shape: ", ".join(map(str, shape[:5])))
 def test_the_usual_rings_give_up_their_bytes(shape):
-    trial = BulkTrial(0, shape=shape)
+    trial = BulkTrial(0, shape=shape, tasks=0)
     launches = [(LENGTHS[shape.length](steps), 2) for steps in (-1, 0, 1, 2 * shape.stages + 1)]
     if shape.tiling == "one tile":
         launches = [(k, 1) for k, _ in launches]
     assert (trial.fault(launches), trial.pinned) == ("", "") and "reuse" in trial.made
 
 
-@pytest.mark.parametrize("seed", range(2, 15, 3))
+@pytest.mark.parametrize("seed", range(5))
 def test_generated_rings_are_right_at_every_length(seed):
-    trial = BulkTrial(seed)
+    trial = ring_trial(seed)
     assert trial.fault() == "" and trial.runs > 4 * trial.ring.shape.stages
 
 
@@ -229,7 +229,7 @@ def test_other_ways_to_write_the_loop(name):
 
 
 def test_three_stages_do_not_divide_an_unsigned_range():
-    trial = BulkTrial(0, shape=Shape(3, counter="unsigned count", tiling=TILINGS[2]))
+    trial = BulkTrial(0, shape=Shape(3, counter="unsigned count", tiling=TILINGS[2]), tasks=0)
     assert trial.fault([(4, 2)]) == "" and "an unsigned counter may wrap" in trial.pinned
 
 

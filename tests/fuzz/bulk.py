@@ -201,24 +201,19 @@ def lowering_once():
 
 
 class BulkTrial:
-    """One kernel, which may have a ring of run-time length.
+    """One kernel, which has a ring of run-time length if ``shape`` is given.
 
-    It has one if ``shape`` is given, and otherwise for every third seed unless ``rings`` is off.
-    ``made`` says whether an asynchronous buffer's bytes were reused, and a fence added. ``pinned``
-    is the reason why the ring stays live, if it does.
+    It has a random number of other tasks, unless ``tasks`` says how many. ``made`` says whether an
+    asynchronous buffer's bytes were reused, and a fence added. ``pinned`` is the reason why the
+    ring stays live, if it does.
     """
 
     made, pinned, runs = frozenset(), "", 0
 
-    def __init__(self, seed, target="sm_90a", shape=None, rings=True):
+    def __init__(self, seed, target="sm_90a", shape=None, tasks=None):
         self.target, rng = target, random.Random(seed)
         data = np.random.default_rng(seed).integers(1, 9, (ROWS, THREADS)).astype("float32")
-        if shape:
-            count = 0
-        elif rings and seed % 3 == 2:
-            count, shape = rng.randint(0, 2), Shape.random(rng)
-        else:
-            count = rng.randint(2, MAX_TASKS)
+        count = rng.randint(2, MAX_TASKS) if tasks is None else tasks
         self.tasks = [Task(rng, number, data) for number in range(count)]
         self.ring = shape and Ring(shape, count, data)
         parts = [*self.tasks, self.ring] if self.ring else self.tasks
@@ -276,3 +271,9 @@ class BulkTrial:
 
     def shrunk(self, **options):
         return self
+
+
+def ring_trial(seed, target="sm_90a"):
+    """Return a kernel with a random ring of run-time length, among up to two other tasks."""
+    rng = random.Random(f"ring {seed}")
+    return BulkTrial(seed, target, Shape.random(rng), tasks=rng.randint(0, 2))

@@ -172,12 +172,6 @@ class TileTrial:
                 return f"{type(error).__name__}: {error}"
         notes = (note for each in outcomes for note in each.version.notes if note.made)
         self.made = set(map(self.kind_of, notes))
-        self.made |= {"made to fit" for each in outcomes if each.version.is_fitted and each.fits}
-        if "limit_bytes" in options and not all(each.fits for each in outcomes):
-            # A real build would refuse the kernel, so all that is checked is that it is unchanged.
-            self.made.add("does not fit")
-            is_changed = any(each.version.is_fitted for each in outcomes)
-            return "fit changed a kernel that it could not make fit" if is_changed else ""
         if result.findings:
             return str(result.findings[0])
         return "" if all(map(np.array_equal, result.outputs, expected.outputs)) else "wrong output"

@@ -18,9 +18,12 @@ from .reference import Reference
 from .script import script
 
 REFUSED = "refused by TVM"
+ASYNC_COPY = {"tirx.use_async_copy": True}
 
 
 class Trial:
+    config = ASYNC_COPY
+
     def __init__(self, seed, program=None, target="sm_80"):
         self.seed, self.target = seed, target
         self.program = generate(seed, target) if program is None else program
@@ -32,7 +35,7 @@ class Trial:
 
     def fault(self, **options):
         """Return what is wrong with the merged kernel: nothing, REFUSED, or a description."""
-        given = {**config(**options), "tirx.use_async_copy": True}
+        given = config(**options) | self.config
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("error", MergeWarning)
@@ -48,7 +51,7 @@ class Trial:
         if "Cannot insert syncs inside condition" in str(error):
             return True
         try:
-            lower(self.func, self.target, {"tirx.use_async_copy": True})
+            lower(self.func, self.target, self.config)
         except Exception as with_flag_off:
             return str(with_flag_off) == str(error.__cause__)
         return False

@@ -4,11 +4,18 @@ import numpy as np
 import pytest
 import tvm
 from tvm import te
+from tvm.relax.frontend.nn.llm import kv_cache
 
-from benchmarks.library import TARGET
+from benchmarks import library
 from tvm_smem_merge import SharedMemoryLimitError, check, plan, tuning
+from tvm_smem_merge.devices import BROWSER_BYTES
 
-from ..helpers.kit import ON, assert_is_as_stock, config, kernel, source, within
+from ..fuzz.schedules import ScheduleTrial
+from ..fuzz.shapes import ShapeTrial
+from ..fuzz.tight import Tight
+from ..fuzz.trial import REFUSED
+from ..helpers import tint
+from ..helpers.kit import ON, assert_is_as_stock, config, kernel, pool_bytes, source, under, within
 
 EARLY_FILL = """
         k: float32[64]
@@ -68,6 +75,42 @@ def test_a_fill_that_cannot_move_stays(name):
     assert_is_right_or_refused(func, 256)
 
 
+def in_a_loop_of(rounds, *lines):
+    """Return the early fill inside a loop whose count of ``rounds`` is kept in a local."""
+    body = under("for i in range(n):", "\n".join(lines))
+    loop = under("while left[0] > 0:", f"left[0] = left[0] - 1\n{body}")
+    buffers = 'k: float32[64]\nv: float32[64]\nleft = T.alloc_local((1,), "int32")'
+    return kernel(f"{buffers}\nleft[0] = {rounds}\n{loop}")
+
+
+@pytest.mark.parametrize("target", ["sm_80", "webgpu"])
+def test_a_fill_moves_beside_a_barrier_in_a_loop_not_known_to_be_uniform(target):
+    uses = "X[i, tx] = k[flip]", "X[i + 3, tx] = v[flip]", "sync()"
+    func = in_a_loop_of("n", "k[tx] = A[i, tx]", "v[tx] = A[i + 1, tx]", "sync()", *uses)
+    assert fitted(func, 256, target)[0].bytes == 256
+    assert_is_as_stock(func, target, fit=True, limit_bytes=256)
+
+
+@tint.needed
+@pytest.mark.filterwarnings("ignore:these kernels take more than")
+def test_tvms_attention_comes_to_fit_every_browser():
+    example, target = library.attention_prefill(), tvm.target.Target("webgpu")
+    widths = library.HEAD_WIDTH, library.HEAD_WIDTH
+    func = kv_cache._attention_prefill_ragged(1, library.HEADS, *widths, "float16", {}, target)
+    given = config(fit=True, limit_bytes=BROWSER_BYTES)
+    assert pool_bytes(func, given, "webgpu") <= BROWSER_BYTES < pool_bytes(func, ON, "webgpu")
+    assert tint.errors([source(func, given, "webgpu")]) == [""]
+    result = check(func, "webgpu", example.arguments, given)
+    assert result.findings == []
+    np.testing.assert_allclose(result.outputs[example.output], example.expected, atol=2e-3)
+
+
+def test_a_fill_stays_where_only_some_threads_come():
+    fills = "k[tx] = A[i, tx]", "v[tx] = A[i + 1, tx]"
+    uses = "X[i, tx] = k[tx]", "X[3, tx] = v[tx]"
+    assert_is_right_or_refused(in_a_loop_of("tx % 2", *fills, *uses), 256)
+
+
 PADDED = """
         a: float32[576]
         b: float32[1088]
@@ -107,12 +150,14 @@ def test_optimize_turns_it_on_unless_it_is_off():
     assert fits == [True, False]
 
 
-def pipelined_copy(stages, is_asynchronous):
-    """Return a schedule that copies through a tile of 256 bytes, in a pipeline of its own."""
-    a = te.placeholder((8, 64), "float32", "A")
-    x = te.compute((8, 64), lambda i, j: a[i, 63 - j] + 1.0, "X")
-    schedule = tvm.s_tir.Schedule(te.create_prim_func([a, x]))
-    block = schedule.get_sblock("X")
+def reversed_rows(name, width):
+    a = te.placeholder((8, width), "float32", f"{name}_input")
+    return [a, te.compute((8, width), lambda i, j: a[i, width - 1 - j] + 1.0, name)]
+
+
+def pipeline(schedule, name, stages, is_asynchronous=False):
+    """Have a block of a schedule copy through a tile of one row, in a pipeline of its own."""
+    block = schedule.get_sblock(name)
     rows, columns = schedule.get_loops(block)
     grid, rows = schedule.split(rows, [1, None])
     tile = schedule.cache_read(block, 0, "shared")
@@ -124,7 +169,22 @@ def pipelined_copy(stages, is_asynchronous):
     schedule.annotate(rows, "software_pipeline_order", [0, 1])
     if is_asynchronous:
         schedule.annotate(rows, "software_pipeline_async_stages", [0])
+
+
+def pipelined_copy(stages, is_asynchronous):
+    """Return a function that copies through a tile of 256 bytes for each stage."""
+    schedule = tvm.s_tir.Schedule(te.create_prim_func(reversed_rows("X", 64)))
+    pipeline(schedule, "X", stages, is_asynchronous)
     return schedule.mod["main"]
+
+
+def test_a_kernel_that_cannot_fit_does_not_stop_the_others_of_its_function():
+    tensors = reversed_rows("narrow", 64) + reversed_rows("wide", 256)
+    schedule = tvm.s_tir.Schedule(te.create_prim_func(tensors))
+    for name in ("narrow", "wide"):
+        pipeline(schedule, name, 4)
+    kernels = plan(schedule.mod["main"], "sm_80", fit=True, limit_bytes=512).kernels
+    assert sorted((each.bytes, each.fits) for each in kernels) == [(512, True), (4096, False)]
 
 
 @pytest.mark.parametrize("is_asynchronous", [False, True])
@@ -164,7 +224,7 @@ def test_a_plan_beside_a_buffer_that_cannot_be_analysed_is_not_called_optimal():
 
 @pytest.mark.parametrize("fit", [False, True])
 def test_metaschedule_keeps_a_candidate_that_fit_can_save(fit):
-    *_, fits_when_merged = tuning.postprocs(TARGET, limit_bytes=512, fit=fit)
+    *_, fits_when_merged = tuning.postprocs(library.TARGET, limit_bytes=512, fit=fit)
     assert fits_when_merged.apply(tvm.s_tir.Schedule(pipelined_copy(4, False))) == fit
 
 
@@ -179,3 +239,13 @@ def test_packed_rows_of_a_fragment_stay_16_bytes_apart():
         T.tvm_load_matrix_sync(right.data, 32, 8, 16, 0, tile, 16, "row_major")
     """, threads=32, dtype="int8")  # fmt: skip
     assert not fitted(func, 128)[0].fits
+
+
+@pytest.mark.parametrize(
+    ("kind", "percent", "remedies"),
+    [(ShapeTrial, 0, {"packed", "first use"}), (ScheduleTrial, 30, {"stages"})],
+)
+def test_generated_kernels_are_right_under_a_tight_limit(kind, percent, remedies):
+    trials = [Tight(kind(seed), percent) for seed in range(12)]
+    assert {trial.fault() for trial in trials} - {REFUSED} == {""}
+    assert remedies <= set().union(*(trial.made for trial in trials))

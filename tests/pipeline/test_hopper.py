@@ -1,7 +1,7 @@
 """Bulk copies, mbarriers and wgmma: what the planner makes of them, and what check finds."""
 
 import re
-from functools import cache, partial
+from functools import cache
 
 import numpy as np
 import pytest
@@ -156,7 +156,7 @@ def test_the_deepest_ring_fits_only_because_of_the_merge(tmp_path):
     assert hopper.is_right(4) and " 0 bytes spill" in nvcc(source(func), tmp_path, "-arch=sm_90a")
 
 
-trial = cache(partial(BulkTrial, rings=False))
+trial = cache(BulkTrial)
 
 
 @pytest.mark.parametrize("first", range(0, 80, 40))
