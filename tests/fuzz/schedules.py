@@ -44,12 +44,20 @@ def _annotate(rng, schedule, loop, tiles, form, parts):
             stages, order = [0, 0, 0, 0, 0, 1, 1], [0, 3, 1, 4, 5, 2, 6]
         else:
             stages, order = [0, 0, 0, 0, 1], [0, 3, 1, 4, 2]
+        if rng.random() < 0.4:  # the stores follow the loads by some iterations
+            stored = rng.randint(0, last - 1)
+            stages, order = [0, stored, 0, stored, *[last] * parts], [*range(4 + parts)]
     else:
         stages = [0, rng.choice([0, 0, rng.randint(0, last)]), *[last] * parts]
         fills, computing = rng.sample([0, 1], 2), [*range(2, 2 + parts)]
         order = [*fills, *computing]
         if stages[1] < last and rng.random() < 0.3:
             order = [*(parts + place for place in fills), *range(parts)]
+        elif stages[1] < last and parts == 3 and rng.random() < 0.7:
+            # The inner pipeline's prologue runs an iteration early, beside its last epilogue.
+            stages[2], order[2:] = last - 1, [3, 2, 4]
+        elif stages[1] < last and parts == 1 and rng.random() < 0.2:
+            order = [0, 2, 1]
         if rng.random() < 0.5:
             for tile in tiles:
                 schedule.annotate(tile, "double_buffer_scope", 0)
@@ -109,7 +117,7 @@ class ScheduleTrial:
         tensors = []
         for number, form in enumerate(forms):
             converts = form != "asynchronous" and rng.random() < 0.4
-            tensors += _product(f"X{number}", rng.choice([16, 24, 32, 36, 40, 48]), converts)
+            tensors += _product(f"X{number}", rng.choice([8, 16, 24, 32, 36, 40, 48]), converts)
         schedule = tvm.s_tir.Schedule(te.create_prim_func(tensors))
         for number, form in enumerate(forms):
             _schedule_product(rng, schedule, f"X{number}", form)

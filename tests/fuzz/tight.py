@@ -39,7 +39,7 @@ class Tight:
     def fault(self, **options):
         try:
             _, outcomes = self.lowered()
-        except tvm.error.InternalError:
+        except (tvm.error.InternalError, ValueError):
             return REFUSED
         sizes = [outcome.pool.size for outcome in outcomes]
         if not all(isinstance(size, int) for size in sizes) or max(sizes) <= 2 * LEAST_SHORTFALL:
@@ -51,8 +51,12 @@ class Tight:
         if not all(outcome.fits for outcome in outcomes):
             self.made = {"does not fit"}
             unchanged, _ = self.lowered(**options, fit=False)
-            names = [outcome.job.name for outcome in outcomes if not outcome.fits]
-            is_same = all(structural_equal(fitted[name], unchanged[name]) for name in names)
+            pairs = [
+                (fitted[each.job.name], unchanged[each.job.name])
+                for each in outcomes
+                if not each.fits
+            ]
+            is_same = all(structural_equal(*pair, map_free_vars=True) for pair in pairs)
             return "" if is_same else "fit changed a kernel that it could not make fit"
         remedies = (remedy for outcome in outcomes for remedy in outcome.version.remedies)
         kinds = {re.search(REMEDIES, remedy.description)[0] for remedy in remedies}

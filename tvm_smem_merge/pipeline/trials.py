@@ -141,10 +141,7 @@ def _with_best_length(start: _Trial, loop: tirx.For, over: list[int]) -> _Trial:
     best, before = start, [_as_scheduled(outcome) for outcome in start.outcomes]
     for stmt, description in schedules.shortened(start.func.body, loop.loop_var):
         trial = _Trial(start.var, start.func.with_body(stmt))
-        try:
-            after = [_as_scheduled(outcome) for outcome in trial.outcomes]
-        except tvm.error.InternalError:  # TVM refuses some orders once their stages are joined
-            continue
+        after = [_as_scheduled(outcome) for outcome in trial.outcomes]
         kernel = next((i for i, (size, _) in enumerate(after) if size != before[i][0]), None)
         if kernel is None:
             continue

@@ -5,6 +5,7 @@ Only annotations change.
 
 import math
 from collections.abc import Iterator
+from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
 import tvm
@@ -15,8 +16,9 @@ from tvm.tirx import Buffer, PrimFunc, Stmt
 from ...ir import tree
 from ...ir.dtypes import element_bits
 
-_STAGES, _ASYNC = "software_pipeline_stage", "software_pipeline_async_stages"
-_OF_LOOPS = _STAGES, "software_pipeline_order", _ASYNC
+_STAGES, _ORDER = "software_pipeline_stage", "software_pipeline_order"
+_ASYNC = "software_pipeline_async_stages"
+_OF_LOOPS = _STAGES, _ORDER, _ASYNC
 _DOUBLE_BUFFER = "double_buffer_scope"
 _OF_BLOCKS = "tirx.manifest_shared_memory_local_stage", _DOUBLE_BUFFER
 
@@ -26,6 +28,71 @@ class Shortened(NamedTuple):
 
     stmt: Stmt
     description: str
+
+
+class _Pipeline(NamedTuple):
+    """Each statement's stage and place in the order, and the stages that are asynchronous."""
+
+    stages: list[int]
+    order: list[int]
+    asynchronous: set[int]
+
+    @classmethod
+    def of(cls, loop: tirx.For) -> "_Pipeline":
+        """Read a loop's annotations."""
+        stages, order, asynchronous = (
+            [*map(int, loop.annotations.get(key, ()))] for key in _OF_LOOPS
+        )
+        return cls(stages, order, set(asynchronous))
+
+    @property
+    def annotations(self) -> dict[str, list[int]]:
+        """The annotations that a change of stages affects."""
+        return {_STAGES: self.stages, _ASYNC: sorted(self.asynchronous)}
+
+    @property
+    def length(self) -> int:
+        return max(self.stages) + 1
+
+    @property
+    def copies_first(self) -> bool:
+        """Whether the asynchronous statements precede the others.
+
+        Of copies that follow their use, TVM counts a group for each but commits only one, so its
+        wait lets too many stay in flight.
+        """
+        in_order = sorted(zip(self.order, self.stages, strict=False))
+        is_copy = [stage in self.asynchronous for _, stage in in_order]
+        return is_copy == sorted(is_copy, reverse=True)
+
+    def one_shorter(self) -> "_Pipeline | None":
+        """Narrow the widest gap between stages, or return None if no pipeline would be left.
+
+        A narrower gap keeps every dependence that the wider one kept, unless it joins two stages.
+        """
+        gaps = [
+            (late - early, late)
+            for early, late in pairwise(sorted(set(self.stages)))
+            if late - early > 1 or self._may_join(early, late)
+        ]
+        if self.length <= 2 or not gaps:
+            return None
+        _, first_moved = max(gaps)
+        moved = {stage: stage - (stage >= first_moved) for stage in self.stages}
+        asynchronous = {moved[stage] for stage in self.asynchronous if stage in moved}
+        return _Pipeline([moved[stage] for stage in self.stages], self.order, asynchronous)
+
+    def _may_join(self, early: int, late: int) -> bool:
+        """Return whether two stages are synchronous, and joined would run in the source's order.
+
+        TVM checks that a read stays after a write, but not that a write stays after a read.
+        """
+        pairs = combinations(zip(self.stages, self.order, strict=False), 2)
+        return self.asynchronous.isdisjoint((early, late)) and all(
+            place < later_place
+            for (stage, place), (later_stage, later_place) in pairs
+            if (stage, later_stage) == (early, late)
+        )
 
 
 def pipelined_loops(stmt: Stmt) -> list[tirx.For]:
@@ -62,17 +129,15 @@ def unpipelined(stmt: Stmt) -> tuple[Stmt, set[str]]:
 def shortened(stmt: Stmt, variable: Var) -> Iterator[Shortened]:
     """Yield the schedule with ever fewer stages in the pipeline of one loop."""
     (loop,) = (each for each in pipelined_loops(stmt) if each.loop_var.same_as(variable))
-    stages = [int(stage) for stage in loop.annotations[_STAGES]]
-    count = max(stages) + 1
+    pipeline = _Pipeline.of(loop)
+    cut = f"its pipeline is cut from {pipeline.length} stages to"
     body = _double_buffered(loop.body)
-    if body is not None:
-        for fewer in range(count - 1, 1, -1):
-            annotations = {**loop.annotations, _STAGES: [min(stage, fewer - 1) for stage in stages]}
-            new = _replaced(stmt, variable, _with(loop, body, annotations))
-            yield Shortened(new, f"its pipeline is cut from {count} stages to {fewer}")
-    yield Shortened(
-        _replaced(stmt, variable, _plain(loop)), f"its pipeline is cut from {count} stages to 1"
-    )
+    if body is not None and pipeline.copies_first:
+        while shorter := pipeline.one_shorter():
+            pipeline = shorter
+            new = _with(loop, body, {**loop.annotations, **pipeline.annotations})
+            yield Shortened(_replaced(stmt, variable, new), f"{cut} {pipeline.length}")
+    yield Shortened(_replaced(stmt, variable, _plain(loop)), f"{cut} 1")
 
 
 def _double_buffered(body: Stmt) -> Stmt | None:
