@@ -2,7 +2,7 @@
 
 python -m benchmarks.fit [--simulate PATH/accel-sim.out]
 
-With the simulator, it also prints what ``fit`` costs the kernels that it has to change for a T4.
+With the simulator, it also prints what each remedy of ``fit`` costs.
 """
 
 import argparse
@@ -27,7 +27,12 @@ from .simulation import JOBS, SetupError, Simulator, measure
 KIB = 1024
 HEAD_WIDTHS = 64, 128, 256, 512
 T4_LIMIT = 64 * KIB
-SIMULATED = "matmul_f16", "matmul_kn", "matmul_int4"
+SIMULATED = {
+    **dict.fromkeys(("matmul_f16", "matmul_kn", "matmul_int4"), T4_LIMIT),
+    "prefill": 21 * KIB,
+    "padded_tile": 12 * KIB,
+}
+"""The jobs to simulate, each with a limit. Between them they need every remedy."""
 
 
 class Device(NamedTuple):
@@ -100,12 +105,12 @@ def table() -> Iterator[str]:
 
 def prices(simulator: Simulator) -> Iterator[str]:
     """Yield the lines of the table of simulated cycles, with ``fit`` over those without."""
-    yield head("Kernel", "Bytes", "With `fit`", "Simulated cycles over the flag alone")
-    tight = {FLAG: True, OPTIONS: {"fit": True, "limit_bytes": T4_LIMIT}}
-    for name in SIMULATED:
+    yield head("Kernel", "Limit", "Bytes", "With `fit`", "Simulated cycles over the flag alone")
+    for name, limit in SIMULATED.items():
+        tight = {FLAG: True, OPTIONS: {"fit": True, "limit_bytes": limit}}
         before, after = (measure(JOBS[name], config, simulator) for config in (ALONE, tight))
         sizes = (f"{figures.shared_bytes:,}" for figures in (before, after))
-        yield row(name, *sizes, f"{after.cycles / before.cycles:.2f}")
+        yield row(name, f"{limit:,}", *sizes, f"{after.cycles / before.cycles:.2f}")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
