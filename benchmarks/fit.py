@@ -62,6 +62,7 @@ def llm_kernels(target: Any) -> Any:
         functions |= {
             f"prefill_{width}": kv_cache._attention_prefill(*heads, "float16", False, *rest),
             f"decode_{width}": kv_cache._attention_decode(*heads, "float16", False, *rest),
+            f"tree_{width}": kv_cache.tree_attn(*heads, "float16", *rest),
             f"ragged_{width}": kv_cache._attention_prefill_ragged(
                 *heads, width, "float16", {}, target
             ),

@@ -12,6 +12,7 @@ from itertools import count
 from multiprocessing import Pool
 
 from .bulk import BulkTrial, ring_trial
+from .fills import FillTrial
 from .loops import LoopTrial
 from .schedules import ScheduleTrial
 from .shapes import ShapeTrial
@@ -47,6 +48,7 @@ def main():
         ("--bulk", BulkTrial, "use bulk copies, mbarriers and wgmma"),
         ("--rings", ring_trial, "have a ring whose length comes at launch"),
         ("--shapes", ShapeTrial, "can be restructured, or made to fit"),
+        ("--fills", FillTrial, "fill their buffers early"),
         ("--schedules", ScheduleTrial, "are scheduled with pipelines of their own"),
         ("--values", ValueTrial, "keep wrapping and rounded values in locals"),
     ]

@@ -12,6 +12,7 @@ from benchmarks import library
 from tvm_smem_merge import SharedMemoryLimitError, check, plan, tuning
 from tvm_smem_merge.devices import BROWSER_BYTES
 
+from ..fuzz.fills import FillTrial
 from ..fuzz.schedules import ScheduleTrial
 from ..fuzz.shapes import ShapeTrial
 from ..fuzz.tight import Tight
@@ -50,6 +51,27 @@ def test_a_fill_moves_down_to_take_a_dead_buffers_bytes(target):
     assert_is_as_stock(func, target, fit=True, limit_bytes=256)
 
 
+@pytest.mark.parametrize("target", ["sm_80", "gfx942", "opencl", "metal", "webgpu"])
+def test_a_loop_that_fills_two_buffers_is_split(target):
+    func = kernel("""
+        k: float32[128]
+        v: float32[128]
+        row = T.alloc_local((1,), "int32")
+        for j in range(2):
+            row[0] = j + n
+            if j < n - 2:
+                k[j * 64 + tx] = A[row[0], tx]
+                v[j * 64 + tx] = A[row[0] + 2, tx]
+            else:
+                k[j * 64 + tx] = 1.0
+                v[j * 64 + tx] = 2.0
+        X[0, tx] = k[flip] + k[flip + 64]
+        X[1, tx] = v[flip] + v[flip + 64]
+    """)
+    assert pool_bytes(func, config(fit=True, limit_bytes=512), target) == 512
+    assert_is_as_stock(func, target, fit=True, limit_bytes=512)
+
+
 def assert_is_right_or_refused(func, limit):
     """Assert that ``fit`` gives up. If it does not, a wrong result is the failure that shows."""
     with pytest.raises(SharedMemoryLimitError):
@@ -62,6 +84,10 @@ CANNOT_MOVE = {
     "it does other work": [
         "for j in range(2):\n                v[tx] = A[j, tx]\n                row[0] = row[0] + 1",
         'X[i, tx] = k[flip] + T.Cast("float32", row[0])',
+    ],
+    "it also writes global memory": [
+        "for j in range(2):\n                v[tx] = A[j, tx]\n                X[7, tx] = A[i, tx]",
+        "X[i, tx] = k[flip] + X[7, tx]",
     ],
     "it may be skipped": [
         FILL,
@@ -309,7 +335,7 @@ def test_packed_rows_of_a_fragment_stay_16_bytes_apart():
 
 @pytest.mark.parametrize(
     ("kind", "percent", "remedies"),
-    [(ShapeTrial, 0, {"packed", "first use"}), (ScheduleTrial, 30, {"stages"})],
+    [(ShapeTrial, 0, {"packed"}), (FillTrial, 0, {"first use"}), (ScheduleTrial, 30, {"stages"})],
 )
 def test_generated_kernels_are_right_under_a_tight_limit(kind, percent, remedies):
     trials = [Tight(kind(seed), percent) for seed in range(12)]

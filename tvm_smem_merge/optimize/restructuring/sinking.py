@@ -5,13 +5,15 @@ barrier()                         barrier()
 use(k)                            use(k)
 use(v)                            fill(v); barrier()
                                   use(v)
+
+A loop that fills both buffers is split in two, and only the copy that fills ``v`` moves.
 """
 
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
-from tvm import ir
+from tvm import ir, tirx
 from tvm.tirx import Stmt
 
 from ...analysis.outline import Block, Statement
@@ -26,13 +28,14 @@ from ..analyzed import AnalyzedKernel
 class Sinking(NamedTuple):
     """The ``fills`` of the buffer at ``position`` move to just before ``use``.
 
-    A block runs them about ``runs`` times.
+    A block runs them about ``runs`` times. ``is_split`` says that they also fill other buffers.
     """
 
     position: int
     fills: list[Path]
     use: Path
     runs: int
+    is_split: bool
 
     def __str__(self) -> str:
         return "filled just before its first use"
@@ -47,7 +50,7 @@ def sinkings_of(kernel: AnalyzedKernel, position: int) -> Iterator[Sinking]:
         return
     for block in kernel.uniformity.blocks_open_to_barriers(kernel.outline.body, True):
         users = [block.items[i] for i in block.users.get(position, ())]
-        fills = list(takewhile(lambda item: not item.reads and item.writes == {position}, users))
+        fills = list(takewhile(lambda item: not item.reads and position in item.writes, users))
         if fills and len(fills) < len(users):
             try:
                 yield _sinking(kernel, position, block, fills, users[len(fills)])
@@ -61,7 +64,7 @@ def _sinking(
     """Prove that some fills can move to just before ``use``, or raise ``Unprovable``."""
     first, last = block.positions[fills[0]], block.positions[fills[-1]]
     passed = block.items[first : block.positions[use]]
-    if not any((item.reads | item.writes) - {position} for item in passed):
+    if not any((item.reads | item.writes) - {position} for item in passed if item not in fills):
         raise Unprovable("it would pass no other buffer's use")
     if any(item.jumps for item in passed):
         raise Unprovable("not all threads that fill it are sure to come to its use together")
@@ -70,17 +73,18 @@ def _sinking(
     if Span(block.items[first].path, block.items[last].path).holds_any(kernel.table.side_effects):
         raise Unprovable("a barrier or a call may order its fills")
     statements = [tree.at(kernel.stmt, fill.path) for fill in fills]
-    _require_movable(kernel, statements, position, Span(fills[0].path, (*use.path, -1)))
+    filled = set[int]().union(*(fill.writes for fill in fills))
+    _require_movable(kernel, statements, filled, Span(fills[0].path, (*use.path, -1)))
     loops = kernel.table.within(kernel.buffer_at(position), fills[0].path)[0].scope.loops
     runs = costs.iterations((path, loop) for path, loop in loops if len(path) < len(use.path))
-    return Sinking(position, [fill.path for fill in fills], use.path, runs)
+    return Sinking(position, [fill.path for fill in fills], use.path, runs, len(filled) > 1)
 
 
 def _require_movable(
-    kernel: AnalyzedKernel, statements: list[Stmt], position: int, span: Span
+    kernel: AnalyzedKernel, statements: list[Stmt], filled: set[int], span: Span
 ) -> None:
-    """Check that some statements only fill a buffer, and would do the same at the span's end."""
-    if not rings.only_fill(kernel, statements, {position}) or not effects.is_pure(statements):
+    """Check that some statements only fill buffers, and would do the same at the span's end."""
+    if not rings.only_fill(kernel, statements, filled) or not effects.is_pure(statements):
         raise Unprovable("the statements that fill it also do other work")
     own_locals = rings.assigned_once_in(kernel, statements)
     loaded = [load.source for load in tree.find_all(statements, ir.TensorLoad)]
@@ -96,11 +100,36 @@ def apply_sinkings(kernel: AnalyzedKernel, changes: Sequence[Sinking]) -> Stmt:
     """Return the kernel with the fills moved, and a barrier between them and their uses."""
     by_use: dict[Path, list[Stmt]] = {}
     for change in changes:
-        by_use.setdefault(change.use, []).extend(tree.at(kernel.stmt, at) for at in change.fills)
+        by_use.setdefault(change.use, []).extend(_moved(kernel, change))
+
+    def left_behind(change: Sinking) -> tree.Edit:
+        if not change.is_split:
+            return lambda _: []
+        return lambda fill: [_without_stores(kernel, fill, {change.position})]
 
     def preceded_by(fills: list[Stmt]) -> tree.Edit:
         return lambda use: [*fills, tree.barrier(), use]
 
-    edits = [tree.replacing(path) for change in changes for path in change.fills]
+    edits = [(path, left_behind(change)) for change in changes for path in change.fills]
     edits += [(use, preceded_by(fills)) for use, fills in by_use.items()]
     return tree.edited(kernel.stmt, edits)
+
+
+def _moved(kernel: AnalyzedKernel, change: Sinking) -> Sequence[Stmt]:
+    """Return the statements that fill a buffer in its new place."""
+    fills = [tree.at(kernel.stmt, path) for path in change.fills]
+    if not change.is_split:
+        return fills
+    others = set(kernel.positions.values()) - {change.position}
+    copy = _without_stores(kernel, tree.sequence(rings.with_own_locals(kernel, fills)), others)
+    return tree.parts(tree.renewed(copy))
+
+
+def _without_stores(kernel: AnalyzedKernel, stmt: Stmt, positions: set[int]) -> Stmt:
+    """Return a statement without its stores to some shared buffers."""
+
+    def dropped(store: tirx.BufferStore) -> Stmt:
+        position = kernel.positions.get(kernel.table.root(store.buffer))
+        return tirx.Evaluate(0) if position in positions else store
+
+    return tree.mapped(stmt, (tirx.BufferStore, dropped))
