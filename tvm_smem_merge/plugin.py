@@ -176,7 +176,7 @@ def _local_stages(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         if (options := _options_in(context)) is None:
             return stock(mod)
-        from .pipeline.trials import with_pipelines_chosen
+        from .pipeline.own_pipelines import with_pipelines_chosen
 
         return stock(with_pipelines_chosen(mod, options))
 

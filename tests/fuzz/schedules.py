@@ -1,7 +1,7 @@
 """Scheduled matrix products that ask TVM for software pipelines, which ``fit`` may shorten.
 
 A function has one or two kernels. Their operands may be converted on the way in, padded, staged
-through registers or copied asynchronously, and the last tile of the reduction may be ragged.
+through registers or copied asynchronously, and the reduction may be ragged or sized at launch.
 """
 
 import random
@@ -114,17 +114,19 @@ class ScheduleTrial:
         rng, self.target = random.Random(seed), target
         forms = ["plain", "through registers", *["asynchronous"] * (target == "sm_80")]
         forms = [rng.choice(forms) for _ in range(rng.choice([1, 1, 1, 2]))]
-        tensors = []
+        tensors, shapes = [], []
         for number, form in enumerate(forms):
             converts = form != "asynchronous" and rng.random() < 0.4
-            tensors += _product(f"X{number}", rng.choice([8, 16, 24, 32, 36, 40, 48]), converts)
+            depth = rng.choice([8, 16, 24, 32, 36, 40, 48])
+            given = te.var(f"depth{number}", "int32") if rng.random() < 0.2 else depth
+            tensors += _product(f"X{number}", given, converts)
+            shapes += (SIDE, depth), (depth, SIDE), (SIDE, SIDE)
         schedule = tvm.s_tir.Schedule(te.create_prim_func(tensors))
         for number, form in enumerate(forms):
             _schedule_product(rng, schedule, f"X{number}", form)
         self.func, self.script = schedule.mod["main"], schedule.mod["main"].script()
         self.config = {"tirx.use_async_copy": "asynchronous" in forms}
         data = np.random.default_rng(seed)
-        shapes = [[*map(int, tensor.shape)] for tensor in tensors]
         self.arguments = [
             data.integers(0, 9, shape).astype(str(tensor.dtype))
             for shape, tensor in zip(shapes, tensors, strict=True)

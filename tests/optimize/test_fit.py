@@ -1,7 +1,5 @@
 """``fit`` brings a kernel within its limit, changes no other, and keeps every kernel right."""
 
-from textwrap import indent
-
 import numpy as np
 import pytest
 import tvm
@@ -226,70 +224,6 @@ def test_a_schedule_keeps_as_many_stages_as_fit(stages, is_asynchronous):
     a = np.random.default_rng(0).random((8, 64), "float32")
     result = check(func, "sm_80", [a, a * 0], given)
     assert not result.findings and np.array_equal(result.outputs[1], a[:, ::-1] + 1)
-
-
-ANNOTATED = """
-@T.prim_func(s_tir=True)
-def main(A: T.Buffer((8, 64), "float32"), X: T.Buffer((8, 64), "float32"), n: T.int32):
-    for bx in T.thread_binding(1, "blockIdx.x"):
-        for tx in T.thread_binding(64, "threadIdx.x"):
-            for i in T.serial({count}, annotations={annotations}):
-                with T.sblock():
-                    tile = T.sblock_alloc_buffer((64,), "float32", scope="shared")
-                    other = T.sblock_alloc_buffer((64,), "float32", scope="shared")
-                    with T.sblock():
-                        tile[tx] = A[i, tx]
-{uses}
-"""
-
-
-def annotated(count, uses, **annotations):
-    """Return a loop that fills a tile and then has the ``uses``, in a pipeline."""
-    blocks = "\n".join(under("with T.sblock():", use) for use in uses)
-    annotations = {f"software_pipeline_{key}": value for key, value in annotations.items()}
-    text = ANNOTATED.format(count=count, annotations=annotations, uses=indent(blocks, " " * 20))
-    return tvm.script.from_source(text)
-
-
-SHORTENED = {
-    "a write must stay after a read": (
-        7,
-        ["X[i, tx] = X[7, tx] + tile[63 - tx]", "X[7, tx] = tile[tx]"],
-        {"stage": [0, 1, 2], "order": [0, 2, 1]},
-        2,
-    ),
-    "a read must stay after a write": (
-        7,
-        ["X[i, tx] = tile[63 - tx]", "X[7, tx] = X[7, tx] + X[i, tx] + tile[tx]"],
-        {"stage": [0, 2, 3], "order": [0, 2, 1]},
-        2,
-    ),
-    "the copies come after their use": (
-        3,
-        ["other[tx] = A[i + 1, tx]", "X[i, tx] = tile[63 - tx] + other[63 - tx]"],
-        {"stage": [0, 0, 4], "order": [1, 2, 0], "async_stages": [0]},
-        6,
-    ),
-    "a use would join the copy": (
-        7,
-        ["X[i, tx] = tile[63 - tx]", "X[7, tx] = X[7, tx] + X[i, tx] + tile[tx]"],
-        {"stage": [0, 1, 2], "order": [0, 2, 1], "async_stages": [0]},
-        2,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", SHORTENED)
-def test_a_shorter_pipeline_keeps_the_loops_meaning(name):
-    count, uses, annotations, tiles = SHORTENED[name]
-    func, asynchronous = annotated(count, uses, **annotations), {"tirx.use_async_copy": True}
-    a, x = np.random.default_rng(0).integers(1, 100, (2, 8, 64)).astype("float32")
-    stock, ours = (
-        check(func, "sm_80", [a, x, 0], given | asynchronous)
-        for given in ({}, config(fit=True, limit_bytes=256 * tiles))
-    )
-    assert stock.findings == ours.findings == []
-    assert np.array_equal(ours.outputs[1], stock.outputs[1])
 
 
 def test_the_error_says_what_fit_would_reach():

@@ -1,7 +1,7 @@
 """``fit``: makes the cheapest set of changes that brings a kernel within its limit.
 
 The remedies here are less padding and later fills. Fewer stages of a schedule's own pipeline must
-be chosen before TVM builds that pipeline, which ``pipeline/trials.py`` does.
+be chosen before TVM builds that pipeline, which ``pipeline/shortening.py`` does.
 """
 
 from collections.abc import Callable, Sequence

@@ -13,10 +13,10 @@ _HISTORY, _SCHEDULE = "tvm_smem_merge.history", "tvm_smem_merge.schedule"
 
 
 class Cut(NamedTuple):
-    """A cut that ``fit`` makes in the stages of a buffer's pipeline."""
+    """A cut that ``fit`` makes in the stages of the shared buffer at position ``buffer``."""
 
     kernel: str
-    buffer: str
+    buffer: int
     description: str
 
 

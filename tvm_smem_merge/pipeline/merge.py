@@ -94,7 +94,7 @@ def merge_kernel(job: Job) -> tuple[Stmt, Outcome]:
     job = _with_supported_types(job)
     for version in _optimize(job):  # each is smaller than the one before
         outline = outline_of(version.stmt, job.aliases)
-        outcome = _plan_and_verify(job, _with_history(job, version, outline), outline)
+        outcome = _plan_and_verify(job, _with_history(job, version), outline)
         if outcome.launches:
             break
     for warning in version.warnings:
@@ -102,14 +102,10 @@ def merge_kernel(job: Job) -> tuple[Stmt, Outcome]:
     return _rewrite(outcome), outcome
 
 
-def _with_history(job: Job, version: Optimized, outline: Outline) -> Optimized:
+def _with_history(job: Job, version: Optimized) -> Optimized:
     """Add what ``fit`` did to the kernel's schedule to a version's notes."""
-    positions = {each.buffer.name: i for i, each in enumerate(outline.allocations)}
-    cuts = [
-        Remedy(positions[cut.buffer], cut.description)
-        for cut in job.history.cuts
-        if cut.kernel == job.name and cut.buffer in positions
-    ]
+    own = (cut for cut in job.history.cuts if cut.kernel == job.name)
+    cuts = [Remedy(cut.buffer, cut.description) for cut in own]
     is_enough = job.name not in job.history.nearest
     verdicts = ((cut.buffer, verdict(cut.description, is_enough)) for cut in cuts)
     notes = [Note(option, buffer, made, reason) for buffer, (option, made, reason) in verdicts]

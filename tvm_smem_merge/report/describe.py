@@ -9,7 +9,7 @@ from ..ir import tree
 from ..optimize.versions import Note
 from ..options import FIT
 from ..pipeline.merge import VOLATILE, Outcome
-from ..pipeline.trials import with_fit
+from ..pipeline.own_pipelines import with_fit
 from ..planner.explain import explain
 from .ptxas import Usage
 from .records import BarrierReport, BufferReport, Change, KernelReport, Separation

@@ -4,7 +4,8 @@ Only annotations change.
 """
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
@@ -21,10 +22,11 @@ _ASYNC = "software_pipeline_async_stages"
 _OF_LOOPS = _STAGES, _ORDER, _ASYNC
 _DOUBLE_BUFFER = "double_buffer_scope"
 _OF_BLOCKS = "tirx.manifest_shared_memory_local_stage", _DOUBLE_BUFFER
+_MOST_ALIGNMENT = 1024
 
 
 class Shortened(NamedTuple):
-    """A schedule with a shorter pipeline, and a description of the cut for the report."""
+    """A loop with a shorter pipeline, and a description of the cut for the report."""
 
     stmt: Stmt
     description: str
@@ -113,69 +115,103 @@ def pipelined_loops(stmt: Stmt) -> list[tirx.For]:
 
 def filled_by(stmt: Stmt) -> set[str]:
     """Return the names of the shared buffers that a statement writes."""
+    return {buffer.name for buffer in _filled(stmt)}
+
+
+def _filled(stmt: Stmt) -> set[Buffer]:
     written = [store.buffer for store in tree.find_all(stmt, tirx.BufferStore)]
     written += (region.source for block in _blocks(stmt) for region in block.writes)
-    return {buffer.name for buffer in written if tree.is_shared(buffer)}
+    return set(filter(tree.is_shared, written))
 
 
 def unpipelined(stmt: Stmt) -> tuple[Stmt, set[str]]:
     """Return the schedule without its pipelines through registers, and the buffers they filled."""
     loops = [loop for loop in pipelined_loops(stmt) if _ASYNC not in loop.annotations]
-    for loop in loops:
-        stmt = _replaced(stmt, loop.loop_var, _plain(loop))
-    return stmt, set().union(*map(filled_by, loops))
+    plain = with_loops(stmt, {loop.loop_var: _plain(loop) for loop in loops})
+    return plain, set().union(*map(filled_by, loops))
 
 
-def shortened(stmt: Stmt, variable: Var) -> Iterator[Shortened]:
-    """Yield the schedule with ever fewer stages in the pipeline of one loop."""
-    (loop,) = (each for each in pipelined_loops(stmt) if each.loop_var.same_as(variable))
-    pipeline = _Pipeline.of(loop)
-    cut = f"its pipeline is cut from {pipeline.length} stages to"
-    body = _double_buffered(loop.body)
+def removed(loop: tirx.For) -> Shortened:
+    """Return a loop without its pipeline."""
+    return Shortened(_plain(loop), _cut(loop, 1))
+
+
+def shortened(loop: tirx.For, versions: Mapping[str, float]) -> Iterator[Shortened]:
+    """Yield a loop with ever fewer stages in its pipeline, down to two.
+
+    ``versions`` has how many versions the pipeline keeps of each shared buffer that has several,
+    or NaN where that is not known.
+    """
+    pipeline, body = _Pipeline.of(loop), _double_buffered(loop.body, versions)
     if body is not None and pipeline.copies_first:
         while shorter := pipeline.one_shorter():
             pipeline = shorter
             new = _with(loop, body, {**loop.annotations, **pipeline.annotations})
-            yield Shortened(_replaced(stmt, variable, new), f"{cut} {pipeline.length}")
-    yield Shortened(_replaced(stmt, variable, _plain(loop)), f"{cut} 1")
+            yield Shortened(new, _cut(loop, pipeline.length))
 
 
-def _double_buffered(body: Stmt) -> Stmt | None:
-    """Ask for at least two versions of each shared buffer, or return None if that cannot be done.
+def _cut(loop: tirx.For, length: int) -> str:
+    return f"its pipeline is cut from {_Pipeline.of(loop).length} stages to {length}"
+
+
+def _double_buffered(body: Stmt, versions: Mapping[str, float]) -> Stmt | None:
+    """Ask for at least two versions of each buffer that has more, or return None if that fails.
 
     For a buffer that lives through exactly two stages, TVM keeps one version unless it sees a read
     overlap a write. It compares the elements of a single thread, so it can miss the overlap.
+    No other buffer may be doubled, as it may carry a value from one iteration to the next.
     """
-    covered: set[str] = set()
+    names = [buffer.name for buffer in _filled(body)]
+    counts = {name: versions.get(name, 1) for name in names}
+    if len(counts) < len(names) or any(map(math.isnan, counts.values())):
+        return None
+    needed, covered = {name for name, count in counts.items() if round(count) > 2}, set[str]()
 
     def annotated(block: Any) -> Stmt:
         written = [region.source for region in block.writes]
-        if len(written) != 1 or not tree.is_shared(written[0]):
+        if len(written) != 1 or not tree.is_shared(written[0]) or written[0].name not in needed:
             return block
         covered.add(written[0].name)
         return _block_with(block, {**block.annotations, _DOUBLE_BUFFER: 0})
 
     new = tree.mapped(body, (s_tir.SBlock, annotated))
-    return new if covered >= filled_by(body) else None
+    return new if covered == needed else None
 
 
 def most_shared_bytes(func: PrimFunc) -> float:
-    """Return a bound on a schedule's shared bytes once it is pipelined, without lowering it."""
-    loops = pipelined_loops(func.body)
-    stages = max(2, *(1 + int(stage) for loop in loops for stage in loop.annotations[_STAGES]))
-    filled = set().union(*map(filled_by, loops))
+    """Return a bound on a schedule's shared bytes once it is lowered, without lowering it."""
+    if _may_gain_buffers(func.body):
+        return math.inf
+    versions = defaultdict[str, int](lambda: 1)
+    for loop in tree.find_all(func.body, tirx.For):
+        for name in filled_by(loop) if _STAGES in loop.annotations else ():
+            versions[name] *= max(2, _Pipeline.of(loop).length)
     compact = s_tir.transform.CompactBufferAllocation()(tvm.IRModule({"main": func}))["main"]
     buffers = [buffer for block in _blocks(compact.body) for buffer in block.alloc_buffers]
     buffers += (allocation.buffer for allocation in tree.find_all(compact.body, tirx.AllocBuffer))
     shared = filter(tree.is_shared, buffers)
-    return sum(_bytes(buffer) * (stages if buffer.name in filled else 1) for buffer in shared)
+    return sum(_bytes(buffer) * versions[buffer.name] + _MOST_ALIGNMENT for buffer in shared)
+
+
+def _may_gain_buffers(stmt: Stmt) -> bool:
+    """Return whether a later pass of TVM's, other than the pipeline's, may add shared memory."""
+    axes = (loop.thread_binding for loop in tree.find_all(stmt, tirx.For))
+    tags = (axis.thread_tag for axis in axes if axis is not None)
+    keys = {attr.attr_key for attr in tree.find_all(stmt, tirx.AttrStmt)}
+    return (
+        any(tag.startswith(("vthread", "cthread")) for tag in tags)
+        or not keys.isdisjoint(("virtual_thread", "reduce_scope", _DOUBLE_BUFFER))
+        or any("auto_copy" in block.annotations for block in _blocks(stmt))
+    )
 
 
 def _bytes(buffer: Buffer) -> float:
     kind: Any = buffer.ty
     factors = [kind.shape[0], kind.strides[0]] if kind.strides else kind.shape
     count = math.prod(getattr(factor, "value", math.inf) for factor in factors)
-    return count * element_bits(kind.dtype.dtype) / 8
+    dtype = kind.dtype.dtype
+    may_be_widened = str(dtype).startswith(("bool", "bfloat16", "float8"))
+    return count * (32 * dtype.lanes if may_be_widened else element_bits(dtype)) / 8
 
 
 def _blocks(stmt: Stmt) -> list[Any]:
@@ -195,11 +231,9 @@ def _with(loop: tirx.For, body: Stmt, annotations: Any) -> Stmt:
     return tirx.For(*header, body, loop.thread_binding, annotations, loop.step, loop.span)
 
 
-def _replaced(stmt: Stmt, variable: Var, new: Stmt) -> Stmt:
-    """Put a statement in place of the loop over a variable."""
-    return tree.mapped(
-        stmt, (tirx.For, lambda loop: new if loop.loop_var.same_as(variable) else loop)
-    )
+def with_loops(stmt: Stmt, new: Mapping[Var, Stmt]) -> Stmt:
+    """Put other statements in place of the loops over some variables."""
+    return tree.mapped(stmt, (tirx.For, lambda loop: new.get(loop.loop_var, loop)))
 
 
 def _block_with(block: Any, annotations: Any) -> Stmt:
