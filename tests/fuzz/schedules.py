@@ -1,7 +1,8 @@
 """Scheduled matrix products that ask TVM for software pipelines, which ``fit`` may shorten.
 
 A function has one or two kernels. Their operands may be converted on the way in, padded, staged
-through registers or copied asynchronously, and the reduction may be ragged or sized at launch.
+through registers or copied asynchronously. The reduction may be ragged, or have a length that
+comes at launch.
 """
 
 import random
@@ -94,8 +95,8 @@ def _schedule_product(rng, schedule, name, form):
     _annotate(rng, schedule, outer, tiles, form, 3 if has_inner_pipeline else 1)
 
 
-def _product(name, depth, converts):
-    """Return the two operands of a product, and its result."""
+def _product(name, depth, summed, converts):
+    """Return two operands, and the product of their first ``summed`` columns and rows."""
     a = te.placeholder((SIDE, depth), "int32" if converts else "float32", f"{name}_A")
     b = te.placeholder((depth, SIDE), "float32", f"{name}_B")
     left = (
@@ -103,7 +104,7 @@ def _product(name, depth, converts):
         if converts
         else a
     )
-    k = te.reduce_axis((0, depth), "k")
+    k = te.reduce_axis((0, summed), "k")
     return a, b, te.compute((SIDE, SIDE), lambda i, j: te.sum(left[i, k] * b[k, j], k), name)
 
 
@@ -114,24 +115,25 @@ class ScheduleTrial:
         rng, self.target = random.Random(seed), target
         forms = ["plain", "through registers", *["asynchronous"] * (target == "sm_80")]
         forms = [rng.choice(forms) for _ in range(rng.choice([1, 1, 1, 2]))]
-        tensors, shapes = [], []
+        tensors, depths, n, eighths = [], [], te.var("n", "int32"), rng.randint(1, 6)
         for number, form in enumerate(forms):
             converts = form != "asynchronous" and rng.random() < 0.4
-            depth = rng.choice([8, 16, 24, 32, 36, 40, 48])
-            given = te.var(f"depth{number}", "int32") if rng.random() < 0.2 else depth
-            tensors += _product(f"X{number}", given, converts)
-            shapes += (SIDE, depth), (depth, SIDE), (SIDE, SIDE)
-        schedule = tvm.s_tir.Schedule(te.create_prim_func(tensors))
+            if rng.random() < 0.25:
+                depths.append(8 * eighths)
+                tensors += _product(f"X{number}", 48, 8 * n, converts)
+            else:
+                depths.append(rng.choice([8, 16, 24, 32, 36, 40, 48]))
+                tensors += _product(f"X{number}", depths[-1], depths[-1], converts)
+        schedule = tvm.s_tir.Schedule(te.create_prim_func([*tensors, n]))
         for number, form in enumerate(forms):
             _schedule_product(rng, schedule, f"X{number}", form)
         self.func, self.script = schedule.mod["main"], schedule.mod["main"].script()
         self.config = {"tirx.use_async_copy": "asynchronous" in forms}
         data = np.random.default_rng(seed)
-        self.arguments = [
-            data.integers(0, 9, shape).astype(str(tensor.dtype))
-            for shape, tensor in zip(shapes, tensors, strict=True)
-        ]
-        self.expected = [*map(np.matmul, self.arguments[::3], self.arguments[1::3])]
+        arrays = [data.integers(0, 9, [*map(int, t.shape)]).astype(str(t.dtype)) for t in tensors]
+        self.arguments = [*arrays, eighths]
+        products = zip(arrays[::3], arrays[1::3], depths, strict=True)
+        self.expected = [a[:, :depth] @ b[:depth] for a, b, depth in products]
 
     def _fault_under(self, given):
         result = check(self.func, self.target, self.arguments, given | self.config)
