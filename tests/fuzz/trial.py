@@ -10,7 +10,7 @@ from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.pipeline.lowering import lower
 
-from ..helpers.kit import config
+from ..helpers.kit import ASYNC_COPY, config
 from .complete import completed
 from .generate import generate
 from .program import INPUT_ROWS, PARAMETER, THREADS, Nest, walk
@@ -18,7 +18,6 @@ from .reference import Reference
 from .script import script
 
 REFUSED = "refused by TVM"
-ASYNC_COPY = {"tirx.use_async_copy": True}
 
 
 class Trial:

@@ -18,6 +18,7 @@ FLAG = "tir.merge_static_smem"
 OPTIONS = "tir.MergeSharedMemory"
 ON = {FLAG: True}
 STOCK = {"tirx.merge_static_smem": True}
+ASYNC_COPY = {"tirx.use_async_copy": True}
 
 
 def needs(program):

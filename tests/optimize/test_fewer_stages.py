@@ -8,9 +8,8 @@ import tvm
 
 from tvm_smem_merge import check, plan
 
-from ..helpers.kit import config, under
+from ..helpers.kit import ASYNC_COPY, config, under
 
-ASYNCHRONOUS = {"tirx.use_async_copy": True}
 FILL, USE = "tile[tx] = A[i, tx]", "X[i, tx] = X[i, tx] + tile[63 - tx]"
 FUNCTION = """
 @T.prim_func(s_tir=True)
@@ -41,10 +40,10 @@ def fitted(body, limit, **options):
     func = tvm.script.from_source(FUNCTION + indent(body, " " * 12))
     given = config(fit=True, limit_bytes=limit, **options)
     a, x = np.random.default_rng(0).integers(1, 100, (2, 8, 64)).astype("float32")
-    stock, ours = (check(func, "sm_80", [a, x, 0], each | ASYNCHRONOUS) for each in ({}, given))
+    stock, ours = (check(func, "sm_80", [a, x, 0], each | ASYNC_COPY) for each in ({}, given))
     assert stock.findings == ours.findings == []
     assert np.array_equal(ours.outputs[1], stock.outputs[1])
-    (planned,) = plan(func, "sm_80", given | ASYNCHRONOUS).kernels
+    (planned,) = plan(func, "sm_80", given | ASYNC_COPY).kernels
     made = (change for change in planned.changes if change.made and change.option == "fit")
     return [(change.buffer, change.reason.split("from ")[1].split(",")[0]) for change in made]
 

@@ -12,6 +12,8 @@ from .dtypes import PACKED_WORD_BITS, element_bits, whole_bytes
 from .tree import find_all, is_shared, thread_axis
 
 _MORE_THAN_ANY_GPU_HAS = 1 << 20
+# Alignment adds at most this many bytes to the pool for each buffer.
+MOST_PADDING = 1024
 
 
 def size_in_bytes(buffer: Buffer, kernel: Stmt, pads_triples: bool = False) -> int | Expr:

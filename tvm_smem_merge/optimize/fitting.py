@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
-from ..ir.sizes import is_symbolic
+from ..ir.sizes import MOST_PADDING, is_symbolic
 from ..options import FIT, Options
 from . import layouts
 from .analyzed import AnalyzedKernel
@@ -20,8 +20,6 @@ from .versions import Remedy, Version
 
 # Each set of remedies that is tried takes a plan. Past this many, the best so far is taken.
 MAX_PLANS = 48
-# Alignment adds at most this many bytes to the pool for each buffer.
-_SLACK = 1024
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +54,7 @@ def fitted(
         return start
     if any(map(is_symbolic, kernel.positions)):
         return start
-    if sum(kernel.size(buffer) + _SLACK for buffer in kernel.positions) <= limit:
+    if sum(kernel.size(buffer) + MOST_PADDING for buffer in kernel.positions) <= limit:
         return start
     if sizes.planned <= limit:
         return start
@@ -75,10 +73,9 @@ def fitted(
     for candidate in filter(chosen.__contains__, candidates):
         without, change = chosen - {candidate}, candidate.change
         effect = saving_and_price(size(without) - size(chosen), time(without), time(chosen))
-        remedies.append(Remedy(change.position, f"{change}, {effect}"))
-        proposal = Proposal[_Candidate](
-            [change.position], [verdict(f"{change}, {effect}", is_enough)]
-        )
+        description = f"{change}, {effect}"
+        remedies.append(Remedy(change.position, description))
+        proposal = Proposal[_Candidate]([change.position], [verdict(description, is_enough)])
         if is_enough:
             packed = frozenset([change.position] if isinstance(change, Unpadding) else [])
             proposal = replace(proposal, change=candidate, needs_layout=packed)

@@ -107,8 +107,9 @@ def _with_history(job: Job, version: Optimized) -> Optimized:
     own = (cut for cut in job.history.cuts if cut.kernel == job.name)
     cuts = [Remedy(cut.buffer, cut.description) for cut in own]
     is_enough = job.name not in job.history.nearest
-    verdicts = ((cut.buffer, verdict(cut.description, is_enough)) for cut in cuts)
-    notes = [Note(option, buffer, made, reason) for buffer, (option, made, reason) in verdicts]
+    notes = [
+        Note(FIT, cut.buffer, is_enough, verdict(cut.description, is_enough).reason) for cut in cuts
+    ]
     return replace(
         version,
         notes=[*notes, *version.notes],

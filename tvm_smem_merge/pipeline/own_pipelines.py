@@ -14,7 +14,7 @@ from tvm.tirx import PrimFunc
 
 from ..config import OPTIONS
 from ..errors import MergeWarning
-from ..optimize.early import schedules
+from ..optimize.early import bounds, schedules
 from ..options import FIT, PIPELINE, Options, plain
 from ..planner.budget import Budget
 from ..recursion import deep_recursion
@@ -43,7 +43,7 @@ def with_pipelines_chosen(mod: Any, options: Mapping[str, Any]) -> Any:
             best = _with_ours_instead(best)
         if _any_kernel_allows(own, FIT):
             budgets = (Budget(device, each, None, False) for each in _of_all_kernels(own))
-            if schedules.most_shared_bytes(best.func) > min(each.limit for each in budgets):
+            if bounds.most_shared_bytes(best.func) > min(each.limit for each in budgets):
                 best = with_fewer_stages(best)
         return replace(best.history, schedule=tvm.IRModule({var: func})).put_on(best.func)
 

@@ -20,13 +20,13 @@ from ..optimize.early import schedules
 from ..optimize.early.schedules import Shortened
 from .history import Cut, History
 from .merge import Outcome
-from .trials import Trial, nearest, needs_fit
+from .trials import Trial, fewest_bytes, needs_fit
 
 _Choice = Mapping[tirx.For, Shortened]
 """The new form of each loop that is shortened."""
 
 
-class _Pipeline(NamedTuple):
+class _LoopForms(NamedTuple):
     """A loop, the number of its kernel, and its shorter forms from the longest to the shortest."""
 
     loop: tirx.For
@@ -49,7 +49,7 @@ def with_fewer_stages(original: Trial) -> Trial:
     reached = [search.trial(choice).outcomes[pipeline.kernel] for pipeline in shortened]
     made = [each.loop for each, outcome in zip(shortened, reached, strict=True) if outcome.fits]
     best = search.trial({loop: choice[loop] for loop in made})
-    still_over = {outcome.job.name: nearest(outcome) for outcome in reached if not outcome.fits}
+    still_over = {each.job.name: fewest_bytes(each) for each in reached if not each.fits}
     best.history = History(cuts, still_over)
     return best
 
@@ -67,17 +67,17 @@ class _Search:
         pairs = frozenset((loop.loop_var, form.stmt) for loop, form in choice.items())
         return self._trial(pairs) if choice else self.original
 
-    def pipeline_of(self, loop: tirx.For) -> _Pipeline | None:
+    def pipeline_of(self, loop: tirx.For) -> _LoopForms | None:
         """Return a loop's pipeline, if it takes bytes in a kernel that needs ``fit``."""
         removed = schedules.removed(loop)
         pairs = zip(self.original.outcomes, self.trial({loop: removed}).outcomes, strict=True)
         for kernel, (outcome, without) in enumerate(pairs):
             if needs_fit(outcome) and _affected(loop, outcome, without):
                 versions = dict(each for each in _compared(outcome, without) if each.ratio != 1)
-                return _Pipeline(loop, kernel, [*schedules.shortened(loop, versions), removed])
+                return _LoopForms(loop, kernel, [*schedules.shortened(loop, versions), removed])
         return None
 
-    def with_best_length(self, start: _Choice, pipeline: _Pipeline) -> _Choice:
+    def with_best_length(self, start: _Choice, pipeline: _LoopForms) -> _Choice:
         """Try ever fewer stages for one loop until it fits unaided, and return the best choice."""
         others, tried = _without(start, pipeline.loop), []
         for choice in [others, *({**others, pipeline.loop: form} for form in pipeline.forms)]:
@@ -86,7 +86,7 @@ class _Search:
                 break
         return min(tried, key=lambda each: (self.trial(each).excess, self.trial(each).cycles))
 
-    def cuts(self, choice: _Choice, pipeline: _Pipeline) -> list[Cut]:
+    def cuts(self, choice: _Choice, pipeline: _LoopForms) -> list[Cut]:
         """Return, for the report, what a loop's new length saves and costs."""
         loop, kernel, _ = pipeline
         before = self.trial(_without(choice, loop)).outcomes[kernel]

@@ -40,7 +40,7 @@ class Trial:
     def excess(self) -> int:
         """The bytes by which the kernels under ``fit`` exceed their limits, with its remedies."""
         over = (each for each in self.outcomes if needs_fit(each) and not each.fits)
-        return sum(max(0, nearest(outcome) - outcome.budget.limit) for outcome in over)
+        return sum(max(0, fewest_bytes(outcome) - outcome.budget.limit) for outcome in over)
 
 
 def outcomes_of(var: Any, func: PrimFunc) -> list[Outcome]:
@@ -58,6 +58,6 @@ def needs_fit(outcome: Outcome) -> bool:
     return is_allowed and (not outcome.fits or outcome.version.is_fitted)
 
 
-def nearest(outcome: Outcome) -> int:
+def fewest_bytes(outcome: Outcome) -> int:
     """Return a kernel's bytes, or if it does not fit, the fewest that ``fit`` could reach."""
     return outcome.version.nearest or outcome.plan.size

@@ -4,25 +4,21 @@ Only annotations change.
 """
 
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple
 
-import tvm
 from tvm import s_tir, tirx
 from tvm.ir import Var
-from tvm.tirx import Buffer, PrimFunc, Stmt
+from tvm.tirx import Buffer, Stmt
 
 from ...ir import tree
-from ...ir.dtypes import element_bits
 
 _STAGES, _ORDER = "software_pipeline_stage", "software_pipeline_order"
 _ASYNC = "software_pipeline_async_stages"
 _OF_LOOPS = _STAGES, _ORDER, _ASYNC
-_DOUBLE_BUFFER = "double_buffer_scope"
-_OF_BLOCKS = "tirx.manifest_shared_memory_local_stage", _DOUBLE_BUFFER
-_MOST_ALIGNMENT = 1024
+DOUBLE_BUFFER = "double_buffer_scope"
+_OF_BLOCKS = "tirx.manifest_shared_memory_local_stage", DOUBLE_BUFFER
 
 
 class Shortened(NamedTuple):
@@ -99,7 +95,7 @@ class _Pipeline(NamedTuple):
 
 def pipelined_loops(stmt: Stmt) -> list[tirx.For]:
     """Return the outermost loops with software pipelines, if they fill shared buffers."""
-    annotated = [loop for loop in tree.find_all(stmt, tirx.For) if _STAGES in loop.annotations]
+    annotated = _annotated_loops(stmt)
     # An outer loop's annotations number the statements that an inner pipeline expands to, so
     # changing the inner pipeline would invalidate them.
     inner = {each.loop_var for loop in annotated for each in tree.find_all(loop.body, tirx.For)}
@@ -120,7 +116,8 @@ def filled_by(stmt: Stmt) -> set[str]:
 
 def _filled(stmt: Stmt) -> set[Buffer]:
     written = [store.buffer for store in tree.find_all(stmt, tirx.BufferStore)]
-    written += (region.source for block in _blocks(stmt) for region in block.writes)
+    blocks = tree.find_all(stmt, s_tir.SBlock)
+    written += (region.source for block in blocks for region in block.writes)
     return set(filter(tree.is_shared, written))
 
 
@@ -172,50 +169,23 @@ def _double_buffered(body: Stmt, versions: Mapping[str, float]) -> Stmt | None:
         if len(written) != 1 or not tree.is_shared(written[0]) or written[0].name not in needed:
             return block
         covered.add(written[0].name)
-        return _block_with(block, {**block.annotations, _DOUBLE_BUFFER: 0})
+        return _block_with(block, {**block.annotations, DOUBLE_BUFFER: 0})
 
     new = tree.mapped(body, (s_tir.SBlock, annotated))
     return new if covered == needed else None
 
 
-def most_shared_bytes(func: PrimFunc) -> float:
-    """Return a bound on a schedule's shared bytes once it is lowered, without lowering it."""
-    if _may_gain_buffers(func.body):
-        return math.inf
-    versions = defaultdict[str, int](lambda: 1)
-    for loop in tree.find_all(func.body, tirx.For):
-        for name in filled_by(loop) if _STAGES in loop.annotations else ():
-            versions[name] *= max(2, _Pipeline.of(loop).length)
-    compact = s_tir.transform.CompactBufferAllocation()(tvm.IRModule({"main": func}))["main"]
-    buffers = [buffer for block in _blocks(compact.body) for buffer in block.alloc_buffers]
-    buffers += (allocation.buffer for allocation in tree.find_all(compact.body, tirx.AllocBuffer))
-    shared = filter(tree.is_shared, buffers)
-    return sum(_bytes(buffer) * versions[buffer.name] + _MOST_ALIGNMENT for buffer in shared)
+def most_versions(stmt: Stmt) -> dict[str, int]:
+    """Return a bound on the versions that pipelines keep of each shared buffer that they fill."""
+    versions: dict[str, int] = {}
+    for loop in _annotated_loops(stmt):
+        for name in filled_by(loop):
+            versions[name] = versions.get(name, 1) * max(2, _Pipeline.of(loop).length)
+    return versions
 
 
-def _may_gain_buffers(stmt: Stmt) -> bool:
-    """Return whether a later pass of TVM's, other than the pipeline's, may add shared memory."""
-    axes = (loop.thread_binding for loop in tree.find_all(stmt, tirx.For))
-    tags = (axis.thread_tag for axis in axes if axis is not None)
-    keys = {attr.attr_key for attr in tree.find_all(stmt, tirx.AttrStmt)}
-    return (
-        any(tag.startswith(("vthread", "cthread")) for tag in tags)
-        or not keys.isdisjoint(("virtual_thread", "reduce_scope", _DOUBLE_BUFFER))
-        or any("auto_copy" in block.annotations for block in _blocks(stmt))
-    )
-
-
-def _bytes(buffer: Buffer) -> float:
-    kind: Any = buffer.ty
-    factors = [kind.shape[0], kind.strides[0]] if kind.strides else kind.shape
-    count = math.prod(getattr(factor, "value", math.inf) for factor in factors)
-    dtype = kind.dtype.dtype
-    may_be_widened = str(dtype).startswith(("bool", "bfloat16", "float8"))
-    return count * (32 * dtype.lanes if may_be_widened else element_bits(dtype)) / 8
-
-
-def _blocks(stmt: Stmt) -> list[Any]:
-    return tree.find_all(stmt, s_tir.SBlock)
+def _annotated_loops(stmt: Stmt) -> list[tirx.For]:
+    return [loop for loop in tree.find_all(stmt, tirx.For) if _STAGES in loop.annotations]
 
 
 def _plain(loop: tirx.For) -> Stmt:
