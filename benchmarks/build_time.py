@@ -56,7 +56,7 @@ def compare(ours: dict[str, Any]) -> None:
     print(f"\nGeometric mean {statistics.geometric_mean(ratios):.3f}, worst {max(ratios):.2f}\n")
 
 
-def chain(buffers: int, phases: int) -> Any:
+def chain(buffers: int, phases: int, has_barriers: bool) -> Any:
     """Return a loop in which each phase fills one buffer from the one before."""
     names = [f"s{i}" for i in range(buffers)]
     lines = [
@@ -65,7 +65,7 @@ def chain(buffers: int, phases: int) -> Any:
     ]
     lines += ["for k in range(8):", "    s0[tx] = A[tx]"]
     for i in range(1, phases):
-        lines.append('    T.tvm_storage_sync("shared")')
+        lines += ['    T.tvm_storage_sync("shared")'] * has_barriers
         lines.append(f"    {names[i % buffers]}[tx] = {names[(i - 1) % buffers]}[63 - tx]")
     lines.append(f"    A[tx] = {names[(phases - 1) % buffers]}[tx]")
     head = ["@T.prim_func(s_tir=True)", 'def main(A: T.Buffer((64,), "float32")):']
@@ -74,21 +74,24 @@ def chain(buffers: int, phases: int) -> Any:
 
 
 def growth() -> None:
-    print("| Buffers | Statements | The pass, ms | Peak memory, KiB |\n|" + " --- |" * 4)
+    print("| Buffers | Phases | The pass, ms | Placing every barrier, ms | Peak memory, KiB |")
+    print("|" + " --- |" * 5)
     for buffers, phases in ((10, 100), (10, 1000), (20, 200), (200, 200), (200, 2000)):
-        mod, times = tvm.IRModule({"main": chain(buffers, phases)}), []
-        for _ in range(3):
-            start = time.process_time()
-            MergeSharedMemory()(mod)
-            times.append(time.process_time() - start)
+        mods = [tvm.IRModule({"main": chain(buffers, phases, own)}) for own in (True, False)]
+        times = [min(pass_seconds(mod) for _ in range(3)) * 1e3 for mod in mods]
         tracemalloc.start()
-        MergeSharedMemory()(mod)
-        peak = tracemalloc.get_traced_memory()[1]
+        MergeSharedMemory()(mods[0])
+        peak = tracemalloc.get_traced_memory()[1] // 1024
         tracemalloc.stop()
         print(
-            f"| {buffers} | {2 * phases:,} | {min(times) * 1e3:.0f} | {peak // 1024:,} |",
-            flush=True,
+            f"| {buffers} | {phases:,} | {times[0]:,.0f} | {times[1]:,.0f} | {peak:,} |", flush=True
         )
+
+
+def pass_seconds(mod: Any) -> float:
+    start = time.process_time()
+    MergeSharedMemory()(mod)
+    return time.process_time() - start
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from tvm.relax.frontend.nn.llm import kv_cache
 
 from tvm_smem_merge.config import FLAG, OPTIONS
 from tvm_smem_merge.pipeline import lowering
-from tvm_smem_merge.pipeline.merge import Outcome
+from tvm_smem_merge.pipeline.job import Outcome
 from tvm_smem_merge.pipeline.passes import collecting
 from tvm_smem_merge.report.other_builds import stock_kernels
 

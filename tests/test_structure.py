@@ -19,7 +19,7 @@ LAYERS = [
     "config errors devices options recursion",
     "planner ir",
     "analysis",
-    "optimize rewrite",
+    "optimize repair rewrite verify",
     "pipeline",
     "report simulate",
     "plugin tuning tuner inputs demo cli __main__",
@@ -66,6 +66,12 @@ def test_the_executor_shares_no_analysis_with_the_pass():
     used = {each for module in FILES if folder(module) == "simulate" for each in imports(module)}
     deep = {each for each in used if LAYER[folder(each)] in (1, 2, 3)}
     assert deep == {"tvm_smem_merge.ir.tree"}
+
+
+def test_the_verifier_shares_no_reasoning_with_the_pass():
+    used = {each for module in FILES if folder(module) == "verify" for each in imports(module)}
+    others = {each for each in used if folder(each) not in ("verify", "ir")}
+    assert others == {"tvm_smem_merge.planner.model"}
 
 
 def test_no_folder_is_crowded():

@@ -8,7 +8,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .errors import CheckError, MergeWarning, SharedMemoryLimitError
+    from .errors import CheckError, MergeWarning, SharedMemoryLimitError, UnsafeKernelError
     from .plugin import MergeSharedMemory
     from .report.planning import plan
     from .report.report import Report
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 __version__ = "0.2.0"
 
 __all__ = ["CheckError", "MergeSharedMemory", "MergeWarning", "Report", "SharedMemoryLimitError"]
-__all__ += ["autotune", "check", "plan", "tensor_map"]
+__all__ += ["UnsafeKernelError", "autotune", "check", "plan", "tensor_map"]
 _HOMES = (
     ".errors",
     ".plugin",

@@ -4,6 +4,16 @@ import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+BUG = "This is a bug in tvm_smem_merge; please report it."
+
+
+class UnsafeKernelError(RuntimeError):
+    """A kernel misuses shared memory in a way that the pass cannot repair.
+
+    Either it is wrong whichever thread runs first, or stock TVM cannot build it either. The message
+    names the buffer and the source lines.
+    """
+
 
 class SharedMemoryLimitError(RuntimeError):
     """A kernel's pool does not fit. The message lists the buffers that are live at the peak."""

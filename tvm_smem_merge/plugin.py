@@ -29,7 +29,9 @@ def install() -> None:
     if not unsupported():
         _wrap(tvm.ir.transform.PassContext, "list_configs", _list_configs)
         _wrap(tvm.s_tir.transform, "ManifestSharedMemoryLocalStage", _local_stages)
+        _wrap(tvm.s_tir.transform, "InjectSoftwarePipeline", _software_pipeline)
         _wrap(tvm.tirx.transform, "StorageRewrite", _storage_rewrite)
+        _wrap(tvm.s_tir.transform, "ThreadSync", _thread_sync)
         _wrap(tvm.s_tir.transform, "MergeSharedMemoryAllocations", _merge)
         _wrap(tvm.tirx.transform, "SplitHostDevice", _split)
 
@@ -54,7 +56,7 @@ def _require_supported_tvm() -> None:
 def MergeSharedMemory(**options: Any) -> Any:
     """Return the pass that packs each kernel's shared buffers into one pool.
 
-    It takes flattened TIR whose barriers are in place, and goes just before ``SplitHostDevice``.
+    It takes flattened TIR, and goes just before ``SplitHostDevice``.
     """
     _require_supported_tvm()
     return _merge_pass(options)
@@ -179,6 +181,37 @@ def _local_stages(make_stock: Callable[[], Any]) -> Any:
         from .pipeline.own_pipelines import with_pipelines_chosen
 
         return stock(with_pipelines_chosen(mod, options))
+
+    return _in_place_of(stock, run)
+
+
+def _software_pipeline(make_stock: Callable[[], Any]) -> Any:
+    """Wrap InjectSoftwarePipeline so that it keeps enough versions of each shared buffer."""
+    stock = make_stock()
+
+    def run(mod: Any, context: Any) -> Any:
+        if (options := _options_in(context)) is None:
+            return stock(mod)
+        from .pipeline.passes import with_enough_versions
+
+        return stock(with_enough_versions(mod, options))
+
+    return _in_place_of(stock, run)
+
+
+def _thread_sync(make_stock: Callable[[str], Any], storage_scope: str) -> Any:
+    """Wrap ThreadSync so that where it aborts on shared memory, the merge places the barriers."""
+    stock = make_stock(storage_scope)
+    if not storage_scope.startswith("shared"):
+        return stock
+
+    def run(mod: Any, context: Any) -> Any:
+        options = _options_in(context)
+        if options is None or _STOCK_MERGE in context.disabled_pass:
+            return stock(mod)
+        from .pipeline.passes import synchronized_by_tvm
+
+        return synchronized_by_tvm(mod, options, stock)
 
     return _in_place_of(stock, run)
 

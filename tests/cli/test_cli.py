@@ -10,7 +10,7 @@ from tvm import relax, te
 
 from tvm_smem_merge.cli import main
 from tvm_smem_merge.ir import tree
-from tvm_smem_merge.pipeline import merge
+from tvm_smem_merge.pipeline import emission
 
 from ..helpers.kit import TWO_PHASES, kernel, python, script
 from ..helpers.samples import IMPORTS
@@ -131,9 +131,11 @@ def test_check_sees_a_fault_that_the_unmerged_build_shares(run, monkeypatch):
         value = store.value * 2 if store.buffer.name == "X" else store.value
         return tvm.tirx.BufferStore(store.buffer, value, store.indices)
 
-    rewrite = merge._rewrite
+    emitted = emission.emitted
     monkeypatch.setattr(
-        merge, "_rewrite", lambda plan: tree.mapped(rewrite(plan), (tvm.tirx.BufferStore, doubled))
+        emission,
+        "emitted",
+        lambda *given: tree.mapped(emitted(*given), (tvm.tirx.BufferStore, doubled)),
     )
     assert run("check")[:2] == (1, "FAILED: 0 findings; X differs from stock TVM\n")
 

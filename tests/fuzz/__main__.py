@@ -11,15 +11,20 @@ from functools import partial
 from itertools import count
 from multiprocessing import Pool
 
+import pytest
+
+from ..helpers import breakages
 from .bulk import BulkTrial, ring_trial
+from .exchanges import ExchangeTrial
 from .fills import FillTrial
 from .loops import LoopTrial
 from .schedules import ScheduleTrial
 from .shapes import ShapeTrial
 from .tight import Tight
 from .tiles import TileTrial
-from .trial import REFUSED, Trial
+from .trial import Trial
 from .values import ValueTrial
+from .verdicts import CANNOT_LOWER
 
 
 def judge(seed, policies, options, target, kind, tight):
@@ -27,8 +32,8 @@ def judge(seed, policies, options, target, kind, tight):
     trial = trial if tight is None else Tight(trial, tight)
     for policy in policies:
         given = {**options, "policy": policy}
-        if (fault := trial.fault(**given)) == REFUSED:
-            return [REFUSED], ""
+        if (fault := trial.fault(**given)) == CANNOT_LOWER:
+            return [CANNOT_LOWER], ""
         if fault:
             small = trial.shrunk(**given)
             return ["failed"], f"seed {seed}, {given}:\n{small.fault(**given)}\n{small.script}"
@@ -43,6 +48,7 @@ def main():
     parser.add_argument("--options", type=json.loads, default={}, help="further options, as JSON")
     parser.add_argument("--target", help="default: sm_80, or for --bulk and --rings sm_90a")
     kinds = [
+        ("--exchanges", ExchangeTrial, "have no barriers, and every kind of hazard"),
         ("--tiles", TileTrial, "copy tiles"),
         ("--loops", LoopTrial, "can be pipelined"),
         ("--bulk", BulkTrial, "use bulk copies, mbarriers and wgmma"),
@@ -63,8 +69,16 @@ def main():
         metavar="PERCENT",
         help="use fit, under a limit that is 16 bytes below each pool, or so many percent",
     )
+    parser.add_argument(
+        "--without-hazards",
+        action="store_true",
+        help="take the hazard analysis and the verifier out, to see the campaign fail",
+    )
     parser.add_argument("--jobs", type=int, help="default: one for each core")
     args = parser.parse_args()
+    if args.without_hazards:
+        breakages.no_hazards(patch := pytest.MonkeyPatch())
+        breakages.no_verifiers(patch)
     tally, seeds = Counter(), count(args.first_seed)
     given = {
         name: getattr(args, name) for name in ("policies", "options", "target", "kind", "tight")
@@ -77,7 +91,7 @@ def main():
             ):
                 tally.update(verdicts)
                 print(details, end="", flush=True)
-            last = args.first_seed + tally["passed"] + tally["failed"] + tally[REFUSED] - 1
+            last = args.first_seed + tally["passed"] + tally["failed"] + tally[CANNOT_LOWER] - 1
             print(f"seeds {args.first_seed} to {last}: {dict(tally)}", flush=True)
     return int(tally["failed"] > 0)
 

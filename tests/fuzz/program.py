@@ -6,6 +6,8 @@ Each of 64 threads folds all that it reads from shared memory into one number, w
 from dataclasses import dataclass, field
 
 THREADS = 64
+BLOCKS = [(64,), (32, 2), (64,), (8, 4, 2), (16, 4)]
+"""The shapes of a block, with x first. In each, ``tx`` stands for the thread's rank."""
 INPUT_ROWS = 8
 PARAMETER = 2
 """The value of the kernel's parameter n."""

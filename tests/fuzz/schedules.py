@@ -6,17 +6,13 @@ comes at launch.
 """
 
 import random
-import warnings
+import re
 
 import numpy as np
 import tvm
 from tvm import te
 
-from tvm_smem_merge import check
-from tvm_smem_merge.errors import MergeWarning
-
-from ..helpers.kit import config
-from .trial import REFUSED
+from .verdicts import fault_of
 
 SIDE, THREADS = 16, 32
 
@@ -30,7 +26,7 @@ def _fetch(rng, schedule, tile, loop, is_asynchronous):
     schedule.bind(thread, "threadIdx.x")
     schedule.vectorize(lane)
     if rng.random() < 0.25:
-        schedule.storage_align(tile, 0, 0, 16, rng.choice([4, 8]))
+        schedule.storage_align(tile, 0, 0, 16, rng.choice([4, 8] if is_asynchronous else [1, 4, 8]))
 
 
 def _annotate(rng, schedule, loop, tiles, form, parts):
@@ -109,8 +105,6 @@ def _product(name, depth, summed, converts):
 
 
 class ScheduleTrial:
-    """A kernel that stock TVM cannot lower, or gets wrong, is REFUSED."""
-
     def __init__(self, seed, target="sm_80"):
         rng, self.target = random.Random(seed), target
         forms = ["plain", "through registers", *["asynchronous"] * (target == "sm_80")]
@@ -133,28 +127,13 @@ class ScheduleTrial:
         arrays = [data.integers(0, 9, [*map(int, t.shape)]).astype(str(t.dtype)) for t in tensors]
         self.arguments = [*arrays, eighths]
         products = zip(arrays[::3], arrays[1::3], depths, strict=True)
-        self.expected = [a[:, :depth] @ b[:depth] for a, b, depth in products]
-
-    def _fault_under(self, given):
-        result = check(self.func, self.target, self.arguments, given | self.config)
-        if result.findings:
-            return str(result.findings[0])
-        return (
-            "" if all(map(np.array_equal, result.outputs[2::3], self.expected)) else "wrong output"
-        )
+        self.expected = {3 * i + 2: a[:, :k] @ b[:k] for i, (a, b, k) in enumerate(products)}
 
     def fault(self, **options):
-        try:
-            if self._fault_under({}):
-                return REFUSED
-        except (RuntimeError, ValueError):
-            return REFUSED
-        with warnings.catch_warnings():
-            warnings.simplefilter("error", MergeWarning)
-            try:
-                return self._fault_under(config(**options))
-            except Exception as error:
-                return f"{type(error).__name__}: {str(error)[:500]}"
+        fault = fault_of(self, options, self.expected)
+        repairs = (repair for outcome in self.outcomes for repair in outcome.repairs)
+        self.tally = {re.search("misaligned|in flight|branch", r.description)[0] for r in repairs}
+        return fault
 
     def shrunk(self, **options):
         return self

@@ -1,6 +1,7 @@
 """Prints a program as TVMScript."""
 
-from itertools import count
+from itertools import accumulate, count
+from operator import mul
 
 from .program import INPUT_ROWS, ORDERS, THREADS, WRAPPED, Act, Use, uses
 from .reference import MODULUS
@@ -9,8 +10,10 @@ HALF_AS_WIDE = {"int8": "uint8", "int16": "int8", "int32": "int16", "int64": "in
 OUTPUT = "X[tx] = acc[0]"
 
 
-def script(program):
-    return _Printer(program).text()
+def script(program, shape, has_barriers):
+    """Return a program's text. Without barriers, it also gives TVM no hint of what is uniform."""
+    text = _Printer(program, shape, has_barriers).text()
+    return text if has_barriers else text.replace("T.tvm_thread_invariant", "")
 
 
 def _indented(lines):
@@ -27,8 +30,9 @@ def _local(name, dtype):
 
 
 class _Printer:
-    def __init__(self, program):
-        self.program, self.numbers = program, count()
+    def __init__(self, program, shape, has_barriers):
+        self.program, self.numbers, self.has_barriers = program, count(), has_barriers
+        self.axes = dict(zip("xyz", shape, strict=False))
         self.buffers = list(dict.fromkeys(use.buffer for use in uses(program)))
         self.homes = {
             b: self.home(b, program) if b.declared == "inner" else program for b in self.buffers
@@ -44,10 +48,14 @@ class _Printer:
 
     def text(self):
         body = [_local("acc", "int32"), "acc[0] = 0", *self.block(self.program), OUTPUT]
-        threads = [
-            f'for tx in T.thread_binding({THREADS}, thread="threadIdx.x"):',
-            *_indented(body),
-        ]
+        strides = accumulate([1, *self.axes.values()], mul)
+        rank = " + ".join(
+            f"{axis} * {step}" for axis, step in zip(self.axes, strides, strict=False)
+        )
+        threads = [f"tx = T.meta_var({rank})", *body]
+        for axis, extent in self.axes.items():
+            binding = f'for {axis} in T.thread_binding({extent}, thread="threadIdx.{axis}"):'
+            threads = [binding, *_indented(threads)]
         lines = [
             _allocation(b, "sblock_alloc_buffer") for b in self.buffers if b.declared == "sblock"
         ]
@@ -143,14 +151,15 @@ class _Printer:
             total, dtype = f"total{next(self.numbers)}", act.argument
             reducer = f"T.comm_reducer(lambda x, y: x + y, [T.{dtype}(0)])"
             part = f'T.Cast("{dtype}", acc[0] % 7)'
+            result = ", ".join([f"{total}[0]", *self.axes])
             return [
                 _local(total, dtype),
                 f'with T.attr({reducer}, "reduce_scope", 0):',
-                f"    T.tvm_thread_allreduce(T.uint32(1), {part}, T.bool(True), {total}[0], tx)",
+                f"    T.tvm_thread_allreduce(T.uint32(1), {part}, T.bool(True), {result})",
                 f'acc[0] = acc[0] + T.Cast("int32", {total}[0])',
             ]
         return {
-            "sync": ['T.tvm_storage_sync("shared")'],
+            "sync": ['T.tvm_storage_sync("shared")'] * self.has_barriers,
             "wait": [f"T.ptx.cp.async_.wait_group({act.argument})"],
             "maybe": [f"T.ptx.cp.async_.{act.argument}"],
             "return": [OUTPUT, "T.thread_return()"],

@@ -3,7 +3,6 @@
 import re
 import warnings
 
-import tvm
 from tvm_ffi import structural_equal
 
 from tvm_smem_merge.errors import MergeWarning
@@ -11,7 +10,7 @@ from tvm_smem_merge.pipeline.lowering import device_functions, lower
 from tvm_smem_merge.pipeline.passes import collecting
 
 from ..helpers.kit import config
-from .trial import REFUSED
+from .verdicts import CANNOT_LOWER, cannot_lower
 
 LEAST_SHORTFALL = 16
 REMEDIES = "stages|packed|first use"
@@ -37,13 +36,12 @@ class Tight:
             return device_functions(lower(self.trial.func, self.trial.target, given)), outcomes
 
     def fault(self, **options):
-        try:
-            _, outcomes = self.lowered()
-        except (tvm.error.InternalError, ValueError):
-            return REFUSED
-        sizes = [outcome.pool.size for outcome in outcomes]
+        if cannot_lower(self.trial):
+            return CANNOT_LOWER
+        sizes = [outcome.pool.size for outcome in self.lowered()[1]]
         if not all(isinstance(size, int) for size in sizes) or max(sizes) <= 2 * LEAST_SHORTFALL:
-            return REFUSED
+            self.made = {"too small for a limit, or symbolic"}
+            return self.trial.fault(**options)
         options |= {
             "limit_bytes": max(sizes) - max(LEAST_SHORTFALL, max(sizes) * self.percent // 100)
         }

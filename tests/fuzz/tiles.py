@@ -1,10 +1,8 @@
 """Kernels that copy tiles in and out of shared memory, for the options that change layouts.
 
-TVM places their barriers. With the options on, each must do what it does in stock TVM,
-or unmerged if that build has a fault. For AMD it must compile.
+With the options on, each must do what it does with the flag off. For AMD it must compile.
 """
 
-import contextlib
 import random
 import warnings
 
@@ -12,17 +10,12 @@ import numpy as np
 import tvm
 
 from benchmarks import amd
-from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.pipeline.passes import collecting
 
 from ..helpers.kit import config, under
-from .trial import REFUSED
+from .verdicts import fault_against_tvm, mostly_without_barriers
 
 SIDE, MAX_TILES = 128, 3
-# A barrier that reuse needs could hide a race that the kernel itself has.
-_NAMES = *(f"tile{i}" for i in range(MAX_TILES)), "scratch", "result"
-UNMERGED = config(pools={name: name for name in _NAMES})
 
 
 class Tile:
@@ -137,7 +130,8 @@ class TileTrial:
 
     def __init__(self, seed, target="sm_80"):
         self.target = target
-        (self.script, dtype), rng = self.write(seed), np.random.default_rng(seed)
+        (text, dtype), rng = self.write(seed), np.random.default_rng(seed)
+        self.script = mostly_without_barriers(text, seed)
         self.func = tvm.script.from_source(self.script)
         self.arguments = [
             rng.integers(0, 100, (SIDE, SIDE)).astype(dtype),
@@ -147,34 +141,16 @@ class TileTrial:
             3,
         ]
 
-    def baseline(self):
-        """Return a run with no finding: stock TVM's if it has none, or else the unmerged one."""
-        for given in ({}, UNMERGED):
-            with contextlib.suppress(tvm.error.InternalError), warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "pools names", MergeWarning)
-                result = check(self.func, self.target, self.arguments, given)
-                if not result.findings:
-                    return result
-        return None
-
     def fault(self, **options):
-        """Return what is wrong. A kernel that TVM leaves a race in, or cannot lower, is REFUSED."""
-        if (expected := self.baseline()) is None:
-            return REFUSED
-        with warnings.catch_warnings(), collecting() as outcomes:
-            warnings.simplefilter("error", MergeWarning)
-            warnings.filterwarnings("ignore", ".* stages would exceed", MergeWarning)
-            try:
-                result = check(self.func, self.target, self.arguments, config(**options))
-                if self.target.startswith("gfx"):
-                    amd.assembly(self.func, config(**options), self.target)
-            except Exception as error:
-                return f"{type(error).__name__}: {error}"
-        notes = (note for each in outcomes for note in each.version.notes if note.made)
+        if fault := fault_against_tvm(self, options):
+            return fault
+        notes = (note for each in self.outcomes for note in each.version.notes if note.made)
         self.made = set(map(self.kind_of, notes))
-        if result.findings:
-            return str(result.findings[0])
-        return "" if all(map(np.array_equal, result.outputs, expected.outputs)) else "wrong output"
+        if self.target.startswith("gfx"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", MergeWarning)  # they have been judged
+                amd.assembly(self.func, config(**options), self.target)
+        return ""
 
     def kind_of(self, note):
         """Return the name under which a change is counted."""

@@ -1,23 +1,17 @@
 """Judges one generated kernel, and shrinks one that fails."""
 
 import copy
-import warnings
 
 import numpy as np
 import tvm
 
-from tvm_smem_merge import check
-from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.pipeline.lowering import lower
-
-from ..helpers.kit import ASYNC_COPY, config
+from ..helpers.kit import ASYNC_COPY
 from .complete import completed
 from .generate import generate
-from .program import INPUT_ROWS, PARAMETER, THREADS, Nest, walk
+from .program import BLOCKS, INPUT_ROWS, PARAMETER, THREADS, Nest, walk
 from .reference import Reference
 from .script import script
-
-REFUSED = "refused by TVM"
+from .verdicts import fault_of
 
 
 class Trial:
@@ -27,33 +21,19 @@ class Trial:
         self.seed, self.target = seed, target
         self.program = generate(seed, target) if program is None else program
         data = np.random.default_rng(seed).integers(0, 100, (INPUT_ROWS, THREADS), np.int32)
-        whole = completed(self.program, data)
-        self.script, self.expected = script(whole), Reference(whole, data).output
+        whole, self.shape = completed(self.program, data), BLOCKS[seed // 4 % len(BLOCKS)]
+        has_barriers = seed % 4 == 0
+        self.script = script(whole, self.shape, has_barriers)
+        self.expected = Reference(whole, data).output
+        self.tally = [
+            f"{len(self.shape)}-D block",
+            *["no barriers of its own"] * (not has_barriers),
+        ]
         self.arguments = [data, np.zeros(THREADS, np.int32), PARAMETER]
         self.func = tvm.script.from_source(self.script)
 
     def fault(self, **options):
-        """Return what is wrong with the merged kernel: nothing, REFUSED, or a description."""
-        given = config(**options) | self.config
-        try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("error", MergeWarning)
-                result = check(self.func, self.target, self.arguments, given)
-        except Exception as error:
-            return REFUSED if self._is_tvms(error) else f"{type(error).__name__}: {error}"
-        if result.findings:
-            return str(result.findings[0])
-        return "" if (result.outputs[1] == self.expected).all() else "wrong output"
-
-    def _is_tvms(self, error):
-        """TVM cannot lower some sound kernels. ThreadSync runs before our pass."""
-        if "Cannot insert syncs inside condition" in str(error):
-            return True
-        try:
-            lower(self.func, self.target, self.config)
-        except Exception as with_flag_off:
-            return str(with_flag_off) == str(error.__cause__)
-        return False
+        return fault_of(self, options, {1: self.expected})
 
     def shrunk(self, **options):
         """Return the smallest trial found that has a fault of the same kind."""

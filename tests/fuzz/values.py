@@ -7,7 +7,6 @@ laid out by hand and waits for other blocks. Each kernel is compared with stock 
 
 import random
 import re
-import warnings
 from itertools import count
 from unittest import mock
 
@@ -15,16 +14,13 @@ import numpy as np
 import tvm
 from tvm.script import tirx as T
 
-from tvm_smem_merge import MergeWarning, check
 from tvm_smem_merge.ir import tree
-from tvm_smem_merge.pipeline.passes import collecting
 from tvm_smem_merge.simulate import arguments
 
-from ..helpers.kit import config, source, under
-from .trial import REFUSED
+from ..helpers.kit import source, under
+from .verdicts import SYNC, fault_against_tvm, mostly_without_barriers
 
 THREADS, SIZE, ROWS, COLUMNS, TRIPS = 64, 256, 32, 512, 3
-SYNC = 'T.tvm_storage_sync("shared")'
 MAGIC = "T.float32(12582912)"  # adding 1.5 * 2 ** 23 rounds a float to a whole number
 
 
@@ -238,13 +234,14 @@ def _pipelines_a_wait(kernel):
 
 
 class ValueTrial:
-    """A kernel that stock TVM cannot lower, or leaves a fault in, is REFUSED."""
-
     made = frozenset()
 
     def __init__(self, seed, target="sm_80"):
         generator, rng = Generator(seed), np.random.default_rng(seed)
         self.target, self.script = target, generator.script()
+        # TIRx leaves the barriers to its author, and those of a wait order global memory too.
+        if "s_tir=True" in self.script and not generator.has_wait:
+            self.script = mostly_without_barriers(self.script, seed)
         self.func = tvm.script.from_source(self.script, {"T": T, "Tx": T.tile})
         self.has_wait = generator.has_wait
         # TVM accepts a tensor at any address. A tile primitive demands an aligned one.
@@ -257,19 +254,13 @@ class ValueTrial:
             TRIPS,
         ]
 
-    def run(self, given):
-        """Return the outputs and the findings, but for the misaligned loads of ordinary vectors.
+    def _is_split_load(self, finding):
+        """Return whether a finding is a misaligned load of an ordinary vector.
 
         ``check`` cannot tell which of those TVM's code generator will split into single elements.
         """
-        with mock.patch.object(arguments, "ADDRESS", self.address):
-            result = check(self.func, self.target, self.arguments, given)
-        findings = [
-            finding
-            for finding in result.findings
-            if finding.kind != "misaligned" or finding.buffers != ("A",) or self._is_new(finding)
-        ]
-        return result.outputs, findings
+        is_misaligned = finding.kind == "misaligned" and finding.buffers == ("A",)
+        return is_misaligned and not self._is_new(finding)
 
     def _is_new(self, finding):
         """Return whether a direct copy demands an alignment that stock TVM's source does not."""
@@ -282,26 +273,14 @@ class ValueTrial:
         return not re.search(r"\*\(\w+[24]\*\)\(A_ptr", stock)
 
     def fault(self, **options):
-        try:
-            expected, findings = self.run({})
-        except (RuntimeError, ValueError):
-            return REFUSED
-        if findings:
-            return REFUSED
-        with warnings.catch_warnings(), collecting() as outcomes:
-            warnings.simplefilter("error", MergeWarning)
-            warnings.filterwarnings("ignore", "an index expands|.* stages would", MergeWarning)
-            try:
-                outputs, findings = self.run(config(**options))
-            except Exception as error:
-                return f"{type(error).__name__}: {str(error)[:500]}"
-        self.made = {note.option for each in outcomes for note in each.version.notes if note.made}
-        if findings:
-            return str(findings[0])
+        with mock.patch.object(arguments, "ADDRESS", self.address):
+            if fault := fault_against_tvm(self, options, self._is_split_load):
+                return fault
+        self.made = {n.option for each in self.outcomes for n in each.version.notes if n.made}
         # One block cannot show a stale prefetch of another's data, so look for the prefetch itself.
-        if self.has_wait and any(_pipelines_a_wait(each.version.stmt) for each in outcomes):
+        if self.has_wait and any(_pipelines_a_wait(each.version.stmt) for each in self.outcomes):
             return "a prefetch passes a wait for another block"
-        return "" if all(map(np.array_equal, outputs, expected)) else "wrong output"
+        return ""
 
     def shrunk(self, **options):
         return self

@@ -1,11 +1,24 @@
 """Kernels as the planner's plain data: shorthands, and a strategy for random ones."""
 
-from itertools import count
+from dataclasses import replace
+from itertools import count, product
 
 from hypothesis import strategies as st
 
 from tvm_smem_merge.planner import model
-from tvm_smem_merge.planner.model import BarrierSite, Branch, Buffer, Exit, Kernel, Loop, Use
+from tvm_smem_merge.planner.barriers import split_by_order
+from tvm_smem_merge.planner.bits import members
+from tvm_smem_merge.planner.hazards import unseparated
+from tvm_smem_merge.planner.model import (
+    BarrierSite,
+    Branch,
+    Buffer,
+    Exit,
+    Hazard,
+    Kernel,
+    Loop,
+    Use,
+)
 
 
 def read(*buffers):
@@ -26,7 +39,7 @@ def with_sites(body, sites=None):
     for node in body:
         nodes.append(BarrierSite(next(sites)))
         if isinstance(node, Loop):
-            node = Loop(with_sites(node.body, sites), node.test, node.may_skip, node.unguarded)
+            node = Loop(with_sites(node.body, sites), node.test, node.may_skip)
         elif isinstance(node, Branch) and node.uniform:
             node = Branch(with_sites(node.then, sites), with_sites(node.otherwise, sites))
         nodes.append(node)
@@ -57,8 +70,7 @@ def kernels(draw):
             b = draw(any_buffer)
             if kind == "loop":
                 inner = body(depth - 1, together, True)
-                unguarded = together and draw(st.booleans())
-                nodes.append(Loop(inner, may_skip=draw(st.booleans()), unguarded=unguarded))
+                nodes.append(Loop(inner, may_skip=draw(st.booleans())))
             elif kind == "branch":
                 uniform = together and draw(st.booleans())
                 nodes.append(Branch(*(body(depth - 1, uniform, in_loop) for _ in "01"), uniform))
@@ -78,3 +90,27 @@ def kernels(draw):
         return tuple(nodes)
 
     return plain(buffers, *body(3, True, False))
+
+
+@st.composite
+def kernels_with_hazards(draw):
+    """Return a kernel with some of the hazards that its paths allow and its sites can order."""
+    kernel, numbers = draw(kernels()), count(1)
+
+    def numbered(node):
+        if isinstance(node, Loop):
+            return replace(node, body=tuple(map(numbered, node.body)))
+        if isinstance(node, Branch):
+            return Branch(
+                *(tuple(map(numbered, arm)) for arm in (node.then, node.otherwise)), node.uniform
+            )
+        return replace(node, number=next(numbers)) if isinstance(node, Use) else node
+
+    kernel = replace(kernel, body=tuple(map(numbered, kernel.body)))
+    possible = [
+        Hazard(1 << earlier, later, pair.depth, pair.distance)
+        for pair in unseparated(kernel.body, lambda _: False)
+        for earlier, later in product(members(pair.earlier), members(pair.later))
+    ]
+    chosen = draw(st.lists(st.sampled_from(possible), max_size=5)) if possible else []
+    return replace(kernel, hazards=tuple(split_by_order(replace(kernel, hazards=tuple(chosen)))[0]))

@@ -14,8 +14,8 @@ from tvm_smem_merge.optimize.copies.chunks import ChunkProver
 from tvm_smem_merge.optimize.early import unrolling
 from tvm_smem_merge.planner.budget import Budget
 
-from ..fuzz.trial import REFUSED
 from ..fuzz.values import ValueTrial
+from ..fuzz.verdicts import CANNOT_LOWER
 from ..helpers.kit import ON, assert_is_as_stock, config, kernel, script, source, tirx_kernel
 
 A = (np.arange(512).reshape(8, 64) * 37 % 1000 / 10).astype("float32")
@@ -246,7 +246,7 @@ def test_a_barrier_after_a_jump_says_nothing_of_the_code_before_it():
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_generated_values_keep_their_meaning(options):
     faults = [ValueTrial(seed).fault(**options) for seed in range(40)]
-    assert set(faults) <= {"", REFUSED} and faults.count(REFUSED) <= 12
+    assert set(faults) <= {"", CANNOT_LOWER} and faults.count(CANNOT_LOWER) <= 12
 
 
 def _forgets_waits(finder, call, name):

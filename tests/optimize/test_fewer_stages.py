@@ -1,5 +1,6 @@
 """``fit`` shortens pipelines that are annotated by hand, and keeps their meaning."""
 
+import re
 from textwrap import indent
 
 import numpy as np
@@ -36,11 +37,18 @@ def loop(statements, count=7, **annotations):
 
 
 def fitted(body, limit, **options):
-    """Assert that a kernel comes to fit and gives stock TVM's output, and return the changes."""
+    """Assert that a kernel comes to fit and keeps its output, and return the changes.
+
+    The reference is stock TVM's build of the loops with no pipeline, which it cannot get wrong.
+    """
     func = tvm.script.from_source(FUNCTION + indent(body, " " * 12))
     given = config(fit=True, limit_bytes=limit, **options)
     a, x = np.random.default_rng(0).integers(1, 100, (2, 8, 64)).astype("float32")
-    stock, ours = (check(func, "sm_80", [a, x, 0], each | ASYNC_COPY) for each in ({}, given))
+    plain = tvm.script.from_source(
+        FUNCTION + indent(re.sub(", annotations={.*}", "", body), " " * 12)
+    )
+    stock = check(plain, "sm_80", [a, x, 0], {})
+    ours = check(func, "sm_80", [a, x, 0], given | ASYNC_COPY)
     assert stock.findings == ours.findings == []
     assert np.array_equal(ours.outputs[1], stock.outputs[1])
     (planned,) = plan(func, "sm_80", given | ASYNC_COPY).kernels

@@ -14,7 +14,7 @@ from ..fuzz.fills import FillTrial
 from ..fuzz.schedules import ScheduleTrial
 from ..fuzz.shapes import ShapeTrial
 from ..fuzz.tight import Tight
-from ..fuzz.trial import REFUSED
+from ..fuzz.verdicts import CANNOT_LOWER
 from ..helpers import tint
 from ..helpers.kit import ON, assert_is_as_stock, config, kernel, pool_bytes, source, under, within
 
@@ -273,5 +273,5 @@ def test_packed_rows_of_a_fragment_stay_16_bytes_apart():
 )
 def test_generated_kernels_are_right_under_a_tight_limit(kind, percent, remedies):
     trials = [Tight(kind(seed), percent) for seed in range(12)]
-    assert {trial.fault() for trial in trials} - {REFUSED} == {""}
+    assert {trial.fault() for trial in trials} - {CANNOT_LOWER} == {""}
     assert remedies <= set().union(*(trial.made for trial in trials))

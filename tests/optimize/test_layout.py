@@ -11,9 +11,12 @@ from tvm_smem_merge import check, plan
 from tvm_smem_merge.analysis.ranges import Ranges
 from tvm_smem_merge.optimize import layouts
 from tvm_smem_merge.optimize.copies import dependences, waits
+from tvm_smem_merge.pipeline import ordering
 
 from ..fuzz.tiles import TileTrial
-from ..fuzz.trial import REFUSED, Trial
+from ..fuzz.trial import Trial
+from ..fuzz.verdicts import CANNOT_LOWER
+from ..helpers.breakages import no_hazards, no_verifiers
 from ..helpers.kit import ON, config, kernel, needs, nvcc, source
 
 BANKS, COALESCE, DIRECT = "avoid_bank_conflicts", "coalesce_copies", "direct_copies"
@@ -345,7 +348,7 @@ def test_the_transpose_and_the_gather_reach_the_ideal(func, tmp_path):
 @pytest.mark.parametrize("make", [Trial, TileTrial])
 def test_generated_kernels_keep_their_meaning(make, first):
     faults = [make(seed).fault(**ALL) for seed in range(first, first + 15)]
-    assert set(faults) <= {"", REFUSED} and faults.count(REFUSED) <= 4
+    assert set(faults) <= {"", CANNOT_LOWER} and faults.count(CANNOT_LOWER) <= 4
 
 
 @pytest.mark.parametrize(
@@ -364,9 +367,18 @@ def test_generated_kernels_keep_their_meaning(make, first):
     ],
 )
 def test_generated_kernels_catch_a_broken_proof(owner, name, broken, kind, first, monkeypatch):
-    """Scan from a seed that is known to catch it, and further on if the code has changed."""
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, name, broken)
-        trials = map(TileTrial, range(first, first + 200))
-        caught = next((each for each in trials if re.match(kind, each.fault(**ALL))), None)
-    assert caught and caught.fault(**ALL) == ""
+    """Scan from a seed that is known to catch it, and further on if the code has changed.
+
+    The later steps would make up for a missing barrier, so they are taken out.
+    """
+    no_hazards(monkeypatch)
+    no_verifiers(monkeypatch)
+    monkeypatch.setattr(ordering, "with_aligned_stores", lambda *_: None)
+
+    def is_caught(trial):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, broken)
+            return re.match(kind, trial.fault(**ALL))
+
+    caught = filter(is_caught, map(TileTrial, range(first, first + 200)))
+    assert any(trial.fault(**ALL) == "" for trial in caught)

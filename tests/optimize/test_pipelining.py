@@ -15,7 +15,8 @@ from tvm_smem_merge.analysis.kills import KillAnalysis
 from tvm_smem_merge.optimize import rings
 
 from ..fuzz.loops import LoopTrial
-from ..fuzz.trial import REFUSED
+from ..fuzz.verdicts import CANNOT_LOWER
+from ..helpers.breakages import no_hazards, no_verifiers
 from ..helpers.kit import ON, assert_is_as_stock, config, kernel, needs, nvcc, source
 
 A = (np.arange(512).reshape(8, 64) * 7 % 101).astype("float32")
@@ -325,7 +326,7 @@ def test_a_layout_takes_few_registers_and_they_count_toward_blocks(tmp_path):
 @pytest.mark.parametrize("options", [{"pipeline_stages": 3}, {"optimize": True}])
 def test_generated_loops_keep_their_meaning(options):
     trials = [LoopTrial(seed) for seed in range(30)]
-    assert {trial.fault(**options) for trial in trials} <= {"", REFUSED}
+    assert {trial.fault(**options) for trial in trials} <= {"", CANNOT_LOWER}
     assert sum("pipeline_stages" in trial.made for trial in trials) >= 10
 
 
@@ -339,12 +340,20 @@ def test_generated_loops_keep_their_meaning(options):
     ],
 )
 def test_generated_loops_catch_a_broken_proof(owner, name, broken, kind, first, monkeypatch):
-    """Scan from a seed that is known to catch it, and further on if the code has changed."""
-    with monkeypatch.context() as patch:
-        patch.setattr(owner, name, broken)
-        trials = map(LoopTrial, range(first, first + 200))
-        caught = next((t for t in trials if re.match(kind, t.fault(pipeline_stages=3))), None)
-    assert caught and caught.fault(pipeline_stages=3) == ""
+    """Scan from a seed that is known to catch it, and further on if the code has changed.
+
+    The later steps would make up for a missing barrier, so they are taken out.
+    """
+    no_hazards(monkeypatch)
+    no_verifiers(monkeypatch)
+
+    def is_caught(trial):
+        with monkeypatch.context() as patch:
+            patch.setattr(owner, name, broken)
+            return re.match(kind, trial.fault(pipeline_stages=3))
+
+    caught = filter(is_caught, map(LoopTrial, range(first, first + 200)))
+    assert any(trial.fault(pipeline_stages=3) == "" for trial in caught)
 
 
 def test_optimize_leaves_a_copy_alone_that_is_neither_masked_nor_prefetched():

@@ -10,7 +10,7 @@ from tvm_smem_merge import MergeWarning, plan
 from tvm_smem_merge.optimize import driver
 
 from ..fuzz.shapes import ShapeTrial
-from ..fuzz.trial import REFUSED
+from ..fuzz.verdicts import CANNOT_LOWER
 from ..helpers.kit import assert_is_as_stock, config, kernel, source, within
 
 FORCED = {"optimize": True, "direct_copies": True, "pipeline_stages": 2}
@@ -233,4 +233,4 @@ def test_fewer_stages_are_taken_where_more_do_not_fit():
 @pytest.mark.parametrize("target, first", [("sm_80", 0), ("sm_80", 20), ("gfx942", 40)])
 def test_generated_shapes_are_right(target, first):
     faults = (ShapeTrial(seed, target).fault(**FORCED) for seed in range(first, first + 20))
-    assert [*islice((fault for fault in faults if fault != REFUSED), 15)] == [""] * 15
+    assert [*islice((fault for fault in faults if fault != CANNOT_LOWER), 15)] == [""] * 15

@@ -1,20 +1,20 @@
 """A quick share of the generated kernels, and proof that they can catch a broken rule."""
 
 import re
-from dataclasses import replace
 from functools import cache, partial
 from itertools import islice
 
 import pytest
 
-from tvm_smem_merge.analysis import accesses, indices, kills, planner_input, uniformity
+from tvm_smem_merge.analysis import accesses, indices, kills, uniformity
 from tvm_smem_merge.analysis import walk as walker
 from tvm_smem_merge.ir import effects, pointers, sizes
-from tvm_smem_merge.planner import liveness, verify
+from tvm_smem_merge.planner import liveness
 
 from ..fuzz.program import walk
-from ..fuzz.trial import REFUSED, Trial
-from ..helpers.breakages import no_barriers
+from ..fuzz.trial import Trial
+from ..fuzz.verdicts import CANNOT_LOWER
+from ..helpers.breakages import no_barriers, no_hazards, no_plan_check, no_verifiers
 
 trial = cache(Trial)
 
@@ -23,7 +23,7 @@ trial = cache(Trial)
 @pytest.mark.parametrize("first", range(0, 160, 40))
 def test_generated_kernels_are_right(first, policy):
     faults = (trial(seed).fault(policy=policy) for seed in range(first, first + 40))
-    assert [*islice((fault for fault in faults if fault != REFUSED), 30)] == [""] * 30
+    assert [*islice((fault for fault in faults if fault != CANNOT_LOWER), 30)] == [""] * 30
 
 
 def _no_back_edges(patch):
@@ -65,13 +65,6 @@ def _volatile_is_dropped(patch):
     )
 
 
-def _while_loops_are_guarded(patch):
-    loop = planner_input._ModelBuilder._loop
-    patch.setattr(
-        planner_input._ModelBuilder, "_loop", lambda *given: replace(loop(*given), unguarded=False)
-    )
-
-
 def _predicates_are_dropped(patch):
     patch.setattr(effects, "_predicate", lambda *_: None)
 
@@ -98,7 +91,7 @@ BREAKAGES = {
     7: (_nothing_is_aligned, "misaligned"),
     "7, sizes": (_sizes_may_be_negative, "out-of-bounds|clobbered-read|invalid-launch"),
     8: (_volatile_is_dropped, "read-after-write|write-after-read"),
-    9: (_while_loops_are_guarded, "read-after-write|write-after-"),
+    9: (no_hazards, "read-after-write|write-after-"),
 }
 
 
@@ -110,19 +103,26 @@ def first_to_show(kind):
 def test_a_broken_rule_is_caught(rule, monkeypatch):
     breakage, kind = BREAKAGES[rule]
     with monkeypatch.context() as patch:
-        patch.setattr(verify, "objections", lambda *_: [])
+        no_verifiers(patch)
         breakage(patch)
         caught = first_to_show(kind)
     assert caught and caught.fault() == ""
 
 
-def test_rule_10_the_verifier_stops_a_broken_planner(monkeypatch):
+def test_rule_10_the_check_of_the_plan_stops_a_broken_planner(monkeypatch):
     _no_back_edges(monkeypatch)
     assert first_to_show(".*failed its check")
 
 
+@pytest.mark.parametrize("rule", [1, 2, 4, 5, 6, 9])
+def test_rule_10_the_verifier_stops_a_broken_rule_by_itself(rule, monkeypatch):
+    no_plan_check(monkeypatch)
+    BREAKAGES[rule][0](monkeypatch)
+    assert first_to_show(".*failed its check")
+
+
 def test_a_failure_shrinks(monkeypatch):
-    monkeypatch.setattr(verify, "objections", lambda *_: [])
+    no_verifiers(monkeypatch)
     no_barriers(monkeypatch)
     large = next(
         t

@@ -8,7 +8,7 @@ import pytest
 
 from tvm_smem_merge import SharedMemoryLimitError, check, devices, plan
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.pipeline import merge
+from tvm_smem_merge.pipeline import planning
 
 from ..helpers.kit import ON, TWO_PHASES, config, kernel, needs, nvcc, pool_bytes, source
 from ..helpers.samples import ARCHES
@@ -146,7 +146,7 @@ def test_check_objects_to_a_launch_that_no_gpu_would_take(func, given, words):
 
 @pytest.mark.parametrize("limit", ["MAX_BUFFERS", "MAX_STATEMENTS"])
 def test_a_huge_kernel_gets_reuse_only_if_it_needs_it_to_fit(limit, monkeypatch):
-    monkeypatch.setattr(merge, limit, 1)
+    monkeypatch.setattr(planning, limit, 1)
     with pytest.warns(MergeWarning, match="its buffers share no bytes"):
         assert pool_bytes(kernel(TWO_PHASES)) == 512
     assert pool_bytes(kernel(TWO_PHASES), config(limit_bytes=300)) == 256

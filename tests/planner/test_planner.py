@@ -15,6 +15,7 @@ from tvm_smem_merge.planner.model import (
     Buffer,
     Commit,
     Exit,
+    Hazard,
     Kernel,
     Kill,
     Loop,
@@ -25,7 +26,7 @@ from tvm_smem_merge.planner.model import (
 from tvm_smem_merge.planner.verify import objections
 
 from ..helpers.kit import python
-from ..helpers.plain_kernels import copy, kernels, plain, read, write
+from ..helpers.plain_kernels import copy, kernels, kernels_with_hazards, plain, read, write
 
 A, B, C = range(3)
 USE_A, USE_B, USE_C = ((write(b), Barrier(), read(b)) for b in (A, B, C))
@@ -61,7 +62,6 @@ PAIRS = {
     "a wait that leaves it": ((copy(A), Commit(), Wait(1), *USE_B), 200, 0),
     "a wait that covers it": ((copy(A), Commit(), Commit(), Wait(1), *USE_B), 100, 1),
     "a copy never committed": ((copy(A), Wait(0), *USE_B), 200, 0),
-    "a while's own back edge": ((write(B), Loop(USE_A, unguarded=True), read(B)), 200, 1),
 }
 
 
@@ -111,15 +111,19 @@ def test_verifier_rejects_a_barrier_outside_a_gap():
     assert objections(kernel, plan) == ["a barrier stands where the whole block may not arrive"]
 
 
-def test_the_fall_back_guards_a_while_loop():
-    kernel = plain([100, 100], Loop(USE_A, unguarded=True), *USE_B)
+@pytest.mark.parametrize(("distance", "barriers"), [(0, 1), (1, 1), (2, 0)])
+def test_a_hazard_is_ordered_only_at_its_own_distance(distance, barriers):
+    first, second = replace(read(A), number=1), replace(write(A), number=2)
+    body = (first, second, Barrier()) if distance == 0 else (second, Barrier(), first)
+    hazard = Hazard(1 << first.number, second.number, int(distance == 0), distance)
+    kernel = replace(plain([100], Loop(body)), hazards=(hazard,))
     plan = policy.plan_without_reuse(kernel)
-    assert (plan.size, len(plan.barriers), objections(kernel, plan)) == (200, 1, [])
-    assert "back edge" in objections(kernel, replace(plan, barriers=()))[0]
+    assert (len(plan.barriers), objections(kernel, plan)) == (barriers, [])
+    assert len(objections(kernel, replace(plan, barriers=()))) == barriers
 
 
 @settings(max_examples=300)
-@given(kernels())
+@given(kernels_with_hazards())
 def test_plans_are_sound_and_need_each_of_their_barriers(kernel):
     plan, alone = smallest(kernel), policy.plan_without_reuse(kernel)
     assert objections(kernel, plan) == objections(kernel, alone) == []

@@ -197,9 +197,10 @@ def test_symbolic_sizes_reuse_bytes():
 
 def test_every_process_makes_the_same_plan():
     program = """
-from tests.fuzz.trial import REFUSED, Trial
+from tests.fuzz.trial import Trial
+from tests.fuzz.verdicts import CANNOT_LOWER
 from tvm_smem_merge import plan
-for trial in [each for each in map(Trial, range(6)) if each.fault() != REFUSED][:4]:
+for trial in [each for each in map(Trial, range(6)) if each.fault() != CANNOT_LOWER][:4]:
     print(plan(trial.func, "sm_80").to_json())
 """
     runs = {python(program, cwd=ROOT, env={**os.environ, "PYTHONHASHSEED": seed}) for seed in "12"}

@@ -37,6 +37,8 @@ def test_the_table():
         "  b       int32         0   256  4-6",
         "",
         "  <str>:11: barrier at step 3: b reuses bytes of a",
+        "    first a read of a[63 - threadIdx_x], at <str>:10",
+        "    then  a write to b[threadIdx_x], at <str>:11",
         "  peak: b (256)",
         "",
         "  modelled for a block              count  ideal",
@@ -142,7 +144,7 @@ def texts(report):
 
 
 def test_the_map_names_all_of_30_buffers_and_marks_loops_and_the_limit():
-    func = build_time.chain(30, 30)
+    func = build_time.chain(30, 30, has_barriers=True)
     report = plan(func, "sm_80", limit_bytes=plan(func, "sm_80").kernels[0].bytes)
     assert {"loop", "limit", *(f"s{i}" for i in range(30))} <= set(texts(report))
 
@@ -176,30 +178,39 @@ def test_a_stored_report_of_version_1_opens_whole():
     assert "<svg" in report.to_svg()
 
 
-@pytest.mark.parametrize("name", ["report-v2.json", "report-v2-pipelined.json", "report-v3.json"])
+@pytest.mark.parametrize(
+    "name", ["report-v2.json", "report-v2-pipelined.json", "report-v3.json", "report-v4.json"]
+)
 def test_a_later_stored_report_opens_whole(name):
     stored = json.loads((STORED / name).read_text())
     report = Report.from_json(json.dumps(stored))
-    assert holds(json.loads(report.to_json()), stored | {"version": 3})
+    assert holds(json.loads(report.to_json()), stored | {"version": 4})
     for printed in (str(report), report.summary(), report.to_svg()):
         assert all(kernel.name in printed for kernel in report.kernels) and "None" not in printed
 
 
-def test_json_has_the_keys_of_version_3():
+EVERY_FIELD = f"""{MASKED_PHASES}
+    if tx < 8:
+        b[0] = tx
+        X[2, tx] = T.Cast("float32", b[0])
+"""
+
+
+def test_json_has_the_keys_of_version_4():
     def keys(value):
         if isinstance(value, dict):
             return {f"{k}.{rest}" for k, v in value.items() for rest in keys(v) | {""}}
         return set().union(*map(keys, value)) if isinstance(value, list) else set()
 
-    fresh = plan(kernel(MASKED_PHASES), "sm_80").to_json()
-    assert keys(json.loads(fresh)) == keys(json.loads((STORED / "report-v3.json").read_text()))
+    fresh = plan(kernel(EVERY_FIELD), "sm_80").to_json()
+    assert keys(json.loads(fresh)) == keys(json.loads((STORED / "report-v4.json").read_text()))
 
 
 @pytest.mark.parametrize(
     ("stored", "cause"),
     [
         ("[]", "not a report"),
-        ('{"format": "tvm-smem-merge-report", "version": 4}', "has version 4"),
+        ('{"format": "tvm-smem-merge-report", "version": 5}', "has version 5"),
         ('{"format": "tvm-smem-merge-report", "version": 1, "kernels": [{}]}', "damaged"),
     ],
 )

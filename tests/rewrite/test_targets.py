@@ -15,7 +15,8 @@ from tvm_smem_merge import SharedMemoryLimitError, check, plan
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.pipeline.lowering import as_target, lower
 
-from ..fuzz.trial import REFUSED, Trial
+from ..fuzz.trial import Trial
+from ..fuzz.verdicts import CANNOT_LOWER
 from ..helpers import oclgrind, tint, webgpu
 from ..helpers.kit import ON, TWO_PHASES, config, kernel, needs, source
 from ..helpers.samples import SAMPLES
@@ -78,7 +79,7 @@ def example(monkeypatch):
 @pytest.mark.parametrize("target", ["gfx90a", "opencl", "metal", "webgpu"])
 def test_generated_kernels_are_right(target):
     faults = [Trial(seed, target=target).fault() for seed in range(100, 130)]
-    assert set(faults) <= {"", REFUSED} and faults.count(REFUSED) <= 3
+    assert set(faults) <= {"", CANNOT_LOWER} and faults.count(CANNOT_LOWER) <= 3
 
 
 @pytest.mark.parametrize("target", ["gfx90a", "webgpu"])

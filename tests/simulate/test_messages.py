@@ -107,7 +107,7 @@ def test_a_kernel_that_tvm_cannot_lower_is_blamed_on_tvm():
         X[0, tx] = a[flip]
     """
     with pytest.raises(CheckError, match=r"TVM itself cannot lower.*ThreadSync") as raised:
-        check(kit.kernel(body, threads=128), "sm_80", [A, A * 0, 0], ON)
+        check(kit.kernel(body, threads=128), "sm_80", [A, A * 0, 0], {})
     assert "Check failed" not in str(raised.value) and "inside condition" in str(raised.value)
 
 

@@ -3,12 +3,12 @@
 import pytest
 
 from tvm_smem_merge import check
-from tvm_smem_merge.planner import verify
 
 from ..fuzz.program import THREADS
-from ..fuzz.trial import REFUSED, Trial
+from ..fuzz.trial import Trial
+from ..fuzz.verdicts import CANNOT_LOWER
 from ..helpers import oclgrind
-from ..helpers.breakages import no_barriers
+from ..helpers.breakages import no_barriers, no_verifiers
 from ..helpers.kit import ON, needs, source
 
 
@@ -16,11 +16,11 @@ from ..helpers.kit import ON, needs, source
 @pytest.mark.parametrize("broken", [False, True])
 def test_oclgrind_sees_the_same_races(broken, monkeypatch, tmp_path):
     if broken:
-        monkeypatch.setattr(verify, "objections", lambda *_: [])
+        no_verifiers(monkeypatch)
         no_barriers(monkeypatch)
     ours, theirs = [], []
     for trial in (Trial(seed, target="opencl") for seed in range(30)):
-        if trial.fault() == REFUSED:
+        if trial.fault() == CANNOT_LOWER:
             continue
         findings = check(trial.func, "opencl", trial.arguments, ON).findings
         arguments = dict(zip("AXn", trial.arguments, strict=True))

@@ -14,12 +14,13 @@ from tvm.ir import Expr, Var
 from tvm.tirx import Buffer
 
 from ..ir import effects, pointers, ptx, tree
-from ..ir.dtypes import natural_alignment, whole_bytes
+from ..ir.dtypes import PACKED_WORD_BITS, element_bits, natural_alignment, whole_bytes
 from ..ir.effects import STOCK_ALIGNMENT, Arguments, Operand
 from ..ir.pointers import Offset, Pointer
 from ..ir.tree import ZERO, Path, key
+from ..ir.vectors import first_index, is_contiguous
 from .locals import ScalarLocal
-from .outline import Access, Allocation, AsyncCall, Kind, MemoryEffect, Scope, no_access
+from .outline import Access, AsyncCall, Kind, MemoryEffect, Outline, Scope, no_access
 from .table import AccessTable
 
 _CONSTANTS = {tirx.IntImm, tirx.FloatImm, ir.StringImm}
@@ -46,8 +47,9 @@ class AccessFinder:
     every access there, including those to global memory.
     """
 
-    def __init__(self, allocations: list[Allocation], table: AccessTable | None) -> None:
-        self.allocations, self.table = allocations, table
+    def __init__(self, outline: Outline, table: AccessTable | None) -> None:
+        self.allocations, self.wide_effects = outline.allocations, outline.wide_effects
+        self.table = table
         self.shared: dict[int, Origin] = {}
         self.visit: Callable[[Any], None]
         self.path, self.scope = Path(), Scope()
@@ -69,7 +71,11 @@ class AccessFinder:
         if origin := self._origin(buffer):
             where = origin.root, self.path, self.scope, kind != "read"
             access = partial(_plain_access, where, origin.offset, buffer, indices)
-            self._add(origin, (kind,), natural_alignment(value.ty.dtype), access)
+            bound = partial(_plain_bound, where, origin.offset, buffer, indices)
+            dtype = tree.dtype_of(value)
+            self._add(origin, (kind,), natural_alignment(dtype), access, bound)
+            if kind != "read" and dtype.lanes > 1 and origin.position is not None:
+                self.wide_effects.append(self.effects[-1])
             if self.table:
                 self._list(origin, access, "its elements do not fill whole bytes or vectors")
         self.visit(indices)
@@ -98,7 +104,10 @@ class AccessFinder:
         self.partial_sync |= not step and effects.syncs_part_of_a_block(name, args, result_is_used)
         for element in effects.assigned_operands(name, args):
             if origin := self._origin(element.source):
-                self._add(origin, ["write"], 1)
+                where = origin.root, self.path, self.scope, True
+                bound = partial(_plain_bound, where, origin.offset, element.source, element.indices)
+                is_assumed = effects.takes_values(name, args, result_is_used)
+                self._add(origin, ["write"], 1, bound=bound, is_assumed=is_assumed)
                 self._obstruct(origin, f"an element is handed to {name or 'a function'}")
         pointer_args: dict[int | None, tuple[Origin, Pointer]] = {}
         for position, arg in enumerate(args):
@@ -112,7 +121,8 @@ class AccessFinder:
             else:
                 operand = effects.operand_at(position, name, args, scalar)
             where = origin.root, self.path, self.scope, operand.writes
-            access = partial(_call_access, where, origin.offset, pointer, operand, args, scalar)
+            bound = partial(_call_access, where, origin.offset, pointer, operand, args, scalar)
+            access = no_access if operand.is_bound else bound
             is_copy = operand.completion == "group" and not operand.reads
             kinds: list[Kind] = ["read"] if operand.reads else []
             if operand.writes:
@@ -121,7 +131,10 @@ class AccessFinder:
                 else:
                     kinds.append("bulk" if operand.completion == "token" else "write")
             # A call inside an expression may be in an arm that is not evaluated.
-            self._add(origin, kinds, operand.alignment, no_access if result_is_used else access)
+            certain = no_access if result_is_used else access
+            self._add(origin, kinds, operand.alignment, certain, bound, operand.is_atomic)
+            if operand.width and kinds and origin.position is not None:
+                self.wide_effects.append(self.effects[-1])
             if operand.completion in ("group", "unknown") and not is_copy:
                 self._pin(origin, effects.why_unknown(name, args))
             if self.table is not None:
@@ -179,7 +192,7 @@ class AccessFinder:
             return
         self.table.side_effects.append(self.path)
         self.table.has_async_copies |= effects.is_asynchronous(name)
-        args = list(call.args)
+        args = tree.elements(call.args)
         if effects.may_sync_externally(name, args, any(map(self._may_be_global, args))):
             self.table.external_syncs.append(self.path)
 
@@ -220,7 +233,7 @@ class AccessFinder:
         self.note_side_effects(call, name)
         if name == "tirx.buffer_data":  # of a buffer that we do not follow, such as a fragment
             return None
-        args = list(call.args)
+        args = tree.elements(call.args)
         if name != "prim.if_then_else":
             return self.call(name, args, result_is_used=True)
         self.visit(args[0])
@@ -257,12 +270,20 @@ class AccessFinder:
         return start._replace(offset=start.offset + pointer.offset), pointer
 
     def _add(
-        self, origin: Origin, kinds: Sequence[Kind], alignment: int, access: _LazyAccess = no_access
+        self,
+        origin: Origin,
+        kinds: Sequence[Kind],
+        alignment: int,
+        access: _LazyAccess = no_access,
+        bound: _LazyAccess = no_access,
+        is_atomic: bool = False,
+        is_assumed: bool = False,
     ) -> None:
         """Record effects on a shared buffer, and the alignment that they need."""
         if origin.position is not None:
+            details = access, bound, self.scope, is_atomic, is_assumed
             for kind in kinds:
-                self.effects.append(MemoryEffect(origin.position, kind, access))
+                self.effects.append(MemoryEffect(origin.position, kind, *details))
             allocation = self.allocations[origin.position]
             allocation.used, allocation.alignment = True, max(allocation.alignment, alignment)
 
@@ -295,9 +316,28 @@ def _plain_access(
     where: _Where, base: Offset | None, buffer: Buffer, indices: Sequence[Expr]
 ) -> Access | None:
     """Return the access of a load or a store, or None if its bytes are unknown."""
-    unit, index = whole_bytes(buffer.ty.dtype.dtype), indices[0]
+    unit = whole_bytes(buffer.ty.dtype.dtype)
     if base is None or not unit or len(indices) != 1:
         return None
+    return _of_elements(where, base, indices[0], unit)
+
+
+def _plain_bound(
+    where: _Where, base: Offset | None, buffer: Buffer, indices: Sequence[Expr]
+) -> Access | None:
+    """Return an access that holds a load or a store. Packed elements count as their whole words."""
+    bits, index = element_bits(buffer.ty.dtype.dtype), indices[0]
+    if base is None or len(indices) != 1:
+        return None
+    if bits % 8 == 0:
+        return _of_elements(where, base, index, bits // 8)
+    if not is_contiguous(index):
+        return None
+    word, words = PACKED_WORD_BITS // 8, -(-bits * index.ty.dtype.lanes // PACKED_WORD_BITS)
+    return Access(*where, base, first_index(index) * bits // PACKED_WORD_BITS, word, words * word)
+
+
+def _of_elements(where: _Where, base: Offset, index: Expr, unit: int) -> Access:
     if not isinstance(index, tirx.Ramp):
         return Access(*where, base, index, unit, unit)
     lanes = index.ty.dtype.lanes

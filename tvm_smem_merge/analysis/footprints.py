@@ -87,7 +87,7 @@ class FootprintAnalysis:
     def _find(self, item: Statement, buffer: int, writing: bool) -> Iterator[Footprint]:
         for effect in item.effects:
             if effect.buffer == buffer and (effect.kind != "read") == writing:
-                yield self._of_access(effect.access())
+                yield self.of_access(effect.access())
         blocks = [self.of_all(block, buffer, writing) for block in item.blocks]
         if isinstance(item, IfStatement):
             in_both = set.intersection(*blocks) if len(blocks) > 1 else set()
@@ -108,7 +108,8 @@ class FootprintAnalysis:
                 else:
                     yield footprint._replace(loops=footprint.loops | {counter})
 
-    def _of_access(self, access: Access | None) -> Footprint:
+    def of_access(self, access: Access | None) -> Footprint:
+        """Return the footprint of one access, with no guard but its own predicate."""
         if access is None:
             return Footprint(None)
         indices = self.indices

@@ -21,7 +21,7 @@ from tvm.ir import Expr
 from ..ir import effects
 from ..ir.opaque import wrapped_value
 from ..ir.pointers import Offset
-from ..ir.tree import key
+from ..ir.tree import dtype_of, is_global, key
 
 _BINARY: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
@@ -50,6 +50,7 @@ _BINARY: dict[type, Callable[[Any, Any], Any]] = {
 _INTEGERS = {"bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64))}
 # C widens narrower operands and LLVM does not, so arithmetic on them depends on the back end.
 _ARITHMETIC = {"bool", "int32", "uint32", "int64", "uint64"}
+_UNTYPED: dict[Any, tuple[Any, str]] = {}
 
 
 class LoopVariable(NamedTuple):
@@ -90,7 +91,13 @@ def in_types(function: Callable[..., Any], *dtypes: str) -> Callable[..., Any]:
         pairs = zip(args, types, strict=True)
         return function(*[np.asarray(arg).astype(dtype, copy=False) for arg, dtype in pairs])
 
+    _UNTYPED[typed] = function, dtypes[0]
     return typed
+
+
+def untyped(op: Any) -> tuple[Any, str]:
+    """Return the function behind an operation, and the type of its first operand."""
+    return _UNTYPED.get(op, (op, "int64"))
 
 
 @cache
@@ -162,11 +169,19 @@ class IndexExprs:
     """Translates one kernel's expressions into ``IndexExpr``.
 
     If ``trusting``, a value counts as uniform when ``tvm_thread_invariant`` says so, as does the
-    index of a thread axis of extent 1. WGSL's compiler accepts neither.
+    index of a thread axis of extent 1. WGSL's compiler accepts neither. ``is_uniform`` is asked
+    about each load or call whose value is unknown.
     """
 
-    def __init__(self, definitions: Mapping[int, Definition], trusting: bool = True) -> None:
-        self._definitions, self.trusting = definitions, trusting
+    def __init__(
+        self,
+        definitions: Mapping[int, Definition],
+        trusting: bool = True,
+        is_uniform: Callable[[Expr], bool] = lambda _: False,
+    ) -> None:
+        self._definitions, self.trusting, self._is_uniform = definitions, trusting, is_uniform
+        self.bound_by: dict[IndexExpr, int] = {}
+        """For an unknown value that is part of a binding, the key of the bound variable."""
         self._made: dict[Hashable, IndexExpr] = {}
         self._variables: dict[int, IndexExpr] = {}
 
@@ -208,16 +223,19 @@ class IndexExprs:
         """Translate a TIR expression."""
         if binary := _BINARY.get(type(expr)):
             left, right = cast(tirx.Add, expr).a, cast(tirx.Add, expr).b
-            return self._apply(binary, _scalar(left.ty.dtype), self.of(left), self.of(right))
+            return self._apply(binary, _scalar(dtype_of(left)), self.of(left), self.of(right))
+        if type(expr) is tirx.IntImm:
+            return self.make(int(expr.value))
+        if type(expr) is ir.Var:
+            if (var := key(expr)) not in self._variables:
+                self._variables[var] = self._defined(var)
+            return self._variables[var]
         match expr:
-            case tirx.IntImm():
-                return self.make(int(expr.value))
-            case ir.Var():
-                if (var := key(expr)) not in self._variables:
-                    self._variables[var] = self._defined(var)
-                return self._variables[var]
             case ir.TensorLoad() if key(expr.source) in self._definitions:
                 return self.of(expr.source)
+            case ir.TensorLoad() if is_global(expr.source) and self._is_uniform(expr):
+                # Such a tensor is read-only, so equal indices give equal values.
+                return self.make(("load", key(expr.source)), *map(self.of, expr.indices))
             case tirx.FloatImm():
                 return self.make((str(expr.ty.dtype), expr.value))
             case tirx.Cast():
@@ -235,7 +253,7 @@ class IndexExprs:
                 return self._select(expr, expr.condition, expr.true_value, expr.false_value)
             case ir.Call():
                 return self._call(expr)
-        return self.unknown()
+        return self.unknown(self._is_uniform(expr))
 
     def _call(self, call: ir.Call) -> IndexExpr:
         name, args = effects.name_of(call), call.args
@@ -250,7 +268,7 @@ class IndexExprs:
         if name == effects.THREAD_INVARIANT:
             inner = self.of(args[0])
             return inner if inner.uniform else self.unknown(uniform=self.trusting)
-        return self.unknown()
+        return self.unknown(self._is_uniform(call))
 
     def _defined(self, var: int) -> IndexExpr:
         if var not in self._definitions:  # a parameter, or a value of the host's
@@ -268,7 +286,11 @@ class IndexExprs:
                 step = self.make(1) if loop.step is None else self.of(loop.step)
                 return self._loop(depth, self.of(loop.min), self.of(loop.extent), step)
             case value:
-                return self.of(value)
+                bound = self.of(value)
+                for variable in bound.variables:
+                    if variable.depth == -1:
+                        self.bound_by.setdefault(variable, var)
+                return bound
 
     def _loop(self, depth: int, first: IndexExpr, extent: IndexExpr, step: IndexExpr) -> IndexExpr:
         """Return the variable for a loop's counter.
@@ -279,6 +301,11 @@ class IndexExprs:
         values = range(first.op, first.op + extent.op, step.op) if is_constant else None
         uniform, bounds = first.uniform and step.uniform, (first, extent, step)
         return self._variable(("loop", depth), *bounds, uniform=uniform, values=values, depth=depth)
+
+    def counter(self, variable: IndexExpr, values: range | None) -> IndexExpr:
+        """Return a variable that counts the iterations of a loop from 0, given the loop's own."""
+        name = "counter", variable
+        return self._variable(name, uniform=True, values=values, depth=variable.depth)
 
     def unknown(self, uniform: bool = False) -> IndexExpr:
         """Return a new variable, which equals no other."""

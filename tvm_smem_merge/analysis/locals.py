@@ -29,7 +29,7 @@ def plain_locals(kernel: Stmt) -> set[Buffer]:
     allocated = (allocation.buffer for allocation in tree.find_all(kernel, tirx.AllocBuffer))
     plain = set(filter(tree.is_local, allocated))
     for call in tree.find_all(kernel, ir.Call) if plain else ():
-        name, args = effects.name_of(call), list(call.args)
+        name, args = effects.name_of(call), tree.elements(call.args)
         reached = (pointers.resolve(expr, plain.__contains__) for expr in (call, *args))
         plain -= {pointer.base for pointer in reached if pointer}
         plain -= {element.source for element in effects.assigned_operands(name, args)}

@@ -24,6 +24,7 @@ from ..ir.effects import Event, Jump
 from ..ir.pointers import Offset
 from ..ir.ptx import Operation
 from ..ir.tree import ZERO, Path
+from ..planner.model import WarpBarrier
 from .indices import Definition
 
 Kind = Literal["read", "write", "copy", "bulk"]
@@ -100,6 +101,12 @@ class MemoryEffect(NamedTuple):
     kind: Kind
     access: Callable[[], Access | None] = no_access
     """Computes the access on demand, because a build with the flag alone needs few of them."""
+    bound: Callable[[], Access | None] = no_access
+    """Computes an access that holds all the bytes of this one, which may touch fewer or none."""
+    scope: Scope = Scope()
+    is_atomic: bool = False
+    is_assumed: bool = False
+    """Whether it is only assumed for liveness, and orders nothing between threads."""
 
 
 class AsyncCall(NamedTuple):
@@ -198,6 +205,8 @@ class Block:
 
     path: Path
     items: list[Statement] = field(default_factory=list)
+    warp_barriers: dict[int, WarpBarrier] = field(default_factory=dict)
+    """The barriers of each warp, by the position of the item that they come before."""
 
     def walk(self) -> Iterator[Statement]:
         """Yield every item, in program order."""
@@ -260,10 +269,18 @@ class Outline:
     """The definition of each variable, and of each local that is assigned once, by its key."""
     defined_at: dict[int, Path] = field(default_factory=dict)
     """Where each of those is bound or assigned."""
+    wide_effects: list[MemoryEffect] = field(default_factory=list)
+    """The vector stores and the instructions, which need more than an element's alignment."""
+    has_scheduled_copies: bool = False
+    """Whether TVM commits async copies for a schedule's software pipeline."""
+    scheduled_waits: list[Path] = field(default_factory=list)
+    """The waits that TVM made for a schedule's software pipelines."""
     direct_copies: list[Path] = field(default_factory=list)
     """The direct copies that the optimisations have marked."""
     extents: dict[str, Expr] = field(default_factory=dict)
     """The extent of each thread or block axis, by its tag."""
+    inferred_barriers: set[Path] = field(default_factory=set)
+    """The barriers that TVM's passes placed. The author's have further operands."""
     dynamic_barriers: list[Path] = field(default_factory=list)
     volatile_users: list[Path] = field(default_factory=list)
     own_bytes: int | None = None

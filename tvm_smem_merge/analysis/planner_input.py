@@ -6,10 +6,10 @@ for k in range(n):            Loop
         X[k, tx] = a[tx]              Use(reads={a})
 """
 
-from collections.abc import Hashable
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple
+from collections.abc import Container, Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+from typing import NamedTuple, TypeGuard
 
 from tvm.ir import Expr
 from tvm.tirx import Stmt
@@ -43,12 +43,15 @@ class Site:
 class PlannerInput:
     """A kernel's outline and the planner's model of it.
 
-    ``sizes`` has each buffer's bytes, as an expression if the size is symbolic.
+    ``sizes`` has each buffer's bytes, as an expression if the size is symbolic. ``unordered``
+    has the hazards that no barrier can order, which the model leaves out.
     """
 
     outline: Outline
     sizes: list[int | Expr]
     kernel: model.Kernel
+    indices: IndexExprs
+    unordered: Sequence[model.Hazard] = ()
 
 
 def planner_input(
@@ -63,13 +66,10 @@ def planner_input(
         sizes = [*map(constant_if_bounded, sizes)]
     constant = [size if isinstance(size, int) else None for size in sizes]
     indices = IndexExprs(outline.definitions, trusting=not backend.proves_uniformity)
-    analysis = None
-    if reuse and len(allocations) > 1:
-        analysis = KillAnalysis(outline, constant, indices)
     pinned = ""
     if _has_split_barriers(outline, indices):
         pinned = "specialised warps have barriers of their own"
-    body = _ModelBuilder(Uniformity(indices), analysis).body(outline.body, _Context(together=True))
+    body = model_of(outline, indices, sizes if reuse else None)
     buffers = tuple(
         model.Buffer(
             name=str(allocation.buffer.name),
@@ -82,7 +82,27 @@ def planner_input(
         )
         for index, (allocation, size) in enumerate(zip(allocations, constant, strict=True))
     )
-    return PlannerInput(outline, sizes, model.Kernel(name, buffers, body))
+    return PlannerInput(outline, sizes, model.Kernel(name, buffers, body), indices)
+
+
+def model_of(
+    outline: Outline,
+    indices: IndexExprs,
+    sizes: Sequence[int | Expr] | None,
+    fine: bool = False,
+    doubted: Container[Path] = (),
+) -> model.Body:
+    """Return the model of a kernel's body. It has kills if the buffers' ``sizes`` are given.
+
+    In a ``fine`` model, each statement that writes is a use of its own, with a site before it.
+    The ``doubted`` barriers count only where all threads are sure to arrive without them.
+    """
+    analysis = None
+    if sizes is not None and len(sizes) > 1:
+        constant = [size if isinstance(size, int) else None for size in sizes]
+        analysis = KillAnalysis(outline, constant, indices)
+    builder = _ModelBuilder(Uniformity(indices, doubted), analysis, fine)
+    return builder.body(outline.body, _Context(together=True))
 
 
 def _has_split_barriers(outline: Outline, indices: IndexExprs) -> bool:
@@ -118,8 +138,9 @@ class _Context(NamedTuple):
 
 
 class _ModelBuilder:
-    def __init__(self, uniformity: Uniformity, analysis: KillAnalysis | None) -> None:
-        self.uniformity, self.analysis = uniformity, analysis
+    def __init__(self, uniformity: Uniformity, analysis: KillAnalysis | None, fine: bool) -> None:
+        self.uniformity, self.analysis, self.fine = uniformity, analysis, fine
+        self.numbers = count(1)
         # Threads that skip the rest of an iteration meet again at the next. WGSL does not see that.
         self.harmless = {"continue"} if uniformity.indices.trusting else set()
 
@@ -130,33 +151,45 @@ class _ModelBuilder:
         syncing = [position for position, item in enumerate(block.items) if item.partial_sync]
         first_sync, last_sync = (syncing[0], syncing[-1]) if syncing else (0, -1)
         nodes: list[model.Node] = []
-        all_alive = context.all_alive
+        all_alive, warp_barriers = context.all_alive, block.warp_barriers if self.fine else {}
         for position, item in enumerate(block.items):
             all_arrive = together[position]
+            if position in warp_barriers:
+                nodes.append(replace(warp_barriers[position], everyone=all_arrive))
             if item.event:
-                if not isinstance(item.event, model.Barrier):
-                    nodes.append(item.event)
-                elif all_arrive:
-                    nodes.append(model.Barrier(Site(item.path)))
+                nodes += self._event(item, all_arrive, block.items[position + 1 : position + 2])
                 continue
             if all_arrive and item in kills:
                 nodes += map(model.Kill, kills[item])
-            elif nodes and item.is_one_access and nodes[-1] == _whole(item):
-                continue  # it repeats the previous access, so a site between them is of no use
+            elif not self.fine and nodes and _repeats(last := nodes[-1], item):
+                last.origin.append(item)  # a site between the two is of no use for reuse
+                continue
             if all_arrive and not context.may_deadlock and not first_sync < position <= last_sync:
                 nodes.append(model.BarrierSite(Site(item.path)))
             may_deadlock = context.may_deadlock or first_sync <= position <= last_sync
             nodes += self._nodes(item, _Context(all_arrive, all_alive, may_deadlock, context.depth))
             all_alive &= "return" not in self.uniformity.divergent_exits(item)
+        if last_barrier := warp_barriers.get(len(block.items)):
+            nodes.append(replace(last_barrier, everyone=together[-1]))
         if together[-1] and not context.may_deadlock and block.items:
             nodes.append(model.BarrierSite(Site(block.path, after=True)))
         return tuple(nodes)
 
+    def _event(self, item: Statement, all_arrive: bool, following: list[Statement]) -> model.Body:
+        """Return the model of an event. After a wait comes a use for the copies that land there."""
+        assert item.event
+        if isinstance(item.event, model.Barrier):
+            return (model.Barrier(Site(item.path)),) if all_arrive else ()
+        is_ordered = all_arrive and any(isinstance(f.event, model.Barrier) for f in following)
+        if isinstance(item.event, model.Wait) and not is_ordered:
+            return item.event, self._use(item)
+        return (item.event,)
+
     def _nodes(self, item: Statement, context: _Context) -> list[model.Node]:
         if item.jump:
             return [model.Exit(item.jump, everyone=context.together)]
-        if item.is_one_access:
-            return [_whole(item)]
+        if item.is_one_access and not (self.fine and item.blocks and item.writes):
+            return [self._use(item)]
         if isinstance(item, LoopStatement):
             return [self._loop(item, context)]
         assert isinstance(item, IfStatement)
@@ -164,7 +197,7 @@ class _ModelBuilder:
         inside = _Context(together, context.all_alive, context.may_deadlock, context.depth)
         arms = [self.body(block, inside) for block in item.blocks]
         branch = model.Branch(arms[0], arms[1] if len(arms) > 1 else (), together)
-        return [_header(item), branch] if item.effects else [branch]
+        return [self._header(item), branch] if item.effects else [branch]
 
     def _loop(self, loop: LoopStatement, context: _Context) -> model.Loop:
         uniformity, (block,) = self.uniformity, loop.blocks
@@ -175,29 +208,22 @@ class _ModelBuilder:
         body = self.body(
             block, _Context(together, all_alive, context.may_deadlock, context.depth + 1)
         )
-        if loop.variable is not None:
-            runs = bool(uniformity.indices.of(loop.variable).values)
-            return model.Loop(body, _header(loop), may_skip=not runs)
-        # A barrier can guard the back edge only if every way round passes a site.
-        ends_at_site = bool(body) and isinstance(body[-1], model.BarrierSite)
-        at_end = ends_at_site and "continue" not in divergent_exits
-        at_start = uniformity.positions(block, together, all_alive)[0] and context.together
-        guardable = at_end or (at_start and not context.may_deadlock and not loop.effects)
-        return model.Loop(body, _header(loop), unguarded=guardable)
+        runs = loop.variable is not None and bool(uniformity.indices.of(loop.variable).values)
+        return model.Loop(body, self._header(loop), may_skip=not runs)
+
+    def _use(self, item: Statement) -> model.Use:
+        """Return all the accesses of a statement, including nested ones, as one use."""
+        writes = item.writes - item.copies
+        return model.Use(item.reads, writes, item.copies, item.bulk, next(self.numbers), [item])
+
+    def _header(self, item: Statement) -> model.Use:
+        """Return the accesses in a branch's condition or a loop's header as one use."""
+        return self._use(Statement(item.path, item.effects)) if item.effects else model.Use()
 
 
-def _whole(item: Statement) -> model.Use:
-    """Return all the accesses of a statement, including nested ones, as one use."""
-    return _use(item.reads, item.writes, item.copies, item.bulk)
-
-
-@lru_cache(1024)
-def _use(
-    reads: frozenset[int], writes: frozenset[int], copies: frozenset[int], bulk: frozenset[int]
-) -> model.Use:
-    return model.Use(reads, writes - copies, copies, bulk)
-
-
-def _header(item: Statement) -> model.Use:
-    """Return the accesses in a branch's condition or a loop's header as one use."""
-    return _whole(Statement(item.path, item.effects)) if item.effects else model.Use()
+def _repeats(node: model.Node, item: Statement) -> TypeGuard[model.Use]:
+    """Return whether a statement accesses the same buffers as a use, in the same ways."""
+    if not isinstance(node, model.Use) or not item.is_one_access or item.reads != node.reads:
+        return False
+    is_same = (item.writes - item.copies, item.copies) == (node.writes, node.copies)
+    return is_same and item.bulk == node.bulk and node.origin[0].event is None

@@ -5,10 +5,11 @@ if n > 0:              uniform, as all threads have the same n: a barrier may go
         return         a divergent exit: none may follow
 """
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from itertools import takewhile
 
 from ..ir.effects import Jump
+from ..ir.tree import Path
 from ..planner import model
 from .indices import IndexExprs
 from .outline import Block, IfStatement, LoopStatement, Statement
@@ -18,11 +19,11 @@ class Uniformity:
     """Decides which branches, loops and jumps all threads of a block take alike.
 
     A jump is divergent if it may be taken by only some of the threads that entered the loop or the
-    kernel that it leaves.
+    kernel that it leaves. A barrier proves that all threads reach it, unless it is ``doubted``.
     """
 
-    def __init__(self, indices: IndexExprs) -> None:
-        self.indices = indices
+    def __init__(self, indices: IndexExprs, doubted: Container[Path] = ()) -> None:
+        self.indices, self.doubted = indices, doubted
         self._exits: dict[Statement | Block, set[Jump]] = {}
 
     def positions(self, block: Block, entered_together: bool, all_alive: bool) -> list[bool]:
@@ -35,7 +36,7 @@ class Uniformity:
         together = [entered_together and all_alive]
         unproved = 0
         for item in block.items:
-            if isinstance(item.event, model.Barrier):
+            if self._is_proof(item):
                 together[unproved:] = [all_alive] * (len(together) - unproved)
                 unproved = len(together) - 1
             divergent_exits = self.divergent_exits(item)
@@ -90,10 +91,13 @@ class Uniformity:
         bounds = (bound for variable in counter.variables for bound in variable.args)
         return counter.uniform and all(bound.uniform for bound in bounds)
 
+    def _is_proof(self, item: Statement) -> bool:
+        return isinstance(item.event, model.Barrier) and item.path not in self.doubted
+
     def _has_barrier(self, block: Block) -> bool:
         """Return whether a thread that enters the block is sure to come to a barrier in it."""
         for item in takewhile(lambda stmt: not stmt.jumps, block.items):
-            if isinstance(item.event, model.Barrier):
+            if self._is_proof(item):
                 return True
             counter = item.variable if isinstance(item, LoopStatement) else None
             always_runs = counter is not None and self.indices.of(counter).values

@@ -105,8 +105,8 @@ class _Walker:
         self, scopes: tuple[str, ...], table: AccessTable | None, ends: Completion
     ) -> None:
         self.outline, self.scopes, self.ends = Outline(), scopes, ends
-        self.finder = AccessFinder(self.outline.allocations, table)
-        self.is_asynchronous = False
+        self.finder = AccessFinder(self.outline, table)
+        self.is_asynchronous, self.block = False, self.outline.body
 
     def statement(self, stmt: Stmt, path: Path, scope: Scope, items: _Items) -> None:
         """Add to ``items`` whatever matters in ``stmt``."""
@@ -140,8 +140,9 @@ class _Walker:
             items.append(item)
 
     def _block(self, stmt: Stmt, path: Path, scope: Scope) -> Block:
-        block = Block(path)
-        self.statement(stmt, path, scope, block.items)
+        outer, self.block = self.block, Block(path)
+        self.statement(stmt, path, scope, self.block.items)
+        block, self.block = self.block, outer
         return block
 
     def _define(self, var: Var, definition: Definition) -> None:
@@ -150,7 +151,7 @@ class _Walker:
 
     def _sequence(self, stmt: tirx.SeqStmt, path: Path, items: _Items) -> None:
         scope = self.finder.scope
-        for position, child in enumerate(list(stmt.seq)):
+        for position, child in enumerate(tree.elements(stmt.seq)):
             self.statement(child, (*path, position), scope, items)
 
     def _store(self, stmt: tirx.BufferStore, path: Path, items: _Items) -> None:
@@ -177,12 +178,15 @@ class _Walker:
         if not isinstance(call := stmt.value, ir.Call):
             self.finder.visit(call)
             return self._add_simple(path, items)
-        name, args = effects.name_of(call), list(call.args)
+        name, args = effects.name_of(call), tree.elements(call.args)
         self.finder.note_side_effects(call, name)
         if not (control := effects.control_effects(name, args)):
+            if barrier := effects.warp_barrier(name, args):
+                self.block.warp_barriers[len(items)] = barrier
             self.finder.call(name, args, result_is_used=False)
             self.finder.effects += (
-                MemoryEffect(buffer, "read") for buffer in self.ends.reads.get(path, ())
+                MemoryEffect(buffer, "read", scope=self.finder.scope)
+                for buffer in self.ends.reads.get(path, ())
             )
             self.finder.partial_sync |= path in self.ends.partial_syncs
             return self._add_simple(path, items)
@@ -194,6 +198,8 @@ class _Walker:
         items += (
             Statement(path, event=model.Kill(i)) for i in sorted(self.ends.kills.get(path, ()))
         )
+        if name == "tirx.tvm_storage_sync" and len(args) == 1:
+            self.outline.inferred_barriers.add(path)
         if name == "tirx.tvm_storage_sync" and args[0].value == "shared.dyn":
             self.outline.dynamic_barriers.append(path)
 
@@ -262,6 +268,7 @@ class _Walker:
             self.is_asynchronous = True
         elif name == "async_wait_inflight_count" and isinstance(value, tirx.IntImm):
             items.append(Statement(path, event=model.Wait(value.value)))
+            self.outline.scheduled_waits.append(path)
         elif name == effects.DIRECT_COPY:
             self.is_asynchronous = True
             self.outline.direct_copies.append(path)
@@ -271,6 +278,8 @@ class _Walker:
             items.append(Statement(path, event=model.Wait(int(stmt.node[0]))))
         elif name == effects.KILL:
             items.append(Statement(path, event=model.Kill(int(value))))
+        elif name == effects.KNOWN_VALUE:
+            self.outline.definitions[key(stmt.node)] = value
         elif name == "tirx.dyn_smem_bytes" and isinstance(value, tirx.IntImm):
             self.outline.own_bytes = value.value
         else:
@@ -281,6 +290,7 @@ class _Walker:
         self.statement(body, (*path, 0), scope, items)
         self.is_asynchronous = was_asynchronous
         if name == "async_commit_queue_scope":
+            self.outline.has_scheduled_copies = True
             items.append(Statement(path, event=model.Commit()))
         elif "unroll" in name and isinstance(body, tirx.For) and len(items) > first:
             items[-1].path = path  # nothing may come between a pragma and its loop
@@ -321,7 +331,7 @@ class _Walker:
         elif isinstance(stmt, tirx.Return):
             self.finder.visit(stmt.value)
         self._add_simple(path, items)
-        if jump := _JUMPS.get(type(stmt)):
+        if jump := effects.jump_of(stmt):
             self._jump(jump, path, items)
 
 
@@ -341,7 +351,6 @@ def _as_one_store(branch: tirx.IfThenElse) -> tirx.BufferStore | None:
     return tirx.BufferStore(a.buffer, value, a.indices, a.span)
 
 
-_JUMPS: dict[type, Jump] = {tirx.Break: "break", tirx.Continue: "continue", tirx.Return: "return"}
 _READERS: dict[type, Callable[[_Walker, Any, Path, _Items], None]] = {
     tirx.SeqStmt: _Walker._sequence,
     tirx.BufferStore: _Walker._store,

@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 
-from ..errors import SharedMemoryLimitError
+from ..errors import SharedMemoryLimitError, UnsafeKernelError
 from .parser import PROGRAM, parser
 
 FAULT, BAD_INPUT = 1, 2
@@ -29,6 +29,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return FAULT
         except SharedMemoryLimitError as error:
             print(error)
+            return FAULT
+        except UnsafeKernelError as error:
+            _print_diagnostic("error", error)
             return FAULT
         except Exception as error:  # TVM refuses a bad kernel with errors of any class
             # TVM appends the whole IR after "Error in pass:".

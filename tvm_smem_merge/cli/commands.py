@@ -13,7 +13,7 @@ import tvm
 
 from ..config import FLAG, FOR_CHECKING, FOR_SAMPLING, FOR_TIMING, OPTIONS, STOCK_FLAG
 from ..demo import text as demo_text
-from ..errors import MergeWarning, SharedMemoryLimitError, nearest
+from ..errors import MergeWarning, SharedMemoryLimitError, UnsafeKernelError, nearest
 from ..inputs import seeded_arguments
 from ..ir.parameters import require_known
 from ..options import Options, matches
@@ -98,8 +98,8 @@ def check(args: Namespace) -> bool:
             run = partial(_run, func, target, arguments, config, args)
             verdicts.append(check_function(name, func, names, run, switches))
         except (RuntimeError, ValueError) as error:
-            is_limit = isinstance(error, SharedMemoryLimitError)
-            if len(buffers) == 1 and not (is_limit and args.json):
+            is_refusal = isinstance(error, SharedMemoryLimitError | UnsafeKernelError)
+            if len(buffers) == 1 and not (is_refusal and args.json):
                 raise
             verdicts.append(_verdict_for_error(name, error))
         if not args.json:
@@ -136,7 +136,7 @@ def tune(args: Namespace) -> bool:
 def _verdict_for_error(function: str, error: Exception) -> Verdict:
     """Return the verdict on a function whose check raised, with the cause on one line."""
     message = str(error).partition("Error in pass:")[0]  # TVM appends the whole IR
-    if isinstance(error, SharedMemoryLimitError):
+    if isinstance(error, SharedMemoryLimitError | UnsafeKernelError):
         heading = " ".join(message.splitlines()[:2])  # the kernel's full report follows
         return Verdict(function, build_error=" ".join(heading.split()))
     return Verdict(function, error=" ".join(message.split()))

@@ -14,7 +14,7 @@ can miss a new intrinsic. A few calls are also recognised by name where they mat
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from functools import lru_cache
 from typing import Any, Literal
 
 from tvm import ir, tirx
@@ -32,6 +32,8 @@ OWN_ATTRIBUTE = "tvm_smem_merge."
 """The prefix of the attributes that optimisations add, which are lowered after all analysis."""
 KILL = f"{OWN_ATTRIBUTE}kill"
 """An attribute that marks a buffer's contents as dead. Its value is the buffer's position."""
+KNOWN_VALUE = f"{OWN_ATTRIBUTE}known_value"
+"""An attribute that gives the value of its variable, whose binding computes it in another way."""
 DIRECT_COPY, COMMIT, WAIT = (f"{OWN_ATTRIBUTE}{name}" for name in ("direct_copy", "commit", "wait"))
 """The attributes that stand for direct copies and their groups. See optimize/copies/marks.py."""
 THREAD_INVARIANT = "tirx.tvm_thread_invariant"
@@ -53,7 +55,8 @@ class Operand:
     If ``width`` is not 0, the call accesses that many bytes on each of ``rows`` rows, provided that
     ``guard`` holds. ``skip`` is the position of the argument that gives the first row's offset in
     elements, and ``stride`` that of the argument that gives the elements between rows. ``lanes``,
-    if given, is how many threads of a warp supply an address.
+    if given, is how many threads of a warp supply an address. If ``is_bound``, the call stays
+    within those bytes, but need not access them as a load or a store would.
     """
 
     reads: bool = False
@@ -66,6 +69,8 @@ class Operand:
     stride: int | None = None
     lanes: int | None = None
     guard: Expr | None = None
+    is_bound: bool = False
+    is_atomic: bool = False
 
 
 _Rule = Callable[[Arguments, int], Operand]
@@ -152,12 +157,36 @@ def _somewhere(effect: Operand, alignment: int = 16) -> _Rule:
     return rule
 
 
+def _atomic(args: Arguments, element: int) -> Operand:
+    """Return the operand of an atomic, which is as wide as its element or its widest value."""
+    operand = _somewhere(_UPDATE, alignment=1)(args, element)
+    return replace(operand, width=max(operand.alignment, element), is_bound=True, is_atomic=True)
+
+
+def _sized_copy(args: Arguments, element: int) -> Operand:
+    """Return the destination of a ``cp.async`` that may read fewer bytes than it writes."""
+    width = args[2].value if isinstance(args[2], tirx.IntImm) else 0
+    return replace(_somewhere(_ASYNC_WRITE)(args, element), width=width, is_bound=True)
+
+
+def _tile(effect: Operand, side: int, stride: int) -> _Rule:
+    """Return the rule for a warp's square tile, given the positions of its side and its stride."""
+
+    def rule(args: Arguments, element: int) -> Operand:
+        operand, sides = _somewhere(effect)(args, element), list(args)[side : side + 2]
+        if not all(isinstance(each, tirx.IntImm) for each in sides):
+            return operand
+        rows = max(each.value for each in sides)
+        return replace(operand, width=rows * element, rows=rows, stride=stride, is_bound=True)
+
+    return rule
+
+
 def _rows(names: str, rules: dict[int, _Rule]) -> dict[str, dict[int, _Rule]]:
     """Return the same row of the table for each of some space-separated names."""
     return {f"tirx.{name}": rules for name in names.split()}
 
 
-_ATOMIC = _somewhere(_UPDATE, alignment=1)
 _TABLE = {
     **_rows("tvm_load_matrix_sync", {5: _fragment(_READ)}),
     **_rows("tvm_store_matrix_sync", {5: _fragment(_WRITE)}),
@@ -170,13 +199,17 @@ _TABLE = {
     **_rows(
         "ptx.cp_async_ca_src_size ptx.cp_async_ca_ignore_src "
         "ptx.cp_async_cg_src_size ptx.cp_async_cg_ignore_src",
-        {0: _somewhere(_ASYNC_WRITE)},
+        {0: _sized_copy},
     ),
     **{f"tirx.ptx.{n}": {_ANY: _ptx_access(n, _READ)} for n in ("ld", "ld_vec", "ldmatrix")},
     **{f"tirx.ptx.{n}": {_ANY: _ptx_access(n, _WRITE)} for n in ("st", "st_vec", "stmatrix")},
-    **_rows("simdgroup_load masked_load", {_ANY: _somewhere(_READ)}),
-    **_rows("mma_store mma_store_legacy simdgroup_store masked_store", {_ANY: _somewhere(_WRITE)}),
-    **_rows("atomic_add cuda.atomic_add cuda.atomic_cas cuda.cta_reduce", {_ANY: _ATOMIC}),
+    **_rows("simdgroup_load", {_ANY: _tile(_READ, side=4, stride=3)}),
+    **_rows("simdgroup_store", {_ANY: _tile(_WRITE, side=4, stride=3)}),
+    **_rows("mma_store mma_store_legacy", {_ANY: _tile(_WRITE, side=0, stride=5)}),
+    **_rows("masked_load", {_ANY: _somewhere(_READ)}),
+    **_rows("masked_store", {_ANY: _somewhere(_WRITE)}),
+    **_rows("atomic_add cuda.atomic_add cuda.atomic_cas", {_ANY: _atomic}),
+    **_rows("cuda.cta_reduce", {_ANY: _somewhere(_UPDATE, alignment=1)}),
 }
 _MAX_OPERANDS = {"tirx.s_tir.cp_async_raw": 6, "tirx.ptx_legacy.ldmatrix": 7}
 _MATRIX_OPERATIONS = {
@@ -194,6 +227,7 @@ _BUILT_IN_ATOMICS = re.compile(
     r"atomic(Add|Sub|Exch|Min|Max|Inc|Dec|CAS|And|Or|Xor)(_block|_system)?"  # CUDA
     r"|atom(ic)?_(add|sub|xchg|min|max|inc|dec|cmpxchg|and|or|xor)"  # OpenCL
 )
+_PTX_ATOMICS = {f"tirx.ptx.{name}" for name in ("atom", "atom_cas", "atom_exch", "red")}
 # The modifiers of T.ptx that change nothing about which bytes are used, or when.
 _PLAIN_MODIFIER = re.compile(
     r"|async|commit_group|wait_group|wait_all|sync|aligned|m8n8|x[124]|trans|weak|volatile|nc"
@@ -211,22 +245,27 @@ _STAYS_IN_THE_BLOCK = re.compile(
     r"|ptx_legacy\.\w+|ptx\.(mma\w*|ldmatrix|stmatrix|shfl\w*|mov\w*|cvt\w*)"
     r"|(break|continue)_loop|thread_return|type_annotation|buffer_data|isfinite|isinf|ctpop"
 )
+_NAMES: dict[int, str] = {}
 _PURE_EFFECTS = (0, 1)  # kExprAnnotation and kPure
 _JUMPS: dict[str, Jump] = {
     "tirx.break_loop": "break",
     "tirx.continue_loop": "continue",
     "tirx.thread_return": "return",
 }
+_JUMP_NODES: dict[type, Jump] = {
+    tirx.Break: "break",
+    tirx.Continue: "continue",
+    tirx.Return: "return",
+}
 
 
 def name_of(call: ir.Call) -> str:
     """Return the name of the intrinsic that is called, or "" if the callee is not an intrinsic."""
-    return _name(op) if type(op := call.op) is ir.Op else ""
-
-
-@cache
-def _name(op: ir.Op) -> str:
-    return "".join(op.name)  # TVM's own strings are slow to make, to hash and to compare
+    if type(op := call.op) is not ir.Op:
+        return ""
+    if (name := _NAMES.get(handle := op.__chandle__())) is None:  # an Op is never freed
+        name = _NAMES[handle] = "".join(op.name)  # TVM's own strings are slow to hash and compare
+    return name
 
 
 def is_pure(node: ir.Node | Sequence[ir.Node]) -> bool:
@@ -285,19 +324,21 @@ def operand_at(position: int, name: str, args: Arguments, element: int) -> Opera
     An unknown call is assumed to read and write through it at any later time.
     """
     if _is_built_in_atomic(name, args):
-        return _ATOMIC(args, element)
+        return _atomic(args, element)
     rules = _TABLE.get(name, {})
     if (rule := rules.get(position, rules.get(_ANY))) and _is_understood(name, args):
         return rule(args, element)
     alignment = ptx.alignment_at(position, name, args) or STOCK_ALIGNMENT
-    return replace(_UPDATE, completion="unknown", alignment=alignment)
+    is_atomic = name in _PTX_ATOMICS
+    return replace(_UPDATE, completion="unknown", alignment=alignment, is_atomic=is_atomic)
 
 
 def operand_of(step: ptx.Operation, position: int, name: str, args: Arguments) -> Operand:
     """Return what an asynchronous operation does through the pointer at ``position``."""
     alignment = ptx.alignment_at(position, name, args) or 1
     if position == step.mbarrier:
-        return Operand(reads=step.kind != "init", writes=True, alignment=alignment)
+        updates = step.kind != "init"
+        return Operand(updates, True, "return", alignment, 8, is_bound=True, is_atomic=updates)
     if position != step.memory:
         return operand_at(position, name, args, 0)
     width = step.bytes.value if isinstance(step.bytes, tirx.IntImm) else 0
@@ -361,6 +402,25 @@ def assigned_operands(name: str, args: Arguments) -> list[ir.TensorLoad]:
         is_known = _is_built_in_atomic(name, args) or moves_pointer(name, args)
         writes = name in _FOREIGN and name != _PURE_FOREIGN and not is_known
     return [arg for arg in args if type(arg) is ir.TensorLoad] if writes else []
+
+
+def takes_values(name: str, args: Arguments, result_is_used: bool) -> bool:
+    """Return whether a foreign call looks like arithmetic, which assigns to none of its operands.
+
+    Its result is used, and its source, if it has one, declares no reference.
+    """
+    has_reference = name == "tirx.cuda.func_call" and "&" in args[-1].value.partition("{")[0]
+    return name in _FOREIGN and result_is_used and not has_reference
+
+
+def warp_barrier(name: str, args: Arguments) -> model.WarpBarrier | None:
+    """Return the barrier of each warp that a call amounts to, if any.
+
+    CUDA's code generator emits nothing for TVM's own form.
+    """
+    if name == "tirx.tvm_storage_sync" and args[0].value == "warp":
+        return model.WarpBarrier(volatile_only=True)
+    return model.WarpBarrier() if name == "tirx.cuda.warp_sync" else None
 
 
 def syncs_part_of_a_block(name: str, args: Arguments, result_is_used: bool) -> bool:
@@ -428,6 +488,13 @@ def control_effects(name: str, args: Arguments) -> list[Event | Jump]:
         case "tirx.ptx.cp_async_wait_all":
             return [model.Commit(), model.Wait(0)]
     return [_JUMPS[name]] if name in _JUMPS else []
+
+
+def jump_of(stmt: tirx.Stmt) -> Jump | None:
+    """Return the jump that a statement makes, whether it is a node of its own or a call."""
+    if isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, ir.Call):
+        return _JUMPS.get(name_of(stmt.value))
+    return _JUMP_NODES.get(type(stmt))
 
 
 def _texts(args: Arguments) -> list[str]:

@@ -15,6 +15,7 @@ from tvm import DataType, ir, s_tir, tirx
 from tvm.ir import Expr, Var
 from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
 from tvm.tirx import Buffer, Stmt
+from tvm_ffi import _ffi_api
 
 Node = TypeVar("Node")
 Callback = tuple[Any, Callable[..., Any]]
@@ -29,12 +30,29 @@ Move = Callable[[Expr], ir.TensorLoad]
 ZERO: Expr = tirx.const(0, "int32")
 SHARED_SCOPES = ("shared", "shared.dyn")
 UNLOWERED = (s_tir.SBlockRealize, s_tir.SBlock, tirx.TilePrimitiveCall)
+_DTYPES: dict[int, tuple[DataType, object]] = {}
+_MAX_DTYPES = 4096
 _NOT_IN_NAMES = re.compile(r"\W", re.ASCII)
 
 
 def key(var: Var) -> int:
     """Return an integer that identifies a variable. Using ``==`` on variables builds IR."""
     return var.__chandle__()
+
+
+def elements(array: Sequence[Node]) -> list[Node]:
+    """Return one of TVM's arrays as a list, in a third of the time that ``list`` takes."""
+    return [_ffi_api.ArrayGetItem(array, position) for position in range(len(array))]
+
+
+def dtype_of(expr: Expr) -> DataType:
+    """Return an expression's dtype. TVM would make a new Python object for it each time."""
+    kind = expr.ty
+    if (known := _DTYPES.get(name := kind.__chandle__())) is None:
+        if len(_DTYPES) > _MAX_DTYPES:
+            _DTYPES.clear()
+        known = _DTYPES[name] = kind.dtype, kind  # the type is kept, so that its key stays its own
+    return known[0]
 
 
 def declared(name: str, count: Any, dtype: Any, scope: str, alignment: int = -1) -> Buffer:
@@ -52,7 +70,7 @@ def address(buffer: Buffer, index: int | Expr) -> Expr:
 
 
 def is_constant(expr: Expr, value: int) -> bool:
-    return isinstance(expr, tirx.IntImm) and expr.value == value
+    return type(expr) is tirx.IntImm and expr.value == value
 
 
 def zero(dtype: DataType) -> Expr:
@@ -182,7 +200,7 @@ def require_lowered(stmt: Stmt) -> None:
 def children(stmt: Stmt) -> Sequence[Stmt]:
     """Return the statements directly inside one. A path holds indices into this list."""
     if type(stmt) is tirx.SeqStmt:
-        return list(stmt.seq)
+        return elements(stmt.seq)
     if type(stmt) is tirx.For or type(stmt) is tirx.AttrStmt or type(stmt) is tirx.While:
         return [stmt.body]
     if type(stmt) is tirx.IfThenElse:
@@ -200,11 +218,11 @@ def operands(expr: Expr) -> list[Expr]:
         case tirx.Cast() | tirx.Broadcast():
             return [expr.value]
         case ir.TensorLoad():
-            return list(expr.indices)
+            return elements(expr.indices)
         case tirx.Ramp():
             return [expr.base, expr.stride]
         case ir.Call():
-            return list(expr.args)
+            return elements(expr.args)
         case tirx.Not() | tirx.BitwiseNot():
             return [expr.a]
         case tirx.Select():
@@ -283,7 +301,7 @@ def sequence(statements: Sequence[Stmt]) -> Stmt:
         return statements[0]
     flat: list[Stmt] = []
     for stmt in statements:
-        flat += list(stmt.seq) if type(stmt) is tirx.SeqStmt else (stmt,)
+        flat += elements(stmt.seq) if type(stmt) is tirx.SeqStmt else (stmt,)
     return tirx.SeqStmt(flat) if flat else tirx.Evaluate(0)
 
 

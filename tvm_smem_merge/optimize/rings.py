@@ -139,11 +139,11 @@ def growth(kernel: AnalyzedKernel, pipeline: Pipeline, position: int) -> int:
     return (pipeline.slots - 1) * _pitch(kernel, position)
 
 
-def without_kills(kernel: Stmt) -> Stmt:
-    """Remove the attributes that told the planner where each ring is dead."""
+def without_hints(kernel: Stmt) -> Stmt:
+    """Remove the attributes that told the planner where each ring is dead, and each stage."""
 
     def removed(attr: tirx.AttrStmt) -> Stmt:
-        return attr.body if attr.attr_key == effects.KILL else attr
+        return attr.body if attr.attr_key in (effects.KILL, effects.KNOWN_VALUE) else attr
 
     return tree.mapped(kernel, (tirx.AttrStmt, removed))
 
@@ -242,7 +242,7 @@ class _Builder:
         are_fetched = tirx.const(ahead - 1, done.ty.dtype) < self.loop.extent - done
         body = [marks.wait(ahead - 1, self.fills, are_fetched), tree.barrier()]
         body += self._fetch(done + ahead, is_there, last)
-        body.append(tirx.Bind(self.stage, tirx.if_then_else(last < ahead, last + 1, 0)))
+        body += self._in_stage_of(done, tirx.if_then_else(last < ahead, last + 1, 0))
         body.append(tirx.BufferStore(self.counter, self.stage, [0]))
         for position, stmt in enumerate(self.statements):
             if position in self.body.barriers:
@@ -254,8 +254,14 @@ class _Builder:
     def _fetch(self, iteration: Expr, is_there: Expr, stage: Expr) -> list[Stmt]:
         """Return an iteration's fills and their commit. An empty group is committed too."""
         early = tree.substituted(self.fills, {self.loop.loop_var: self.loop.min + iteration})
-        fills = tree.renewed(tree.sequence([tirx.Bind(self.stage, stage), early]))
+        fills = tree.renewed(tree.sequence([*self._in_stage_of(iteration, stage), early]))
         return [tirx.IfThenElse(is_there, fills, None), marks.commit()]
+
+    def _in_stage_of(self, iteration: Expr, stage: Expr) -> list[Stmt]:
+        """Return the binding of an iteration's stage, with its value for the barrier planner."""
+        known = tree.cast(iteration % self.pipeline.stages, "int32")
+        hint = tirx.AttrStmt(self.stage, effects.KNOWN_VALUE, known, tirx.Evaluate(0))
+        return [tirx.Bind(self.stage, stage), hint]
 
     def _barrier(self, site: Hashable) -> list[Stmt]:
         return [tree.barrier()] if site in self.sites else []

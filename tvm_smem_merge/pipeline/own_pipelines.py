@@ -19,7 +19,8 @@ from ..options import FIT, PIPELINE, Options, plain
 from ..planner.budget import Budget
 from ..recursion import deep_recursion
 from .history import History
-from .merge import Outcome, merge_kernel
+from .job import Outcome
+from .merge import merge_kernel
 from .passes import device_of, map_functions
 from .shortening import with_fewer_stages
 from .trials import Trial, outcomes_of

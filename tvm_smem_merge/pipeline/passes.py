@@ -1,7 +1,7 @@
 """The module passes, which find each function's device and options and merge its kernels."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache, partial
 from itertools import chain, count, islice
@@ -16,23 +16,27 @@ from .. import devices
 from ..analysis.aliases import aliases_in
 from ..config import FLAG, OPTIONS
 from ..devices import Device
-from ..errors import CannotPool, SharedMemoryLimitError, nearest, warn
+from ..errors import CannotPool, SharedMemoryLimitError, UnsafeKernelError, nearest, warn
 from ..ir import tree
 from ..optimize.early.unrolling import with_unrolling_deferred
 from ..options import FIT, OPTIMIZATIONS, PIPELINE, SWITCHES, Options, matches
 from ..recursion import deep_recursion
+from ..repair.versions import with_whole_writes
 from ..rewrite import shield
 from . import stock_reuse
 from .history import History
-from .merge import Job, Outcome, merge_kernel
+from .job import Barriers, Job, Outcome
+from .merge import merge_kernel, synchronized
 
 Pass = Any
 
 _MERGED = "tir.shared_memory_merged"
+_UNSYNCHRONIZED = "tvm_smem_merge.unsynchronized"
+"""The attribute of a function on which ThreadSync aborted."""
 _collected: ContextVar[list[Outcome] | None] = ContextVar("collected", default=None)
 
 # So that these keep their class on the way through TVM's pass manager and visitors.
-for _error in (SharedMemoryLimitError, CannotPool):
+for _error in (SharedMemoryLimitError, UnsafeKernelError, CannotPool):
     tvm_ffi.register_error(_error.__name__, _error)
 
 
@@ -66,12 +70,13 @@ def merge_pass(
             if device and not _should_merge(var, func, parsed):
                 func = left_to_tvm(var, func)
             elif device:
+                barriers, func = _who_placed_barriers(func, follows_thread_sync=stock is not None)
                 try:
-                    func, kernels = _merge_function(var, func, device, parsed)
+                    func, kernels = _merge_function(var, func, device, parsed, barriers)
                     outcomes += kernels
                 except CannotPool as reason:
                     warn(f"{var.name_hint!r} is not merged on {device.name}, as {reason}")
-                    func = left_to_tvm(var, func)
+                    func = left_to_tvm(var, _synchronized(var, func, device, barriers))
             else:
                 func = left_to_tvm(var, func)
                 target = target_of(func)
@@ -114,6 +119,32 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
     return map_functions(
         storage_rewrite(map_functions(mod, before)), lambda _, func: shield.unshielded(func)
     )
+
+
+def with_enough_versions(mod: Any, options: Mapping[str, Any]) -> Any:
+    """Prepare the schedules' pipelines, so that TVM keeps enough versions of each shared buffer."""
+    parsed = Options.parse(options)
+    return map_functions(
+        mod, lambda var, func: with_whole_writes(func) if _is_ours(var, func, parsed) else func
+    )
+
+
+def synchronized_by_tvm(mod: Any, options: Mapping[str, Any], thread_sync: Pass) -> Any:
+    """Run ThreadSync, and mark each function on which it aborts, for the merge to synchronise."""
+    with suppress(tvm.error.InternalError):
+        return thread_sync(mod)
+    parsed = Options.parse(options)
+
+    def alone(var: Any, func: PrimFunc) -> PrimFunc:
+        try:
+            synchronized: PrimFunc = thread_sync(tvm.IRModule({var: func}))[var]
+        except tvm.error.InternalError:
+            if not _is_ours(var, func, parsed):
+                raise
+            return func.with_attr(_UNSYNCHRONIZED, True)
+        return synchronized
+
+    return map_functions(mod, alone)
 
 
 @contextmanager
@@ -177,6 +208,11 @@ def _kernel_names(var: Any, func: PrimFunc) -> list[str]:
     ]
 
 
+def _is_ours(var: Any, func: PrimFunc, options: Options) -> bool:
+    """Return whether the merge will take a function."""
+    return device_of(func) is not None and _should_merge(var, func, options)
+
+
 def _should_merge(var: Any, func: PrimFunc, options: Options) -> bool:
     """Return whether the option ``merge`` is on for every kernel of a function.
 
@@ -194,8 +230,33 @@ def _may_spare_barriers(options: Options) -> bool:
     return "occupancy" in policies
 
 
+def _who_placed_barriers(func: PrimFunc, follows_thread_sync: bool) -> tuple[Barriers, PrimFunc]:
+    """Return who placed a function's barriers, and the function without our attribute."""
+    if _UNSYNCHRONIZED in func.attrs:
+        return Barriers.NOBODY, func.without_attr(_UNSYNCHRONIZED)
+    is_s_tir = follows_thread_sync or func.attrs.get("s_tir", False)
+    return Barriers.THREAD_SYNC if is_s_tir else Barriers.AUTHOR, func
+
+
+def _synchronized(var: Any, func: PrimFunc, device: Device, barriers: Barriers) -> PrimFunc:
+    """Return a function that cannot have pools, with the barriers that its hazards need."""
+    aliases, kernels = cache(partial(aliases_in, func)), _kernels(var, func, Options())
+
+    def with_barriers(kernel: Stmt) -> Stmt:
+        name, options = next(kernels)
+        return synchronized(Job(name, kernel, aliases, device, options, barriers=barriers))
+
+    try:
+        return func if barriers is Barriers.AUTHOR else tree.map_kernels(func, with_barriers)
+    except CannotPool as reason:  # it cannot even be analysed
+        if barriers is Barriers.THREAD_SYNC:
+            return func
+        message = f"neither TVM nor this pass can place the barriers of {var.name_hint!r}"
+        raise UnsafeKernelError(f"{message}, as {reason}") from reason
+
+
 def _merge_function(
-    var: Any, func: PrimFunc, device: Device, options: Options
+    var: Any, func: PrimFunc, device: Device, options: Options, barriers: Barriers
 ) -> tuple[PrimFunc, list[Outcome]]:
     outcomes, kernels = list[Outcome](), _kernels(var, func, options)
     history, func = History.taken_from(func)
@@ -205,7 +266,9 @@ def _merge_function(
 
     def merge(kernel: Stmt) -> Stmt:
         name, kernel_options = next(kernels)
-        job = Job(name, kernel, aliases, device, kernel_options, history, next(saved, None))
+        job = Job(
+            name, kernel, aliases, device, kernel_options, history, next(saved, None), barriers
+        )
         merged, outcome = merge_kernel(job)
         outcomes.append(outcome)
         return merged

@@ -19,7 +19,7 @@ from ..optimize.costs import Cost
 from ..optimize.early import schedules
 from ..optimize.early.schedules import Shortened
 from .history import Cut, History
-from .merge import Outcome
+from .job import Outcome
 from .trials import Trial, fewest_bytes, needs_fit
 
 _Choice = Mapping[tirx.For, Shortened]
@@ -73,8 +73,7 @@ class _Search:
         pairs = zip(self.original.outcomes, self.trial({loop: removed}).outcomes, strict=True)
         for kernel, (outcome, without) in enumerate(pairs):
             if needs_fit(outcome) and _affected(loop, outcome, without):
-                versions = dict(each for each in _compared(outcome, without) if each.ratio != 1)
-                return _LoopForms(loop, kernel, [*schedules.shortened(loop, versions), removed])
+                return _LoopForms(loop, kernel, [*schedules.shortened(loop), removed])
         return None
 
     def with_best_length(self, start: _Choice, pipeline: _LoopForms) -> _Choice:

@@ -11,8 +11,8 @@ from tvm.tirx import PrimFunc
 from ..errors import MergeWarning
 from ..options import FIT
 from .history import History
+from .job import Outcome
 from .lowering import lower
-from .merge import Outcome
 from .passes import collecting, target_of
 
 

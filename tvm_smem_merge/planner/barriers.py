@@ -1,20 +1,18 @@
-"""Finds which buffers the barriers separate, and places barriers to separate given pairs."""
+"""Finds what the barriers separate, and places those that hazards and the reuse of bytes need."""
 
 from collections.abc import Collection, Hashable, Iterable
 from operator import or_
 
 from .bits import Relation, members, relate
 from .graph import Graph
+from .hazards import HazardFlow
 from .liveness import Liveness, analyse
-from .model import BarrierSite, Ordering
+from .model import AddedBarrier, BarrierSite, Hazard, Kernel, Ordering
 
 ASSUMED_ITERATIONS = 8
 
-Placement = dict[int, tuple[int, int]]
-"""For each site that gets a barrier, an earlier and a later buffer that need it."""
-
-# A state of _Hazards is five sets of buffers in one integer. These are their positions in it.
-_TOUCHED, _READ, _WRITTEN, _READ_LAST_ITERATION, _WRITTEN_LAST_ITERATION = range(5)
+Placement = dict[int, AddedBarrier]
+"""The barriers that are added, by their points."""
 
 
 def sites(graph: Graph) -> list[int]:
@@ -34,10 +32,25 @@ def unsynchronised(graph: Graph, liveness: Liveness, added: Collection[int]) -> 
     return relate(graph.buffer_count, zip(unsynced, graph.accessed, strict=True))
 
 
+def split_by_order(kernel: Kernel) -> tuple[list[Hazard], list[Hazard]]:
+    """Return the hazards that barriers at the kernel's sites can order, and those they cannot."""
+    graph = Graph(kernel)
+    stops, flow = _stops(graph, sites(graph)), HazardFlow(graph)
+    arriving = graph.solve(lambda point, state: 0 if point in stops else flow.after(point, state))
+    orderable, others = [], []
+    for hazard in kernel.hazards:
+        unordered = flow.earlier_uses(hazard, arriving[flow.points[hazard.later]])
+        if unordered:
+            others.append(hazard._replace(earlier=unordered))
+        if unordered != hazard.earlier:
+            orderable.append(hazard._replace(earlier=hazard.earlier & ~unordered))
+    return orderable, others
+
+
 def place(
     graph: Graph, liveness: Liveness, overlaps: Relation, candidates: Collection[int]
 ) -> Placement:
-    """Choose a subset of ``candidates`` whose barriers separate all overlapping buffers.
+    """Choose a subset of ``candidates`` whose barriers order all hazards and all reuse of bytes.
 
     A barrier must lie between any use of a buffer in ``overlaps[i]`` and a later use of buffer
     ``i``. The caller ensures that barriers at all of the candidates would achieve that.
@@ -46,14 +59,24 @@ def place(
     deeply nested are tried first, which moves barriers out of loops. Among those the earliest are
     tried first, because one late barrier can serve many pairs.
     """
-    if not any(overlaps) and not graph.unguarded:
+    if not any(overlaps) and not graph.hazards:
         return {}
-    flow = _Hazards(graph, liveness, overlaps, _stops(graph, candidates))
+    flow = _Unordered(graph, liveness, overlaps, _stops(graph, candidates))
     placed: Placement = {}
     for site in sorted(candidates, key=lambda site: (-graph.depths[site], site)):
-        if pair := flow.try_without(site):
-            placed[site] = pair
+        if barrier := flow.try_without(site):
+            placed[site] = barrier
     return dict(sorted(placed.items()))
+
+
+def everywhere(kernel: Kernel) -> tuple[AddedBarrier, ...]:
+    """Return a barrier for every site, each in the name of the buffer that is accessed next."""
+    graph, buffer, added = Graph(kernel), 0, []
+    for point, accessed in zip(graph.points[::-1], graph.accessed[::-1], strict=True):
+        buffer = next(members(accessed), buffer)
+        if isinstance(point, BarrierSite):
+            added.append(AddedBarrier(point.site, buffer, buffer))
+    return tuple(added[::-1])
 
 
 def order(ordering: Ordering) -> list[Hashable]:
@@ -61,9 +84,7 @@ def order(ordering: Ordering) -> list[Hashable]:
     graph, earlier = Graph(ordering.kernel), [0] * ordering.count
     for first, second in ordering.pairs:
         earlier[second] |= 1 << first
-    placed = place(graph, analyse(graph), earlier, sites(graph))
-    points = (graph.points[index] for index in placed)
-    return [point.site for point in points if isinstance(point, BarrierSite)]
+    return [each.site for each in place(graph, analyse(graph), earlier, sites(graph)).values()]
 
 
 def _stops(graph: Graph, added: Collection[int]) -> set[int]:
@@ -71,42 +92,31 @@ def _stops(graph: Graph, added: Collection[int]) -> set[int]:
     return {*added, *graph.barriers}
 
 
-class _Hazards:
+class _Unordered:
     """Tracks the accesses since the last barrier at each point, as barriers are dropped.
 
-    A state holds five sets of buffers: those touched, read and written, and those read and written
-    before an unguarded back edge.
+    The low bits of a state are the buffers that were touched. The others are a state of
+    ``HazardFlow``, which follows the single uses that take part in a hazard.
     """
 
     def __init__(
         self, graph: Graph, liveness: Liveness, overlaps: Relation, stops: set[int]
     ) -> None:
         self.graph, self.overlaps, self.stops = graph, overlaps, stops
-        n = graph.buffer_count
-        points = list(zip(liveness.landed, graph.reads, graph.writes, strict=True))
-        generated, conflicting = {}, {}
-        for point in set(points):  # most points repeat, so each distinct one is computed once
-            landed, reads, writes = point
-            overlapping = 0
-            for buffer in members(reads | writes):
-                overlapping |= overlaps[buffer]
-            generated[point] = (
-                (reads | writes | landed) << _TOUCHED * n
-                | reads << _READ * n
-                | (writes | landed) << _WRITTEN * n
-            )
-            conflicting[point] = (
-                overlapping << _TOUCHED * n
-                | writes << _READ_LAST_ITERATION * n
-                | (reads | writes) << _WRITTEN_LAST_ITERATION * n
-            )
-        # For each point: the bits that it adds to a state, and the bits that it would race with.
-        self.generated = [generated[point] for point in points]
-        self.conflicting = [conflicting[point] for point in points]
+        self.touched = list(map(or_, graph.accessed, liveness.landed))
+        self.flow = HazardFlow(graph, first_bit=graph.buffer_count)
+        # Most points repeat, so each distinct set of buffers is looked at once.
+        overlapping = dict.fromkeys(graph.accessed, 0)
+        for accessed in overlapping:
+            for buffer in members(accessed):
+                overlapping[accessed] |= overlaps[buffer]
+        self.conflicting = [overlapping[accessed] for accessed in graph.accessed]
+        for hazard in graph.hazards:
+            self.conflicting[self.flow.points[hazard.later]] |= self.flow.bits_of(hazard)
         self.arriving = graph.solve(self._transfer)
 
-    def try_without(self, site: int) -> tuple[int, int] | None:
-        """Drop the barrier at ``site``, or keep it and return a pair that needs it."""
+    def try_without(self, site: int) -> AddedBarrier | None:
+        """Drop the barrier at ``site``, or keep it and return it with a reason."""
         self.stops.remove(site)
         grown: dict[int, int] = {}
         work = [site]
@@ -115,9 +125,9 @@ class _Hazards:
             leaving = self._transfer(point, grown.get(point, self.arriving[point]))
             for following in self.graph.successors[point]:
                 known = grown.get(following, self.arriving[following])
-                if hazards := leaving & ~known & self.conflicting[following]:
+                if races := leaving & ~known & self.conflicting[following]:
                     self.stops.add(site)
-                    return self._pair(hazards, following)
+                    return self._barrier(site, races, following)
                 if leaving & ~known:
                     grown[following] = known | leaving
                     work.append(following)
@@ -127,19 +137,19 @@ class _Hazards:
 
     def _transfer(self, index: int, state: int) -> int:
         """Return the state after a point, given the state before it."""
-        if index in self.stops:
-            return 0
-        if index in self.graph.unguarded:
-            n = self.graph.buffer_count
-            # Copy the two adjacent sets, read and written, to those of the last iteration.
-            read_and_written = (state >> _READ * n) & ((1 << 2 * n) - 1)
-            return state | read_and_written << _READ_LAST_ITERATION * n
-        return state | self.generated[index]
+        return 0 if index in self.stops else self.flow.after(index, state | self.touched[index])
 
-    def _pair(self, hazards: int, point: int) -> tuple[int, int]:
-        """Return the earlier and the later buffer of the first hazard at a point."""
-        kind, earlier = divmod(next(members(hazards)), self.graph.buffer_count)
-        if kind != _TOUCHED:  # the buffer races with itself across a back edge
-            return earlier, earlier
-        accessed = members(self.graph.accessed[point])
-        return earlier, next(later for later in accessed if self.overlaps[later] >> earlier & 1)
+    def _barrier(self, site: int, races: int, point: int) -> AddedBarrier:
+        """Return the barrier at ``site``, given the bits of a state that race at ``point``.
+
+        A hazard is preferred as its reason, because that holds wherever the buffers lie.
+        """
+        place = self.graph.points[site]
+        assert isinstance(place, BarrierSite)
+        for hazard in self.flow.ending_at.get(point, ()):
+            if uses := self.flow.earlier_uses(hazard, races):
+                latest = hazard._replace(earlier=1 << uses.bit_length() - 1)
+                return AddedBarrier(place.site, hazard.buffer, hazard.buffer, latest)
+        earlier, accessed = next(members(races)), members(self.graph.accessed[point])
+        later = next(buffer for buffer in accessed if self.overlaps[buffer] >> earlier & 1)
+        return AddedBarrier(place.site, earlier, later)

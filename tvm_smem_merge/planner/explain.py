@@ -1,5 +1,6 @@
 """Explains a plan for the report: when each buffer is live, and why pairs cannot share."""
 
+from collections import deque
 from dataclasses import dataclass
 from itertools import accumulate, combinations, groupby
 from operator import or_
@@ -7,7 +8,7 @@ from operator import or_
 from . import barriers, liveness
 from .bits import members
 from .graph import BackEdge, Graph
-from .model import Barrier, BarrierSite, Buffer, Kernel, Plan
+from .model import Barrier, BarrierSite, Buffer, Kernel, Plan, Use
 
 Span = tuple[int, int]
 """A first and a last step. A step is a barrier, or a run of accesses to the same buffers."""
@@ -18,7 +19,8 @@ class Explanation:
     """A plan as a timeline of ``steps`` steps.
 
     ``live`` has the spans of each buffer. For each pair that cannot share bytes, ``apart`` has the
-    reason and the buffer that causes it.
+    reason and the buffer that causes it. For each added barrier, ``neighbours`` has the nearest
+    use of its earlier buffer before it, and of its later buffer after it.
     """
 
     steps: int
@@ -26,6 +28,7 @@ class Explanation:
     loops: list[Span]
     own_barriers: list[int]
     added_barriers: list[int]
+    neighbours: list[tuple[Use, Use]]
     apart: dict[tuple[int, int], tuple[str, int]]
 
 
@@ -53,8 +56,32 @@ def explain(kernel: Kernel, plan: Plan) -> Explanation:
         sorted(loops, key=lambda span: (span[0], -span[1])),
         [steps_before[i] for i in existing],
         [steps_before[i] for i in added],
+        [
+            (
+                _nearest(graph, graph.predecessors, point, barrier.earlier, {*existing, *added}),
+                _nearest(graph, graph.successors, point, barrier.later, {*existing, *added}),
+            )
+            for point, barrier in zip(added, plan.barriers, strict=True)
+        ],
         _reasons(kernel.buffers, graph, lifetimes),
     )
+
+
+def _nearest(graph: Graph, edges: list[list[int]], start: int, buffer: int, stops: set[int]) -> Use:
+    """Return the use of a buffer that is nearest to a point, past as few barriers as can be.
+
+    Only an async copy lies behind a barrier, as it lands after its use.
+    """
+    queue, behind_barriers, seen = deque([start]), deque[int](), {start}
+    while queue or behind_barriers:
+        point = (queue or behind_barriers).popleft()
+        if isinstance(use := graph.points[point], Use) and graph.accessed[point] >> buffer & 1:
+            return use
+        for following in edges[point]:
+            if following not in seen:
+                seen.add(following)
+                (behind_barriers if following in stops else queue).append(following)
+    return Use()
 
 
 def _spans(is_live: list[int]) -> list[Span]:

@@ -32,13 +32,11 @@ class Graph:
     """
 
     def __init__(self, kernel: Kernel) -> None:
-        self.buffer_count = len(kernel.buffers)
+        self.buffer_count, self.hazards = len(kernel.buffers), kernel.hazards
         self.points: list[Node | BackEdge] = []
         self.depths: list[int] = []
         self.successors: list[list[int]] = []
         self.predecessors: list[list[int]] = []
-        self.unguarded: set[int] = set()
-        """The back edges on which TVM puts no barrier."""
         self._add_body(kernel.body, [], [])
         self.barriers = [i for i, point in enumerate(self.points) if isinstance(point, Barrier)]
         accesses = [p if isinstance(p, Use) else None for p in self.points]
@@ -110,7 +108,5 @@ class Graph:
         ends = self._add_body(loop.body, [head], [*loops, jumps]) + jumps.continues
         back = self._add(BackEdge(head), ends, depth)
         self._link(back, head)
-        if loop.unguarded:
-            self.unguarded.add(back)
         leaves_by_test = loop.may_skip or loop.test != Use()
         return ([head] if leaves_by_test else ends) + jumps.breaks

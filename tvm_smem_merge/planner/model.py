@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 
 @dataclass(frozen=True)
@@ -31,12 +31,16 @@ class Use:
 
     ``copies`` are asynchronous writes, which continue until a ``Wait`` covers them. ``bulk`` is the
     subset of ``writes`` that go through the asynchronous proxy, as Hopper's bulk copies do.
+    Hazards refer to a use by its ``number``. ``origin`` has the statements that it stands for,
+    which the planner does not look into.
     """
 
     reads: frozenset[int] = frozenset()
     writes: frozenset[int] = frozenset()
     copies: frozenset[int] = frozenset()
     bulk: frozenset[int] = frozenset()
+    number: int = field(default=0, compare=False)
+    origin: list[Any] = field(default_factory=list, compare=False)
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,17 @@ class Barrier:
     """A block-wide barrier that the kernel already has. A proxy fence may be added at ``site``."""
 
     site: Hashable = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class WarpBarrier:
+    """A barrier of each warp. Unless ``everyone`` reaches it, it orders only the code around it.
+
+    One that is ``volatile_only`` is no instruction, and relies on the accesses being volatile.
+    """
+
+    everyone: bool = True
+    volatile_only: bool = False
 
 
 @dataclass(frozen=True)
@@ -87,15 +102,12 @@ class Exit:
 class Loop:
     """A loop, whose ``test`` runs before each iteration and after the last.
 
-    ``may_skip`` says that it may run zero times. TVM puts no barrier on the back edge of a
-    ``while``, so one that the whole block runs is marked ``unguarded``. A plan must then also
-    separate each buffer's accesses in one iteration from its accesses in the next.
+    ``may_skip`` says that it may run zero times.
     """
 
     body: Body
     test: Use = Use()
     may_skip: bool = True
-    unguarded: bool = False
 
 
 @dataclass(frozen=True)
@@ -107,8 +119,25 @@ class Branch:
     uniform: bool = True
 
 
-Node = Use | Kill | Barrier | BarrierSite | Commit | Wait | Exit | Loop | Branch
+Node = Use | Kill | Barrier | WarpBarrier | BarrierSite | Commit | Wait | Exit | Loop | Branch
 Body = tuple[Node, ...]
+
+
+class Hazard(NamedTuple):
+    """Accesses by different threads to the same bytes of ``buffer``, which a barrier must order.
+
+    ``earlier`` is a set of uses, as bits, and ``later`` is one use. They run in the same iteration
+    of the outer ``depth`` loops. In the next loop, the later one runs ``distance`` iterations after
+    the earlier one, where 2 means two or more. With a distance of 0 they share no further loop.
+    ``origin`` has the accesses behind the uses, which the planner does not look into.
+    """
+
+    earlier: int
+    later: int
+    depth: int = 0
+    distance: int = 0
+    buffer: int = 0
+    origin: Any = None
 
 
 @dataclass(frozen=True)
@@ -118,6 +147,7 @@ class Kernel:
     name: str
     buffers: tuple[Buffer, ...]
     body: Body
+    hazards: tuple[Hazard, ...] = ()
 
     @property
     def symbolic(self) -> bool:
@@ -131,16 +161,20 @@ class Kernel:
 
 @dataclass(frozen=True)
 class AddedBarrier:
-    """A barrier at the site ``site``, with one pair of buffers that needs it."""
+    """A barrier at the site ``site``, with one pair of buffers that needs it.
+
+    If the two are the same buffer, ``hazard`` is the pair of its accesses that needs the barrier.
+    """
 
     site: Hashable
     earlier: int
     later: int
+    hazard: Hazard | None = None
 
 
 @dataclass(frozen=True)
 class Plan:
-    """The offset of each buffer, and the barriers that make sharing bytes safe.
+    """The offset of each buffer, and the barriers that order its hazards and its reuse of bytes.
 
     With symbolic sizes, ``offsets`` and ``size`` are only typical. Buffer ``i`` then starts above
     all the buffers in ``above[i]``, and two buffers that are not ordered in this way may overlap.
@@ -170,17 +204,19 @@ class Ordering:
 
     The uses in ``body`` name tokens, numbered below ``count``, in place of buffers. For each of
     ``pairs``, every path from a use of the first token to a use of the second must pass a barrier
-    or one of the sites that the planner chooses.
+    or one of the sites that the planner chooses. The same goes for the uses of each of ``hazards``.
     """
 
     body: Body
     count: int
     pairs: frozenset[tuple[int, int]]
+    hazards: tuple[Hazard, ...] = ()
 
     @property
     def kernel(self) -> Kernel:
         """The ordering as a kernel, with an empty buffer for each token."""
-        return Kernel("", tuple(Buffer(f"token {i}", 0) for i in range(self.count)), self.body)
+        tokens = tuple(Buffer(f"token {i}", 0) for i in range(self.count))
+        return Kernel("", tokens, self.body, self.hazards)
 
 
 def walk(body: Body) -> Iterator[Node]:

@@ -9,7 +9,7 @@ from operator import or_
 from . import barriers, liveness, packing, proxies
 from .bits import members
 from .graph import Graph
-from .model import AddedBarrier, BarrierSite, Kernel, Plan
+from .model import Kernel, Plan
 from .packing import Packing
 
 SEARCH_STEPS = 60_000
@@ -33,10 +33,7 @@ def plan(kernel: Kernel, tolerated: Callable[[int], int]) -> Plan:
 
 
 def plan_without_reuse(kernel: Kernel) -> Plan:
-    """Return the fallback plan, in which no buffers share bytes.
-
-    It may still add barriers, to guard the back edges of ``while`` loops.
-    """
+    """Return a plan in which no buffers share bytes, so its barriers only order hazards."""
     planner = _Planner(kernel)
     alone = planner.guard(packing.side_by_side(kernel.buffers), planner.sites)
     return planner.finish(alone, reuse=False)
@@ -130,11 +127,6 @@ class _Planner:
     def finish(self, candidate: _Candidate, reuse: bool = True) -> Plan:
         """Turn a candidate into a plan, adding the order of symbolic buffers and proxy fences."""
         layout, count = candidate.packing, len(self.buffers)
-        added = []
-        for index, pair in candidate.barriers.items():
-            site = self.graph.points[index]
-            assert isinstance(site, BarrierSite)
-            added.append(AddedBarrier(site.site, *pair))
         above = None
         if self.kernel.symbolic:
             apart = self.apart(candidate.barriers) if reuse else [(1 << count) - 1] * count
@@ -142,8 +134,7 @@ class _Planner:
             above = tuple(
                 tuple(j for j in members(apart[i]) if ranks[j] < ranks[i]) for i in range(count)
             )
-        plan = Plan(
-            layout.offsets, layout.size, tuple(added), layout.lower_bound, layout.peak, above
-        )
+        added = tuple(candidate.barriers.values())
+        plan = Plan(layout.offsets, layout.size, added, layout.lower_bound, layout.peak, above)
         needed = proxies.ordering(self.kernel, plan)
         return replace(plan, fences=tuple(barriers.order(needed))) if needed else plan

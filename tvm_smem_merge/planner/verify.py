@@ -1,12 +1,11 @@
 """Checks a plan by abstract interpretation of the planner's model of the kernel.
 
-It finds races between buffers that share bytes, reads of clobbered data, races across the back edge
-of a ``while``, bulk writes with no proxy fence, and bad offsets. It imports only ``model.py``, so a
-bug in the planner's graph, liveness, barriers or fences cannot hide itself.
+It finds races between buffers that share bytes, hazards that no barrier orders, reads of clobbered
+data, bulk writes with no proxy fence, and bad offsets. It imports only ``model.py``, so a bug in
+the planner's graph, liveness, barriers or fences cannot hide itself.
 
-It trusts the model: the accesses, kills and barrier sites that ``analysis/`` found, and
-``Plan.may_overlap``. It never sees the IR, so it does not check ``rewrite/``. With symbolic sizes,
-it checks alignment and bounds for the typical sizes only.
+It covers every path, but trusts the model: the accesses, hazards, kills and barrier sites that
+``analysis/`` found. ``verify/`` trusts none of those, and checks the kernel that is emitted.
 """
 
 from collections.abc import Collection, Hashable, Iterable
@@ -19,8 +18,6 @@ from .model import Body, Kernel, Loop, Ordering, Plan, Use
 _READ = "read since the last barrier"
 _WRITTEN = "written since the last barrier"
 _LANDED = "a copy into it has completed since the last barrier"
-_READ_LAST_ITERATION = "read before an unguarded back edge, with no barrier since"
-_WRITTEN_LAST_ITERATION = "written before an unguarded back edge, with no barrier since"
 _IN_FLIGHT = "a copy into it is in flight"
 _FILLED = "written since it was last killed"
 _CLOBBERED = "filled, and then overwritten by a buffer that shares its bytes"
@@ -28,17 +25,15 @@ _UNFENCED = "used since the last barrier that has a proxy fence"
 
 _SURVIVES_FENCED_BARRIER = (_FILLED, _CLOBBERED)
 _SURVIVES_BARRIER = (_FILLED, _CLOBBERED, _UNFENCED)
-_AFTER_BACK_EDGE = {
-    _READ: _READ_LAST_ITERATION,
-    _WRITTEN: _WRITTEN_LAST_ITERATION,
-    _LANDED: _WRITTEN_LAST_ITERATION,
-}
 
 Facts = frozenset[tuple[str, int]]
 """Pairs of a fact and a buffer. Each pair holds on at least one path to the current point."""
 Copies = frozenset[tuple[int, int]]
 """The buffers with a copy in flight, each with the number of commits since the copy began."""
-State = tuple[Facts, Copies] | None
+Uses = frozenset[tuple[int, int, int]]
+"""The uses since the last barrier that start a hazard. Each is its number, the depth of the
+outermost loop whose back edge it has crossed, and how often it has: 0, 1, or 2 for more."""
+State = tuple[Facts, Copies, Uses] | None
 """What may be true at one point, or None if no thread reaches it."""
 
 
@@ -64,8 +59,8 @@ def _join(*states: State) -> State:
     reached = [state for state in states if state]
     if len(reached) < 2:
         return reached[0] if reached else None
-    facts, copies = zip(*reached, strict=True)
-    return frozenset().union(*facts), frozenset().union(*copies)
+    facts, copies, uses = (frozenset().union(*sets) for sets in zip(*reached, strict=True))
+    return facts, copies, uses
 
 
 class _Verifier:
@@ -88,7 +83,12 @@ class _Verifier:
         if not self.sites <= {node.site for node in nodes if isinstance(node, model.BarrierSite)}:
             self.objections.add("a barrier stands where the whole block may not arrive")
         self.has_bulk_writes = any(isinstance(n, Use) and n.bulk for n in nodes)
-        self.has_unguarded_loop = any(isinstance(n, Loop) and n.unguarded for n in nodes)
+        self.hazards: dict[int, list[model.Hazard]] = {}
+        self.starts_a_hazard = 0
+        for hazard in kernel.hazards:
+            self.hazards.setdefault(hazard.later, []).append(hazard)
+            self.starts_a_hazard |= hazard.earlier
+        self.depth = 0
         self.max_commits = 1 + max(
             (n.in_flight for n in nodes if isinstance(n, model.Wait)), default=0
         )
@@ -101,8 +101,8 @@ class _Verifier:
 
     def verdict(self, body: Body) -> list[str]:
         """Check the body, and return all objections so far."""
-        if any(self.sharers) or self.has_unguarded_loop:
-            self.run(body, (frozenset(), frozenset()), {})
+        if any(self.sharers) or self.hazards:
+            self.run(body, (frozenset(), frozenset(), frozenset()), {})
         return sorted(self.objections)
 
     def _object(self, text: str, *buffers: int) -> None:
@@ -130,22 +130,27 @@ class _Verifier:
         for position, node in enumerate(body):
             if state is None:
                 break
-            facts, copies = state
+            facts, copies, uses = state
             match node:
                 case Use():
-                    state = self._access(node, facts, copies)
+                    state = self._access(node, *state)
                 case model.BarrierSite() if node.site not in self.sites:
                     pass
                 case model.Barrier() | model.BarrierSite():
                     is_fenced = node.site in self.fences
                     kept = _SURVIVES_FENCED_BARRIER if is_fenced else _SURVIVES_BARRIER
-                    state = frozenset((fact, b) for fact, b in facts if fact in kept), copies
+                    state = (
+                        frozenset(each for each in facts if each[0] in kept),
+                        copies,
+                        frozenset(),
+                    )
                 case model.Kill(buffer):
-                    state = facts - {(_FILLED, buffer), (_CLOBBERED, buffer)}, copies
+                    state = facts - {(_FILLED, buffer), (_CLOBBERED, buffer)}, copies, uses
                 case model.Commit():
-                    state = facts, frozenset((b, min(n + 1, self.max_commits)) for b, n in copies)
+                    aged = frozenset((b, min(n + 1, self.max_commits)) for b, n in copies)
+                    state = facts, aged, uses
                 case model.Wait(in_flight):
-                    state = self._wait(in_flight, facts, copies)
+                    state = self._wait(in_flight, *state)
                 case model.Exit(kind, everyone):
                     jumps[kind] = _join(jumps.get(kind), state)
                     state = None if everyone else state
@@ -166,35 +171,51 @@ class _Verifier:
             settled = head
             jumps: dict[str, State] = {}
             tested = self._access(loop.test, *head)
+            self.depth += 1
             end = _join(self.run(loop.body, tested, jumps, at), jumps.get("continue"))
+            self.depth -= 1
             ends_at_test = loop.may_skip or loop.test != Use()
             after = _join(tested if ends_at_test else end, jumps.get("break"))
-            if end and loop.unguarded:
-                facts, copies = end
-                crossed = {(_AFTER_BACK_EDGE[f], b) for f, b in facts if f in _AFTER_BACK_EDGE}
-                end = facts | crossed, copies
+            if end and end[2]:
+                end = end[0], end[1], self._past_back_edge(loop, end[2])
             head = _join(head, end)
         self.loops[at] = settled, after
         return after
 
-    def _wait(self, in_flight: int, facts: Facts, copies: Copies) -> State:
+    def _past_back_edge(self, loop: Loop, uses: Uses) -> Uses:
+        """Return the uses since the last barrier, once a loop has gone on to its next iteration."""
+        inside = {node.number for node in model.walk((loop,)) if isinstance(node, Use)}
+        moved = set()
+        for number, depth, distance in uses:
+            if number not in inside or (distance and depth < self.depth):
+                moved.add((number, depth, distance))
+            else:
+                moved.add((number, self.depth, 2 if distance and depth == self.depth else 1))
+        return frozenset(moved)
+
+    def _wait(self, in_flight: int, facts: Facts, copies: Copies, uses: Uses) -> State:
         """Return the state after a wait that leaves the latest ``in_flight`` groups running."""
         landed = {(b, commits) for b, commits in copies if commits > in_flight}
         new = {(_LANDED, b) for b, _ in landed}
         if self.has_bulk_writes:
             # A copy may write until it lands, so a fence before this wait does not cover it.
             new |= {(_UNFENCED, b) for b, _ in landed}
-        return facts | new, copies - landed
+        return facts | new, copies - landed, uses
 
-    def _access(self, access: Use, facts: Facts, copies: Copies) -> State:
+    def _access(self, access: Use, facts: Facts, copies: Copies, uses: Uses) -> State:
         """Check one statement against the facts, and return the state after it."""
+        for hazard in self.hazards.get(access.number, ()):
+            for number, depth, distance in uses:
+                carried = (depth, distance) == (hazard.depth, hazard.distance)
+                within = not hazard.distance and (not distance or depth >= hazard.depth)
+                if hazard.earlier >> number & 1 and (carried or within):
+                    self._object("no barrier orders two accesses to {}", hazard.buffer)
+        if self.starts_a_hazard >> access.number & 1:
+            uses |= {(access.number, 0, 0)}
         writes = access.writes | access.copies
         touched = access.reads | writes
         new = {(_READ, b) for b in access.reads}
         for b in touched:
-            was_read = (_READ_LAST_ITERATION, b) in facts
-            if (_WRITTEN_LAST_ITERATION, b) in facts or (b in writes and was_read):
-                self._object("{} races with itself across the back edge of a while loop", b)
             if b in access.reads and (_CLOBBERED, b) in facts:
                 self._object("{} is read after another buffer has overwritten it", b)
             if b in writes:
@@ -212,4 +233,4 @@ class _Verifier:
                     new.add((_CLOBBERED, other))
                 elif fact == _UNFENCED and b in access.bulk:
                     self._object("a bulk copy into {} lacks its proxy fence after {}", b, other)
-        return facts | new, copies | {(b, 0) for b in access.copies}
+        return facts | new, copies | {(b, 0) for b in access.copies}, uses

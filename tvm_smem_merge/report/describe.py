@@ -1,28 +1,27 @@
 """Turns the outcome of merging a kernel into its ``KernelReport``."""
 
-from pathlib import Path
 from typing import Any
 
-import tvm
-
-from ..ir import tree
 from ..optimize.versions import Note
 from ..options import FIT
-from ..pipeline.merge import VOLATILE, Outcome
+from ..pipeline.job import Outcome
 from ..pipeline.own_pipelines import with_fit
+from ..pipeline.planning import VOLATILE
 from ..planner.explain import explain
+from .ordering import added_barriers, if_editable, unordered_hazards
 from .ptxas import Usage
-from .records import BarrierReport, BufferReport, Change, KernelReport, Separation
+from .records import BufferReport, Change, KernelReport, Separation
 from .symbolic import readable
 from .traffic import traffic_of
 
-_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+REPAIR = "repair"
+"""What stands in place of an option, in a change that no option asked for."""
 
 
 def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None) -> KernelReport:
     """Return the report on one kernel.
 
-    ``counting=False`` skips the cost model's count of wavefronts and sectors, which takes time.
+    ``counting=False`` skips the traffic and the unordered hazards, which take time to find.
     ``usage`` is what ptxas reported, if the kernel was compiled.
     """
     given, plan, pool, budget = outcome.given, outcome.plan, outcome.pool, outcome.budget
@@ -47,7 +46,6 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         )
         for i, buffer in enumerate(kernel.buffers)
     ]
-    added = zip(explanation.added_barriers, plan.barriers, strict=True)
     apart = (
         Separation(about, a + b - about, _reason(why, kernel.buffers[a], kernel.buffers[b]))
         for (a, b), (why, about) in explanation.apart.items()
@@ -87,9 +85,7 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         steps=explanation.steps,
         loops=tuple(explanation.loops),
         own_barriers=tuple(explanation.own_barriers),
-        added_barriers=tuple(
-            BarrierReport(step, b.earlier, b.later, _location(outcome, b.site)) for step, b in added
-        ),
+        added_barriers=tuple(added_barriers(outcome, explanation)),
         traffic=traffic_of(outcome) if counting and kernel.buffers else (),
         changes=tuple(change_of(note, note.buffer) for note in outcome.version.notes),
         registers=registers,
@@ -98,6 +94,11 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         padding_bytes=padding,
         fit_bytes=fit_bytes,
         fit_would=fit_would,
+        unordered=unordered_hazards(outcome) if counting else (),
+        repairs=tuple(
+            Change(REPAIR, buffer, True, description, if_editable(location))
+            for buffer, description, location in outcome.repairs
+        ),
     )
 
 
@@ -116,27 +117,7 @@ def _preview_of_fit(outcome: Outcome) -> tuple[int | None, tuple[str, ...]]:
 
 def change_of(note: Note, buffer: int) -> Change:
     """Return an optimisation's note as a change to the buffer at a position of the report."""
-    return Change(note.option, buffer, note.made, note.reason, _if_editable(note.location))
-
-
-def _if_editable(location: str | None) -> str | None:
-    """Return a location, unless it is in TVM or another installed package.
-
-    Users do not edit those files, and their paths would make a stored report differ by machine.
-    """
-    path = Path(location or "")
-    is_in_tvm = path.is_relative_to(Path(tvm.__file__).parent)
-    return None if is_in_tvm or _PACKAGE_FOLDERS.intersection(path.parts) else location
-
-
-def _location(outcome: Outcome, site: Any) -> str | None:
-    """Return the source file and line of the statement next to an added barrier.
-
-    A barrier goes before the statement at its site, or after the last statement there.
-    """
-    stmt = tree.at(outcome.version.stmt, site.path)
-    parts = reversed(tree.parts(stmt)) if site.after else [stmt]
-    return _if_editable(next(filter(None, map(tree.location, parts)), None))
+    return Change(note.option, buffer, note.made, note.reason, if_editable(note.location))
 
 
 def _reason(why: str, *buffers: Any) -> str:

@@ -15,8 +15,8 @@ from ..errors import MergeWarning
 from ..ir import tree
 from ..ir.effects import control_effects, name_of
 from ..ir.sizes import declared_bytes
+from ..pipeline.job import Outcome
 from ..pipeline.lowering import device_functions, lower
-from ..pipeline.merge import Outcome
 from ..pipeline.passes import collecting
 from ..planner.model import Barrier
 from ..rewrite.retype import bools_as_words

@@ -10,7 +10,7 @@ from typing import Any
 
 import tvm
 
-from ..pipeline.merge import Outcome
+from ..pipeline.job import Outcome
 from ..pipeline.own_pools import Part, left_to_the_planner
 from ..pipeline.passes import unoptimized
 from .describe import describe

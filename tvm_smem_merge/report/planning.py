@@ -11,7 +11,7 @@ from ..config import FLAG, OPTIONS
 from ..ir.parameters import require_known
 from ..options import FIT, OPTIMIZATIONS
 from ..pipeline import lowering
-from ..pipeline.merge import Outcome
+from ..pipeline.job import Outcome
 from ..pipeline.passes import collecting
 from ..planner.budget import Budget
 from ..recursion import deep_recursion

@@ -28,13 +28,42 @@ class BufferReport:
 
 
 @dataclass(frozen=True)
+class AccessReport:
+    """An access to a buffer. ``kind`` is a key of ``text.ACCESSES``.
+
+    ``index`` is that of its first element, if it is known and short.
+    """
+
+    buffer: int
+    kind: str
+    index: str | None
+    location: str | None
+
+
+@dataclass(frozen=True)
 class BarrierReport:
-    """An added barrier, which lets buffer ``later`` reuse the bytes of buffer ``earlier``."""
+    """An added barrier, which orders an access to buffer ``earlier`` before one to ``later``.
+
+    ``reason`` is a key of ``text.PURPOSES``. A stored report may lack it, and the two ``accesses``.
+    """
 
     step: int
     earlier: int
     later: int
     location: str | None = None
+    reason: str | None = None
+    accesses: tuple[AccessReport, ...] = ()
+
+
+@dataclass(frozen=True)
+class HazardReport:
+    """Two accesses that may race, as no barrier can go between them.
+
+    ``reason`` is a key of ``text.PURPOSES``.
+    """
+
+    reason: str
+    accesses: tuple[AccessReport, AccessReport]
 
 
 @dataclass(frozen=True)
@@ -137,6 +166,8 @@ class KernelReport:
     padding_bytes: int = 0
     fit_bytes: int | None = None
     fit_would: tuple[str, ...] = ()
+    unordered: tuple[HazardReport, ...] = ()
+    repairs: tuple[Change, ...] = ()
 
 
 def all_traffic(kernel: KernelReport) -> tuple[Traffic, ...]:
@@ -149,7 +180,8 @@ def as_laid_out(kernel: KernelReport, pool: OwnPool) -> KernelReport:
     fields: dict[str, Any] = {
         name: value for name, value in vars(pool).items() if hasattr(kernel, name)
     }
-    unused = dict.fromkeys(("added_barriers", "peak", "apart", "changes", "optimize_would"), ())
+    lists = "added_barriers peak apart changes optimize_would unordered repairs"
+    unused = dict.fromkeys(lists.split(), ())
     figures = {"bytes": kernel.own_bytes, "limit": 0, "barriers_added": 0, "own_pool": None}
     fields |= unused | figures
     return replace(kernel, **fields)

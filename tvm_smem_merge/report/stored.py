@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
-from .records import KernelReport, as_laid_out, printable
-from .text import REASONS
+from .records import BarrierReport, HazardReport, KernelReport, as_laid_out, printable
+from .text import ACCESSES, PURPOSES, REASONS
 
 FORMAT = "tvm-smem-merge-report"
-VERSION = 3
+VERSION = 4
 """A new version may only add fields that have defaults, so that older reports still open."""
 _STEP_FIELDS = {"loops", "own_barriers", "step"}
 _MAX_STEPS, _MAX_DIGITS = 1 << 24, 100
@@ -64,6 +64,8 @@ def _faults(kernel: KernelReport) -> Iterator[str]:
     """Yield a description of each inconsistency in a kernel's report."""
     if not 0 <= kernel.steps <= _MAX_STEPS:
         yield f"steps is {kernel.steps:,}"
+    pairs: list[BarrierReport | HazardReport] = [*kernel.added_barriers, *kernel.unordered]
+    accesses = [access for pair in pairs for access in pair.accesses]
     buffers = {
         "peak": kernel.peak,
         "apart": [i for pair in kernel.apart for i in (pair.buffer, pair.other)],
@@ -72,6 +74,8 @@ def _faults(kernel: KernelReport) -> Iterator[str]:
         ],
         "traffic": [row.buffer for row in kernel.traffic if row.buffer is not None],
         "changes": [change.buffer for change in kernel.changes],
+        "accesses": [access.buffer for access in accesses],
+        "repairs": [change.buffer for change in kernel.repairs],
         "optimize_would": [change.buffer for change in kernel.optimize_would or ()],
     }
     live_steps = [i for buffer in kernel.buffers for span in buffer.live for i in span]
@@ -96,6 +100,10 @@ def _faults(kernel: KernelReport) -> Iterator[str]:
     for pair in kernel.apart:
         if pair.reason not in REASONS:
             yield f"{pair.reason!r} is not a known reason"
+    for reason in {pair.reason for pair in pairs} - {None, *PURPOSES}:
+        yield f"{reason!r} is not a known reason"
+    for kind in {access.kind for access in accesses} - {*ACCESSES}:
+        yield f"{kind!r} is not a known kind of access"
     for buffer in kernel.buffers:
         low, high = buffer.drawn_at
         figures = buffer.offset, buffer.size, kernel.bytes, kernel.limit, low, high - low

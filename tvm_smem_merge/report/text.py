@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from ..devices import ASSUMED_MEMORY, BROWSER_BYTES, OPT_IN_BYTES
 from ..options import BANKS
 from .records import (
+    AccessReport,
     Change,
     KernelReport,
     OwnPool,
@@ -16,7 +17,7 @@ from .records import (
     printable,
 )
 
-MAX_SEPARATIONS, MAX_TO_SHRINK = 8, 3
+MAX_SEPARATIONS, MAX_TO_SHRINK, MAX_HAZARDS = 8, 3, 8
 WIDTH = 100
 """The columns of a terminal, which the summary and ``diff`` stay within."""
 REASONS = {
@@ -28,6 +29,19 @@ REASONS = {
     "other-type": "this target keeps each element type in an array of its own",
     "volatile": "on this target, a volatile buffer would make the other volatile too",
     "no-place-for-barrier": "no barrier can go between them, as some threads might not reach it",
+}
+PURPOSES = {
+    "reuse": "{later} reuses bytes of {earlier}",
+    "read-after-write": "a thread reads what another wrote to {later}",
+    "write-after-read": "a thread overwrites what another read from {later}",
+    "write-after-write": "a thread overwrites what another wrote to {later}",
+    "precaution": "a precaution for {later}, as the kernel failed its check",
+}
+ACCESSES = {
+    "read": "a read of",
+    "write": "a write to",
+    "copy": "an async copy to",
+    "atomic": "an atomic on",
 }
 
 
@@ -54,7 +68,8 @@ def kernel_text(kernel: KernelReport) -> str:
     parts = [] if kernel.fits else [f"DOES NOT FIT: {kernel.limit_source}"]
     if names := labels(kernel):
         parts = [*_figures(kernel), "", *_table(kernel, names), ""]
-        parts += [*_barriers(kernel, names), *_peak(kernel, names), *_traffic(kernel, names)]
+        parts += [*_change_lines(kernel.repairs, names), *_barriers(kernel, names)]
+        parts += [*_unordered(kernel, names), *_peak(kernel, names), *_traffic(kernel, names)]
         parts += _changes(kernel, names)
     if pool := kernel.own_pool:
         by_hand = as_laid_out(kernel, pool)
@@ -275,12 +290,31 @@ def _barriers(kernel: KernelReport, names: list[str]) -> Iterator[str]:
         place = f"{_at(barrier.location)}barrier at step {barrier.step}"
         if any(first <= barrier.step <= last for first, last in kernel.loops):
             place += ", in a loop"
-        if barrier.earlier == barrier.later:
+        if barrier.reason is None and earlier == later:  # a report of version 3 or before
             yield f"{place}: separates one iteration's use of {later} from the next"
         else:
-            yield f"{place}: {later} reuses bytes of {earlier}"
+            purpose = PURPOSES[barrier.reason or "reuse"]
+            yield f"{place}: {purpose.format(earlier=earlier, later=later)}"
+        yield from _accesses(barrier.accesses, names)
     if kernel.fences_added:
         yield f"proxy fences added: {kernel.fences_added}, where a bulk copy reuses bytes"
+
+
+def _unordered(kernel: KernelReport, names: list[str]) -> Iterator[str]:
+    """Yield the hazards that no barrier can order."""
+    for hazard in kernel.unordered[:MAX_HAZARDS]:
+        purpose = PURPOSES[hazard.reason].format(later=names[hazard.accesses[1].buffer], earlier="")
+        yield f"may race, with no place for a barrier: {purpose}"
+        yield from _accesses(hazard.accesses, names)
+    if len(kernel.unordered) > MAX_HAZARDS:
+        yield f"and {counted(len(kernel.unordered) - MAX_HAZARDS, 'more pair')} that may race"
+
+
+def _accesses(accesses: Sequence[AccessReport], names: list[str]) -> Iterator[str]:
+    for order, access in zip(("first", "then "), accesses, strict=False):
+        element = names[access.buffer] + (f"[{printable(access.index)}]" if access.index else "")
+        place = f", at {printable(access.location)}" if access.location else ""
+        yield f"  {order} {ACCESSES[access.kind]} {element}{place}"
 
 
 def _peak(kernel: KernelReport, names: list[str]) -> Iterator[str]:

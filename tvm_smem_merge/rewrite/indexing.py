@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import tvm_ffi
@@ -13,6 +14,7 @@ from ..analysis.planner_input import PlannerInput
 from ..errors import CannotPool
 from ..ir import tree
 from ..ir.dtypes import element_bits
+from ..ir.labels import Labels
 from ..ir.pointers import resolve
 from ..planner.model import Plan
 from .pointers import barrier_edits
@@ -20,9 +22,14 @@ from .pool import Pool
 
 
 def with_indices(
-    kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool, finished: Callable[[Stmt], Stmt]
+    kernel: Stmt,
+    given: PlannerInput,
+    plan: Plan,
+    pool: Pool,
+    labels: Labels,
+    finished: Callable[[Stmt], Stmt],
 ) -> Stmt:
-    """Return the kernel with its pool and its barriers.
+    """Return the kernel with its pool and its barriers, and label each access to the pool.
 
     ``finished`` is applied after the barriers are added, while the accesses still name the original
     buffers.
@@ -31,9 +38,9 @@ def with_indices(
     arrays = [pool.declare(array) for array in pool.arrays]
     places: dict[Var, _Slot] = {}
     volatile_homes = set()  # these back ends have no volatile accesses, only volatile arrays
-    for allocation, home, offset in zip(allocations, pool.homes, pool.offsets, strict=True):
-        index = (offset - pool.arrays[home].start) // _element_size(arrays[home])
-        places[allocation.buffer] = _Slot(arrays[home], index)
+    for i, (allocation, home) in enumerate(zip(allocations, pool.homes, strict=True)):
+        index = labels.slots[i].start // _element_size(arrays[home])
+        places[allocation.buffer] = _Slot(arrays[home], index, partial(labels.put, buffer=i))
         if allocation.volatile:
             volatile_homes.add(home)
     head = [
@@ -55,10 +62,11 @@ def _element_size(buffer: Buffer) -> int:
 
 @dataclass(frozen=True)
 class _Slot:
-    """An element of one of the pool's arrays."""
+    """An element of one of the pool's arrays. ``label`` marks an access as its buffer's."""
 
     array: Buffer
     index: int | Expr
+    label: Callable[[Any], Any]
 
     def span(self, size: int, name: str) -> int:
         """Return how many of the array's elements hold ``size`` bytes."""
@@ -74,10 +82,12 @@ class _Slot:
         """Return a load of ``size`` bytes that starts at this slot."""
         count = size // _element_size(self.array)
         index = tirx.Ramp(self.index, 1, count) if count > 1 else self.index
-        return tirx.BufferLoad(self.array, [index])
+        load: ir.TensorLoad = self.label(tirx.BufferLoad(self.array, [index]))
+        return load
 
     def address(self) -> Expr:
-        return tree.address(self.array, self.index)
+        address: Expr = tirx.address_of(self.load(_element_size(self.array)))
+        return address
 
 
 class _Indexer:
@@ -133,7 +143,9 @@ class _Indexer:
         for i, (place, size) in enumerate(parts):
             slot = place.load(size)
             bits = _as(slot.ty.dtype, _lanes(value, i * lanes, lanes))
-            statements.append(tirx.BufferStore(place.array, bits, slot.indices, store.span))
+            statements.append(
+                place.label(tirx.BufferStore(place.array, bits, slot.indices, store.span))
+            )
         return tree.sequence(statements)
 
     def _name(self, stmt: tirx.DeclBuffer | tirx.Bind, mutator: Any) -> Stmt:

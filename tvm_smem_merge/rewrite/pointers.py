@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from tvm import ir, tirx
-from tvm.ir import Expr
 from tvm.tirx import Buffer, Stmt
 
 from ..analysis.outline import Allocation
@@ -11,23 +10,26 @@ from ..analysis.planner_input import PlannerInput, Site
 from ..ir import tree
 from ..ir.dtypes import element_bits
 from ..ir.effects import control_effects, name_of, proxy_fence
+from ..ir.labels import Labels
 from ..ir.tree import Edit, Move, Path, declared
 from ..planner.model import Barrier, Plan
 from .pool import Array, Pool
 
 
-def with_pointers(kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool) -> Stmt:
-    """Return the kernel with its pool and its barriers."""
+def with_pointers(
+    kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool, labels: Labels
+) -> Stmt:
+    """Return the kernel with its pool and its barriers, and label the pointers to its buffers."""
     edits = list(barrier_edits(given, plan))
     head: list[Stmt] = []
     moves: dict[Buffer, Move] = {}
     for number, array in enumerate(pool.arrays):
-        everywhere = zip(given.outline.allocations, pool.offsets, pool.homes, strict=True)
-        placed = [(each, at - array.start) for each, at, home in everywhere if home == number]
+        homes = enumerate(pool.homes)
+        placed = [(i, given.outline.allocations[i]) for i, home in homes if home == number]
         words = as_bytes = pool.declare(array)
         volatile_views = {
-            buffer: _volatile_view(allocation.buffer.name, buffer, array, pool.scope, offset)
-            for allocation, offset in placed
+            buffer: _volatile_view(buffer, array, pool.scope, i, labels)
+            for i, allocation in placed
             if allocation.volatile
             for buffer in (allocation.buffer, *allocation.views)
         }
@@ -39,8 +41,9 @@ def with_pointers(kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool) -> 
             # Taking an element's address also stops Metal from giving the pool its views' type.
             as_bytes = declared(f"{array.name}_bytes", array.size, "uint8", pool.scope)
             head.append(tirx.DeclBuffer(as_bytes, data=tree.address(words, 0)))
-        for allocation, offset in placed:
-            pointer = _declared_in(as_bytes, allocation, offset)
+        for i, allocation in placed:
+            first = labels.put(tirx.BufferLoad(as_bytes, [labels.slots[i].start]), i)
+            pointer = _declared_at(first, allocation)
             edits += [tree.replacing(path, *pointer) for path in allocation.paths]
     users = given.outline.volatile_users
     edits += [(path, lambda stmt: [tree.reindexed(stmt, moves)]) for path in users]
@@ -48,15 +51,15 @@ def with_pointers(kernel: Stmt, given: PlannerInput, plan: Plan, pool: Pool) -> 
     return tree.edited(kernel, edits)
 
 
-def _declared_in(pool: Buffer, allocation: Allocation, offset: int | Expr) -> list[Stmt]:
-    """Return the declarations that make a buffer a typed pointer into the pool.
+def _declared_at(first: ir.TensorLoad, allocation: Allocation) -> list[Stmt]:
+    """Return the declarations that make a buffer a typed pointer to a byte of the pool.
 
     No access to the buffer has to change. An unused or volatile buffer needs no pointer, unless its
     address is taken.
     """
     if not allocation.addressed and (allocation.volatile or not allocation.used):
         return []
-    address, buffer = tree.address(pool, offset), allocation.buffer
+    address, buffer = tirx.address_of(first), allocation.buffer
     # The generated source uses the pointer's name. TVM's own pointers also end in "_ptr".
     name, kind = tree.identifier(buffer.name, "_ptr"), buffer.ty
     pointer = declared(name, kind.shape, kind.dtype, kind.storage_scope, kind.data_alignment)
@@ -64,14 +67,15 @@ def _declared_in(pool: Buffer, allocation: Allocation, offset: int | Expr) -> li
 
 
 def _volatile_view(
-    name: str, buffer: Buffer, array: Array, scope: str, offset: int | Expr
+    buffer: Buffer, array: Array, scope: str, position: int, labels: Labels
 ) -> tuple[Buffer, Move]:
     """Return a view of a whole array in the buffer's type, and the map from indices into it.
 
     A pointer into the middle of an array loses ``volatile``, but a view of all of it keeps it.
     """
     bits = element_bits(buffer.ty.dtype.dtype)
-    view = declared(name, array.size * 8 // bits, buffer.ty.dtype, scope)
+    name, offset, _ = labels.slots[position]
+    view = labels.put(declared(name, array.size * 8 // bits, buffer.ty.dtype, scope), position)
     return view, lambda index: tirx.BufferLoad(view, [index + offset * 8 // bits])
 
 

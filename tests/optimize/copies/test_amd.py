@@ -11,7 +11,7 @@ from tvm_smem_merge.pipeline.lowering import lower
 
 from ...fuzz.loops import LoopTrial
 from ...fuzz.tiles import TileTrial
-from ...fuzz.trial import REFUSED
+from ...fuzz.verdicts import CANNOT_LOWER
 from ...helpers.kit import config, kernel, source
 from ...helpers.transposes import ALL, COPIES, ROWS, arguments, transpose
 
@@ -103,7 +103,7 @@ def test_a_pipeline_counts_its_loads(stages):
 @pytest.mark.parametrize(("kind", "arch"), [(TileTrial, "gfx942"), (LoopTrial, "gfx950")])
 def test_generated_kernels_are_right_and_compile(kind, arch):
     trials = [kind(seed, arch) for seed in range(20)]
-    assert {each.fault(**ALL, pipeline_stages=3) for each in trials} <= {"", REFUSED}
+    assert {each.fault(**ALL, pipeline_stages=3) for each in trials} <= {"", CANNOT_LOWER}
     assert sum("direct_copies" in each.made for each in trials) >= 5
 
 

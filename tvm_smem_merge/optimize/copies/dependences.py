@@ -17,6 +17,7 @@ from ...analysis.outline import Block, LoopStatement, Statement
 from ...analysis.planner_input import Site
 from ...ir.tree import Path
 from ...planner import model
+from ...planner.bits import mask_of
 from ..analyzed import AnalyzedKernel
 from ..protocol import sites_for
 from .nests import Nest
@@ -64,6 +65,9 @@ class _Dependences:
     def __init__(self, kernel: AnalyzedKernel, copies: Sequence[Remapped]) -> None:
         self.kernel, self.tokens = kernel, dict[Hashable, int]()
         self.kinds: dict[int | Buffer, set[_Kind]] = {}
+        self.disjoint_writes: list[tuple[_Kind, int]] = []
+        """Each write that is proved disjoint, with its depth in loops. Its use is numbered next."""
+        self.depth = 0
         self.remapped: dict[Path, set[tuple[int | Buffer, bool]]] = {}
         for copy, nest in copies:
             written = kernel.table.root(copy.nest.destination.source)
@@ -82,7 +86,20 @@ class _Dependences:
             for earlier, later in product(kinds, repeat=2)
             if earlier.conflicts_with(later)
         )
-        return model.Ordering(body, len(self.tokens), pairs)
+        return model.Ordering(body, len(self.tokens), pairs, tuple(self._across_iterations()))
+
+    def _across_iterations(self) -> Iterator[model.Hazard]:
+        """Yield the hazards between disjoint writes in different iterations of a loop."""
+        numbered = list(enumerate(self.disjoint_writes, start=1))
+        for later, (kind, loops) in numbered:
+            earlier = mask_of(
+                number
+                for number, (other, _) in numbered
+                if (other.buffer, other.disjoint_in) == (kind.buffer, kind.disjoint_in)
+                and (other.is_remapped or kind.is_remapped)
+            )
+            for depth, distance in product(range(loops), (1, 2)):
+                yield model.Hazard(earlier, later, depth, distance)
 
     def _token(self, *name: Hashable) -> int:
         return self.tokens.setdefault(name, len(self.tokens))
@@ -105,10 +122,12 @@ class _Dependences:
     def _compound(self, item: Statement) -> list[model.Node]:
         """Return a loop or a branch around a remapped copy, with the accesses in its header."""
         header = self._uses(Statement(item.path, item.effects), None)
+        is_loop = isinstance(item, LoopStatement)
+        self.depth += is_loop
         first, *rest = map(self._body, item.blocks)
-        if isinstance(item, LoopStatement):
-            # As the back edge is unguarded, a token that is written conflicts with itself over it.
-            return [*header, model.Loop((*first, *header), unguarded=True), *header]
+        self.depth -= is_loop
+        if is_loop:
+            return [*header, model.Loop((*first, *header)), *header]
         return [*header, model.Branch(first, rest[0] if rest else ())]
 
     def _uses(self, item: Statement, block: Block | None) -> list[model.Node]:
@@ -116,12 +135,13 @@ class _Dependences:
         if not kinds:
             return []
         starts, ends = (frozenset(self._token(end, k) for k in kinds) for end in ("start", "end"))
-        carried: dict[bool, set[int]] = {False: set(), True: set()}
+        nodes: list[model.Node] = [model.Use(starts), model.Use(ends)]
         for kind in kinds:
             self.kinds.setdefault(kind.buffer, set()).add(kind)
             if kind.disjoint_in is not None:
-                carried[kind.is_remapped].add(self._token(kind.buffer, kind.disjoint_in))
-        return [model.Use(starts), model.Use(ends | carried[False], frozenset(carried[True]))]
+                self.disjoint_writes.append((kind, self.depth))
+                nodes.append(model.Use(number=len(self.disjoint_writes)))
+        return nodes
 
     def _kinds_of(self, item: Statement, block: Block | None) -> Iterator[_Kind]:
         kernel = self.kernel

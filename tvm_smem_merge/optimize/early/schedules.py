@@ -3,7 +3,6 @@
 Only annotations change.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from itertools import combinations, pairwise
 from typing import Any, NamedTuple
@@ -12,9 +11,9 @@ from tvm import s_tir, tirx
 from tvm.ir import Var
 from tvm.tirx import Buffer, Stmt
 
-from ...ir import tree
+from ...ir import blocks, tree
 
-_STAGES, _ORDER = "software_pipeline_stage", "software_pipeline_order"
+_STAGES, _ORDER = blocks.STAGES, "software_pipeline_order"
 _ASYNC = "software_pipeline_async_stages"
 _OF_LOOPS = _STAGES, _ORDER, _ASYNC
 DOUBLE_BUFFER = "double_buffer_scope"
@@ -51,17 +50,6 @@ class _Pipeline(NamedTuple):
     @property
     def length(self) -> int:
         return max(self.stages) + 1
-
-    @property
-    def copies_first(self) -> bool:
-        """Whether the asynchronous statements precede the others.
-
-        Of copies that follow their use, TVM counts a group for each but commits only one, so its
-        wait lets too many stay in flight.
-        """
-        in_order = sorted(zip(self.order, self.stages, strict=False))
-        is_copy = [stage in self.asynchronous for _, stage in in_order]
-        return is_copy == sorted(is_copy, reverse=True)
 
     def one_shorter(self) -> "_Pipeline | None":
         """Narrow the widest gap between stages, or return None if no pipeline would be left.
@@ -116,8 +104,8 @@ def filled_by(stmt: Stmt) -> set[str]:
 
 def _filled(stmt: Stmt) -> set[Buffer]:
     written = [store.buffer for store in tree.find_all(stmt, tirx.BufferStore)]
-    blocks = tree.find_all(stmt, s_tir.SBlock)
-    written += (region.source for block in blocks for region in block.writes)
+    inner = tree.find_all(stmt, s_tir.SBlock)
+    written += (region.source for block in inner for region in block.writes)
     return set(filter(tree.is_shared, written))
 
 
@@ -133,46 +121,17 @@ def removed(loop: tirx.For) -> Shortened:
     return Shortened(_plain(loop), _cut(loop, 1))
 
 
-def shortened(loop: tirx.For, versions: Mapping[str, float]) -> Iterator[Shortened]:
-    """Yield a loop with ever fewer stages in its pipeline, down to two.
-
-    ``versions`` has how many versions the pipeline keeps of each shared buffer that has several,
-    or NaN where that is not known.
-    """
-    pipeline, body = _Pipeline.of(loop), _double_buffered(loop.body, versions)
-    if body is not None and pipeline.copies_first:
-        while shorter := pipeline.one_shorter():
-            pipeline = shorter
-            new = _with(loop, body, {**loop.annotations, **pipeline.annotations})
-            yield Shortened(new, _cut(loop, pipeline.length))
+def shortened(loop: tirx.For) -> Iterator[Shortened]:
+    """Yield a loop with ever fewer stages in its pipeline, down to two."""
+    pipeline = _Pipeline.of(loop)
+    while shorter := pipeline.one_shorter():
+        pipeline = shorter
+        new = _with(loop, loop.body, {**loop.annotations, **pipeline.annotations})
+        yield Shortened(new, _cut(loop, pipeline.length))
 
 
 def _cut(loop: tirx.For, length: int) -> str:
     return f"its pipeline is cut from {_Pipeline.of(loop).length} stages to {length}"
-
-
-def _double_buffered(body: Stmt, versions: Mapping[str, float]) -> Stmt | None:
-    """Ask for at least two versions of each buffer that has more, or return None if that fails.
-
-    For a buffer that lives through exactly two stages, TVM keeps one version unless it sees a read
-    overlap a write. It compares the elements of a single thread, so it can miss the overlap.
-    No other buffer may be doubled, as it may carry a value from one iteration to the next.
-    """
-    names = [buffer.name for buffer in _filled(body)]
-    counts = {name: versions.get(name, 1) for name in names}
-    if len(counts) < len(names) or any(map(math.isnan, counts.values())):
-        return None
-    needed, covered = {name for name, count in counts.items() if round(count) > 2}, set[str]()
-
-    def annotated(block: Any) -> Stmt:
-        written = [region.source for region in block.writes]
-        if len(written) != 1 or not tree.is_shared(written[0]) or written[0].name not in needed:
-            return block
-        covered.add(written[0].name)
-        return _block_with(block, {**block.annotations, DOUBLE_BUFFER: 0})
-
-    new = tree.mapped(body, (s_tir.SBlock, annotated))
-    return new if covered == needed else None
 
 
 def most_versions(stmt: Stmt) -> dict[str, int]:
@@ -190,7 +149,7 @@ def _annotated_loops(stmt: Stmt) -> list[tirx.For]:
 
 def _plain(loop: tirx.For) -> Stmt:
     def plain_block(block: Any) -> Stmt:
-        return _block_with(block, _without(block.annotations, _OF_BLOCKS))
+        return blocks.replaced(block, annotations=_without(block.annotations, _OF_BLOCKS))
 
     body = tree.mapped(loop.body, (s_tir.SBlock, plain_block))
     return _with(loop, body, _without(loop.annotations, _OF_LOOPS))
@@ -204,12 +163,6 @@ def _with(loop: tirx.For, body: Stmt, annotations: Any) -> Stmt:
 def with_loops(stmt: Stmt, new: Mapping[Var, Stmt]) -> Stmt:
     """Put other statements in place of the loops over some variables."""
     return tree.mapped(stmt, (tirx.For, lambda loop: new.get(loop.loop_var, loop)))
-
-
-def _block_with(block: Any, annotations: Any) -> Stmt:
-    fields = "iter_vars reads writes name_hint body init alloc_buffers match_buffers span"
-    kept = {name: getattr(block, name) for name in fields.split()}
-    return s_tir.SBlock(**kept, annotations=annotations)
 
 
 def _without(annotations: Any, keys: tuple[str, ...]) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import tvm
 from tvm import tirx
 
-from ...config import FLAG, STOCK_FLAG
-from ...errors import CheckError, SharedMemoryLimitError
+from ...config import FLAG, OPTIONS, STOCK_FLAG
+from ...errors import CheckError
 from ...pipeline.lowering import context, device_functions, lower
 
 
@@ -45,10 +45,9 @@ def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
     keeper = _Keeper()
     try:
         kernels = _kernels(mod, target, config, keeper)
-    except SharedMemoryLimitError:
-        raise
     except Exception as error:  # TVM refuses a kernel with errors of any class
-        if not keeper.running or _lowers_unmerged(mod, target, config):
+        is_ours = not keeper.running or OPTIONS.endswith(f".{keeper.running[-1]}")
+        if is_ours or _lowers_unmerged(mod, target, config):
             raise
         raise CheckError(
             "TVM itself cannot lower this function, even with no merge. "

@@ -1,0 +1,1 @@
+"""Tests of the verifier of emitted kernels."""

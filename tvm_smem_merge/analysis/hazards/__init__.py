@@ -1,0 +1,1 @@
+"""Finds what threads may do to each other within one shared buffer."""
