@@ -52,7 +52,7 @@ class Generator:
         self.rng, self.numbers = random.Random(seed), count()
         self.pick, self.shape = self.rng.choice, self.rng.choice(BLOCKS)
         self.threads = math.prod(self.shape)
-        self.has_atomics = target.startswith("sm_")
+        self.is_cuda = target.startswith("sm_")
         # WGSL allows no barrier in a loop that shared memory controls.
         self.has_shared_control = target != "webgpu"
         scopes = self.pick([["shared"], ["shared"], ["shared", "shared.dyn"]])
@@ -71,11 +71,14 @@ class Generator:
             nodes += [node for buffer in self.live for node in self.fill(buffer)]
             nodes += self.block(Context(depth=2))
             nodes += [node for buffer in self.live for node in self.read(Context(0), buffer)]
+        if self.is_cuda and self.rng.random() < 0.15:
+            nodes.append(Node("return", (self.divergent_condition(Context(0), self.live[0]),)))
+            nodes += self.block(Context(depth=1, is_divergent=True))
         return nodes
 
     def block(self, context):
         makers = [self.write, self.read] * 4 + [self.row_write, self.copy, self.update, self.bind]
-        makers += [self.same_data, self.strided, self.vector] + [self.atomic] * self.has_atomics
+        makers += [self.same_data, self.strided, self.vector] + [self.atomic] * self.is_cuda
         if context.depth:
             makers += [self.loop, self.loop, self.uniform_branch, self.divergent_branch]
             makers += [self.while_loop] * (not context.is_divergent)
@@ -188,11 +191,14 @@ class Generator:
             return [Node("if", (f"{buffer}[3] > 40",), self.arms(inside))]
         return [Node("if", (self.uniform_condition(context),), self.arms(inside))]
 
-    def divergent_branch(self, context, buffer):
+    def divergent_condition(self, context, buffer):
         conditions = [f"rank < {self.rng.randrange(1, self.threads)}", "tx % 2 == 1", "ty == 0"]
         conditions += ["A[3, rank] > 50", "rank < n * 20", f"{self.anywhere(context, buffer)} > 40"]
+        return self.pick(conditions)
+
+    def divergent_branch(self, context, buffer):
         inside = Context(context.depth - 1, context.counters, is_divergent=True)
-        return [Node("if", (self.pick(conditions),), self.arms(inside))]
+        return [Node("if", (self.divergent_condition(context, buffer),), self.arms(inside))]
 
     def loop(self, context, buffer):
         k, before = self.name("k"), []
@@ -232,6 +238,7 @@ def _lines(nodes):
             "bind": "{} = T.bind({})",
             "atomic": "T.cuda.atomic_add(T.address_of({}[{}]), 1)",
             "if": "if {}:",
+            "return": "if {}:\n        X[rank] = acc[0]\n        T.thread_return()",
             "for": "for {0} in {2}({1}):",
             "while": "while {}:",
         }.get(kind, kind).format(*parts)
@@ -305,6 +312,9 @@ class Reference:
     def _if(self, condition, then, otherwise=(), *, active):
         holds = self.value(condition).copy()
         return self.run(then, active & holds) or self.run(otherwise, active & ~holds)
+
+    def _return(self, condition, active):
+        active &= ~self.value(condition)
 
     def _for(self, counter, trips, _, body, active):
         trips = self.value(trips).copy()

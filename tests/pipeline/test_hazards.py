@@ -121,6 +121,42 @@ HAZARDS = {
         "s: float32[64]\nif tx < 48:\n    s[tx] = A[0, tx]\n    X[0, tx] = s[47 - tx]",
         ["read-after-write"],
     ),
+    "such an exchange before some threads return": (
+        """
+        s: float32[64]
+        if tx < 48:
+            s[tx] = A[0, tx]
+            X[0, tx] = s[47 - tx]
+        if tx >= n * 10:
+            T.thread_return()
+        X[1, tx] = 1.0
+        """,
+        ["read-after-write"],
+    ),
+    "an exchange after some threads have returned": (
+        """
+        s: float32[64]
+        if tx >= n * 16:
+            X[7, tx] = 1.0
+            T.thread_return()
+        s[tx] = 0.0
+        if A[0, tx] > 100.0:
+            T.thread_return()
+        s[47 - tx] = A[0, tx]
+        X[0, tx] = s[tx]
+        """,
+        ["write-after-write"],
+    ),
+    "such an exchange in a loop whose length is loaded": (
+        """
+        s: float32[64]
+        if tx < 48:
+            for k in range(T.Cast("int32", A[0, 0]) % 3 + 8 // n):
+                s[tx] = A[k, tx]
+                X[k, tx] = s[47 - tx]
+        """,
+        ["read-after-write", "write-after-read"],
+    ),
     "an exchange between the arms of a branch": (
         "s: float32[64]\nif tx < 32:\n    s[tx] = A[0, tx]\nelse:\n    X[0, tx] = s[flip]",
         ["read-after-write"],
@@ -137,6 +173,8 @@ HAZARDS = {
         ["read-after-write", "write-after-read"],
     ),
 }
+# TVM emits a return for CUDA alone.
+PORTABLE = [body for body, _ in HAZARDS.values() if "thread_return" not in body]
 HISTOGRAM = """
     bins: int32[64]
     bins[tx] = 0
@@ -165,11 +203,22 @@ def test_each_races_without_the_analysis(body, monkeypatch):
     }
 
 
-@pytest.mark.parametrize("body", [HISTOGRAM, *(body for body, _ in HAZARDS.values())])
+@pytest.mark.parametrize("body", [HISTOGRAM, *PORTABLE])
 def test_the_verifier_sees_each_without_the_analysis(body, monkeypatch):
     no_hazards(monkeypatch)
     with pytest.warns(MergeWarning, match="two threads access .* with no barrier in between"):
         source(made(body))
+
+
+def test_a_shuffle_of_a_uniform_value_is_uniform():
+    body = """
+        s: float32[64]
+        for k in range(T.tvm_warp_shuffle(T.uint32(4294967295), n, 0, 32, 32)):
+            s[tx] = 0.0
+            s[flip] = A[k, tx]
+            X[k, tx] = s[flip]
+    """
+    assert_right(kernel(body))
 
 
 def test_two_atomics_need_no_barrier_between_them():
@@ -179,13 +228,13 @@ def test_two_atomics_need_no_barrier_between_them():
 
 @tint.needed
 def test_wgsl_accepts_the_barriers():
-    funcs = [made(body) for body, _ in HAZARDS.values()]
+    funcs = [*map(made, PORTABLE)]
     funcs += [ExchangeTrial(seed, "webgpu").func for seed in range(30)]
     assert set(tint.errors([source(func, ON, "webgpu") for func in funcs])) == {""}
 
 
 @needs("oclgrind-kernel")
-@pytest.mark.parametrize("body", [body for body, _ in HAZARDS.values() if "ty" not in body])
+@pytest.mark.parametrize("body", [body for body in PORTABLE if "ty" not in body])
 def test_oclgrind_sees_no_race(body, tmp_path):
     arguments = dict(zip("AXn", ARGUMENTS, strict=True))
     outputs, complaints = oclgrind.run(source(kernel(body), ON, "opencl"), 64, arguments, tmp_path)
@@ -247,6 +296,22 @@ def test_a_needless_barrier_of_thread_syncs_is_taken_out_of_a_divergent_loop():
     (finding, *_) = check(kernel(body), "sm_80", ARGUMENTS, {}).findings
     assert finding.kind == "divergent-barrier"
     assert_right(kernel(body))
+
+
+@pytest.mark.parametrize("options", [{}, {"optimize": True}, {"pipeline_stages": 2}])
+def test_that_holds_under_the_options_and_beside_a_race_elsewhere(options):
+    func = two_rows("""
+        s: float32[128]
+        t: float32[64]
+        for k in range(1 + 3 * ty):
+            s[ty * 64 + tx] = A[k, tx]
+            X[ty * 2 + k, tx] = s[ty * 64 + tx]
+        for i in range(tx % 3 + 1):
+            t[tx ^ i] = 1.0
+    """)
+    stock, ours = (check(func, "sm_80", ARGUMENTS, given) for given in ({}, config(**options)))
+    assert "divergent-barrier" in {finding.kind for finding in stock.findings}
+    assert "divergent-barrier" not in {finding.kind for finding in ours.findings}
 
 
 def test_one_that_is_needed_there_stays_and_its_hazard_is_listed():

@@ -13,7 +13,7 @@ from tvm_smem_merge.pipeline import ordering
 
 from ..fuzz.schedules import ScheduleTrial
 from ..fuzz.verdicts import CANNOT_LOWER
-from ..helpers.kit import ASYNC_COPY, ON, kernel, source, under
+from ..helpers.kit import ASYNC_COPY, ON, kernel, needs, nvcc, source, under
 
 A = np.random.default_rng(0).integers(1, 100, (8, 64)).astype("float32")
 FILL, USE = "a[tx] = A[k, tx]", "X[k, tx] = a[63 - tx]"
@@ -48,6 +48,22 @@ def test_a_buffer_that_threads_exchange_between_two_stages_gets_two_versions(in_
         np.roll(A[:, ::-1], 32, 1),
     )
     assert is_right(func, expected, ON) and not is_right(func, expected, {})
+
+
+def test_one_whose_stages_use_different_parts_keeps_one_version():
+    low = ["a[tx % 32] = A[k, tx % 32]", "X[k, tx] = a[31 - tx % 32]"]
+    high = [each.replace("a[", "a[32 + ") for each in low]
+    func = pipelined(low + high, stage=[0, 0, 1, 1])
+    assert plan(func, "sm_80").kernels[0].bytes == 256
+
+
+def test_a_wait_whose_count_varies_gets_a_constant_one():
+    func = pipelined(
+        [FILL, "b[tx] = a[63 - tx]", "X[k, tx] = b[tx]"], "n", stage=[0, 1, 3], async_stages=[0]
+    )
+    with pytest.raises(Exception, match="compile-time constants"):
+        source(func, ASYNC_COPY)
+    assert "wait_group" in source(func, ON | ASYNC_COPY) and is_right(func, A[:, ::-1], ON, 1)
 
 
 @pytest.mark.parametrize("n", range(7))
@@ -107,6 +123,33 @@ def test_a_misaligned_store_is_split():
     func = kernel(PADDED_ROWS.format("if n > 0:"))
     assert is_right(func, A, ON, n=1) and not is_right(func, A, {}, n=1)
     assert "16 bytes is misaligned" in str(plan(func, "sm_80"))
+
+
+def test_so_is_one_to_a_loaded_row():
+    row = 'T.Cast("int32", A[7, tx // 4]) % 16'
+    func = kernel(PADDED_ROWS.format("if n > 0:").replace("tx // 4 * 17", f"{row} * 17"))
+    assert plan(func, "sm_80").kernels[0].repairs
+
+
+@needs("nvcc")
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "bfloat16", "int8"])
+def test_a_split_store_compiles(dtype, tmp_path):
+    func = kernel(PADDED_ROWS.format("if n > 0:").replace("float32", dtype), dtype=dtype)
+    assert plan(func, "sm_89").kernels[0].repairs
+    nvcc(source(func, ON, "sm_89"), tmp_path, "-arch=sm_89")
+
+
+def test_an_async_copy_under_a_test_of_its_alignment_is_not_refused():
+    body = """
+        s: float32[528]
+        for k in range(2):
+            if (k * 262 + n) % 4 == 0:
+                with T.attr(0, "async_scope", 1):
+                    s[T.ramp(k * 262 + n + tx * 4, 1, 4)] = A[0, T.ramp(tx % 16 * 4, 1, 4)]
+        T.ptx.cp.async_.wait_all()
+        X[0, tx] = s[tx * 8]
+    """
+    assert "cp.async" in source(kernel(body), ON | ASYNC_COPY)
 
 
 def test_a_misaligned_async_copy_is_refused():

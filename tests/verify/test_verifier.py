@@ -1,6 +1,7 @@
 """The verifier finds each kind of fault in the IR itself, and the pass then falls back."""
 
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,6 +15,8 @@ from tvm_smem_merge.pipeline import emission, planning
 from tvm_smem_merge.rewrite import indexing, pointers
 from tvm_smem_merge.verify.running import Checks, faults_in
 
+from ..fuzz.bulk import ring_trial
+from ..fuzz.loops import LoopTrial
 from ..helpers.breakages import no_barriers, no_plan_check
 from ..helpers.kit import ON, TWO_PHASES, config, kernel
 
@@ -175,6 +178,15 @@ def test_bytes_that_are_reused_on_the_way_out_of_a_loop_are_no_fault():
             X[k, tx] = a[flip]
     """
     assert plan(kernel(body), "sm_80").kernels[0].bytes == 256
+
+
+@pytest.mark.parametrize(
+    ("trial", "options"),
+    [(partial(LoopTrial, 10, "gfx942"), {"pipeline_stages": 3}), (partial(ring_trial, 17), {})],
+    ids=["the loads of a prologue interleave", "a consumer precedes its producer"],
+)
+def test_a_sound_asynchronous_kernel_is_accepted(trial, options):
+    assert trial().fault(**options) == ""
 
 
 def test_the_authors_own_fault_is_no_objection():

@@ -275,6 +275,8 @@ class Outline:
     """Whether TVM commits async copies for a schedule's software pipeline."""
     scheduled_waits: list[Path] = field(default_factory=list)
     """The waits that TVM made for a schedule's software pipelines."""
+    variable_waits: list[Path] = field(default_factory=list)
+    """Those of its waits whose count is not a constant. They are not in the outline."""
     direct_copies: list[Path] = field(default_factory=list)
     """The direct copies that the optimisations have marked."""
     extents: dict[str, Expr] = field(default_factory=dict)

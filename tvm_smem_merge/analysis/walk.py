@@ -269,6 +269,8 @@ class _Walker:
         elif name == "async_wait_inflight_count" and isinstance(value, tirx.IntImm):
             items.append(Statement(path, event=model.Wait(value.value)))
             self.outline.scheduled_waits.append(path)
+        elif name == "async_wait_inflight_count":
+            self.outline.variable_waits.append(path)
         elif name == effects.DIRECT_COPY:
             self.is_asynchronous = True
             self.outline.direct_copies.append(path)

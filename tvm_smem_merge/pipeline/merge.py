@@ -21,7 +21,7 @@ from ..repair.waits import with_complete_waits
 from ..rewrite.retype import all_static, bools_as_words
 from . import emission, planning, verification
 from .job import Barriers, Job, Outcome
-from .ordering import ordered
+from .ordering import ordered, without_needless_barriers
 from .planning import analyzed, budget_of, may_reuse, planned, with_every_barrier
 
 
@@ -113,11 +113,13 @@ def _optimize(job: Job) -> Iterator[Optimized]:
         yield Optimized(job.stmt)
         return
     kernel = AnalyzedKernel(job.stmt, job.aliases(), job.device)
+    if not (stmt := without_needless_barriers(job, kernel.outline)).same_as(job.stmt):
+        kernel = kernel.changed_to(stmt)
     outline = kernel.outline
     obstacle = why_not_modelled(outline)
     warned = [option for option in OPTIMIZATIONS if job.options.demands(option)]
     if not obstacle:
-        kernel = kernel.changed_to(normalized(job.stmt, outline))
+        kernel = kernel.changed_to(normalized(stmt, outline))
         try:
             yield from driver.versions(kernel, job.stmt, job.options, partial(_oracle, job))
             return

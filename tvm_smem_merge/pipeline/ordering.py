@@ -1,12 +1,12 @@
 """Analyses a kernel for the planner, with its hazards, and repairs what barriers cannot order."""
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import NamedTuple
 
 from tvm.tirx import Stmt
 
-from ..analysis.hazards.detection import unordered_without, with_hazards
+from ..analysis.hazards.detection import with_hazards
 from ..analysis.hazards.finder import Race, races_of, races_within_statements
 from ..analysis.hazards.regions import Regions
 from ..analysis.outline import Outline
@@ -15,12 +15,15 @@ from ..analysis.walk import outline_of
 from ..errors import UnsafeKernelError
 from ..ir import tree
 from ..repair.alignment import with_aligned_stores
-from ..repair.branches import with_branches_split
+from ..repair.branches import with_branches_split, with_returns_predicated
 from ..repair.divergence import divergent_barriers
-from ..repair.repairs import Repair
-from ..repair.waits import with_tighter_waits
+from ..repair.repairs import Repair, Repaired
+from ..repair.waits import with_constant_waits, with_tighter_waits
 from .job import Barriers, Job
 from .planning import analyzed
+
+_REPAIRS = with_aligned_stores, with_constant_waits, with_tighter_waits
+_Split = Callable[[Stmt, PlannerInput, list[Race]], Repaired | None]
 
 
 class Ordered(NamedTuple):
@@ -37,23 +40,35 @@ def ordered(job: Job, stmt: Stmt, outline: Outline, reuse: bool) -> Ordered:
     if job.barriers is Barriers.AUTHOR or not outline.allocations:
         return Ordered(stmt, given)
     regions = _regions_of(job, given)
-    for repair in (with_aligned_stores, with_tighter_waits):
+    for repair in (partial(_without_needless_barriers, job), *_REPAIRS):
         if repaired := repair(stmt, regions):
             stmt, repairs = repaired.stmt, (*repairs, *repaired.repairs)
             given = analyzed(job, stmt, outline_of(stmt, job.aliases), reuse)
             regions = _regions_of(job, given)
     result = Ordered(stmt, with_hazards(given, regions, stmt, job.aliases, reuse), repairs)
-    result = _without_divergent_barriers(job, _with_branches_split(job, result, reuse), reuse)
+    for split in (with_returns_predicated, with_branches_split):
+        result = _with_room_for_barriers(job, result, split, reuse)
     if job.barriers is Barriers.NOBODY:
         _refuse_exchanges(job, result)
     return result
 
 
-def unordered_races(job: Job, given: PlannerInput) -> Iterator[Race]:
+def without_needless_barriers(job: Job, outline: Outline) -> Stmt:
+    """Return a job's kernel without the barriers that would make divergent code seem uniform."""
+    if job.barriers is Barriers.AUTHOR:
+        return job.stmt
+    regions = _regions_of(job, analyzed(job, job.stmt, outline, reuse=False))
+    repaired = _without_needless_barriers(job, job.stmt, regions)
+    return repaired.stmt if repaired else job.stmt
+
+
+def unordered_races(job: Job, stmt: Stmt, given: PlannerInput) -> Iterator[Race]:
     """Yield the pairs of accesses that may race, because no barrier can go between them."""
     if job.barriers is not Barriers.AUTHOR and given.kernel.buffers:
         yield from races_of(given.unordered)
-        yield from races_within_statements(_regions_of(job, given))
+        regions = _regions_of(job, given)
+        yield from races_of(divergent_barriers(stmt, regions, job.aliases).hazards)
+        yield from races_within_statements(regions)
 
 
 def _regions_of(job: Job, given: PlannerInput) -> Regions:
@@ -61,32 +76,19 @@ def _regions_of(job: Job, given: PlannerInput) -> Regions:
     return Regions(given.outline, given.indices, job.device.memory.warp)
 
 
-def _analyzed_again(job: Job, stmt: Stmt, reuse: bool) -> PlannerInput:
-    given = analyzed(job, stmt, outline_of(stmt, job.aliases), reuse)
-    return with_hazards(given, _regions_of(job, given), stmt, job.aliases, reuse)
+def _without_needless_barriers(job: Job, stmt: Stmt, regions: Regions) -> Repaired | None:
+    """Drop the barriers that ThreadSync placed in divergent code, where no hazard needs them."""
+    needless = divergent_barriers(stmt, regions, job.aliases).needless
+    return Repaired(tree.edited(stmt, map(tree.replacing, needless)), ()) if needless else None
 
 
-def _without_divergent_barriers(job: Job, before: Ordered, reuse: bool) -> Ordered:
-    """Drop the barriers that ThreadSync placed in divergent code, if no hazard needs them."""
-    if not (doubted := divergent_barriers(before.stmt, before.given, job.aliases)):
-        return before
-    stmt = tree.edited(before.stmt, map(tree.replacing, doubted))
-    after = _with_branches_split(
-        job, Ordered(stmt, _analyzed_again(job, stmt, reuse), before.repairs), reuse
-    )
-    if not after.given.unordered:
-        return after
-    # The kernel stays as stock TVM builds it, which is right if all threads do get there.
-    unordered = unordered_without(doubted, before.given, _regions_of(job, before.given))
-    return before._replace(given=replace(before.given, unordered=unordered))
-
-
-def _with_branches_split(job: Job, before: Ordered, reuse: bool) -> Ordered:
-    """Split the branches that hold hazards, if that lets barriers order some of them."""
+def _with_room_for_barriers(job: Job, before: Ordered, repair: _Split, reuse: bool) -> Ordered:
+    """Split the control flow around hazards, if that lets barriers order some of them."""
     races = [*races_of(before.given.unordered)]
-    if not races or not (split := with_branches_split(before.stmt, before.given, races)):
+    if not races or not (split := repair(before.stmt, before.given, races)):
         return before
-    given = _analyzed_again(job, split.stmt, reuse)
+    given = analyzed(job, split.stmt, outline_of(split.stmt, job.aliases), reuse)
+    given = with_hazards(given, _regions_of(job, given), split.stmt, job.aliases, reuse)
     if len([*races_of(given.unordered)]) >= len(races):
         return before
     return Ordered(split.stmt, given, (*before.repairs, *split.repairs))
@@ -100,8 +102,9 @@ def _refuse_exchanges(job: Job, kernel: Ordered) -> None:
             name = kernel.given.kernel.buffers[hazard.buffer].name
             raise UnsafeKernelError(
                 f"in kernel {job.name!r}, threads exchange values through {name!r} "
-                f"({_lines(kernel.stmt, race)}), but no barrier can go in between, because only "
-                "some threads get there. Move the exchange out of the divergent loop or branch."
+                f"({_lines(kernel.stmt, race)}), where no barrier can go, as not all threads are "
+                "sure to get there. If they all do, wrap the extent or the condition in "
+                "T.tvm_thread_invariant."
             )
 
 

@@ -21,7 +21,7 @@ from ..ir import tree
 from ..optimize.early.unrolling import with_unrolling_deferred
 from ..options import FIT, OPTIMIZATIONS, PIPELINE, SWITCHES, Options, matches
 from ..recursion import deep_recursion
-from ..repair.versions import with_whole_writes
+from ..repair.versions import with_regions_of_all_threads
 from ..rewrite import shield
 from . import stock_reuse
 from .history import History
@@ -125,7 +125,10 @@ def with_enough_versions(mod: Any, options: Mapping[str, Any]) -> Any:
     """Prepare the schedules' pipelines, so that TVM keeps enough versions of each shared buffer."""
     parsed = Options.parse(options)
     return map_functions(
-        mod, lambda var, func: with_whole_writes(func) if _is_ours(var, func, parsed) else func
+        mod,
+        lambda var, func: (
+            with_regions_of_all_threads(func) if _is_ours(var, func, parsed) else func
+        ),
     )
 
 

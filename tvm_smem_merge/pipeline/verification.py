@@ -48,7 +48,7 @@ class _Excuses:
     def _listed(self) -> set[str]:
         """The names of the buffers with hazards that no barrier can order."""
         given = self.outcome.given
-        races = unordered_races(self.outcome.job, given)
+        races = unordered_races(self.outcome.job, self.outcome.version.stmt, given)
         return {given.kernel.buffers[race.later.effect.buffer].name for race in races}
 
     @cached_property

@@ -12,11 +12,12 @@ import numpy as np
 from tvm import ir, tirx
 from tvm.tirx import Stmt
 
-from ..analysis.hazards.regions import Region, Regions
+from ..analysis.hazards.regions import Regions
 from ..analysis.indices import IndexExpr
 from ..analysis.outline import Access, MemoryEffect
 from ..errors import UnsafeKernelError
 from ..ir import tree
+from ..ir.vectors import run_of
 from .repairs import Repair, Repaired
 
 
@@ -57,17 +58,21 @@ def _misaligned(regions: Regions) -> Iterator[tuple[MemoryEffect, Access, int]]:
         terms = (*access.base, (access.index, access.unit), (access.pitch, access.unit))
         if all(regions.ranges.alignment(count) * unit % alignment == 0 for count, unit in terms):
             continue
-        if _is_misaligned(regions, regions.of(effect), alignment):
+        is_wrong = _is_always_misaligned(regions, effect, alignment)
+        if is_wrong or (
+            access.form == "plain" and _seems_misaligned(regions, effect, alignment, access.unit)
+        ):
             yield effect, access, alignment
 
 
-def _is_misaligned(regions: Regions, region: Region, alignment: int) -> bool:
-    """Return whether some thread's address is misaligned, whatever the kernel's inputs.
+def _is_always_misaligned(regions: Regions, effect: MemoryEffect, alignment: int) -> bool:
+    """Return whether an access that is sure to happen is misaligned, whatever the kernel's inputs.
 
     The author may know that a parameter or a loaded value is a suitable multiple. But no value that
     all threads share can align addresses that differ in their low bits.
     """
-    if region.start is None:
+    region = regions.of(effect)
+    if region.start is None or not regions.knows_every_guard(effect):
         return False
     inputs = [each for each in region.start.variables & region.variables if not _is_counter(each)]
     if not all(each.uniform for each in inputs):
@@ -75,6 +80,16 @@ def _is_misaligned(regions: Regions, region: Region, alignment: int) -> bool:
     points = regions.alone(region)[0]
     remainders = np.unique(points.flat(points.starts) % alignment)
     return len(remainders) > 1 if inputs else bool(remainders.any())
+
+
+def _seems_misaligned(regions: Regions, effect: MemoryEffect, alignment: int, unit: int) -> bool:
+    """Return whether an access is misaligned with each unknown at 0, or in some row of a tile.
+
+    An unknown offset that counts single elements is left to the author.
+    """
+    points, _, step = regions.alone(regions.of(effect))
+    has_odd_rows = step > unit and step % alignment != 0
+    return has_odd_rows or bool((points.flat(points.starts) % alignment).any())
 
 
 def _is_counter(variable: IndexExpr) -> bool:
@@ -85,11 +100,16 @@ def _split(store: Stmt) -> list[Stmt]:
     """Return a store of a contiguous vector as a store of each lane."""
     assert isinstance(store, tirx.BufferStore) and isinstance(store.indices[0], tirx.Ramp)
     ramp = store.indices[0]
-    # Both are evaluated first, as they may read the lanes that are stored.
-    first, value = ir.Var("first", ramp.base.ty), ir.Var("lanes", store.value.ty)
-    width = store.buffer.ty.dtype.dtype.lanes
-    statements: list[Stmt] = [tirx.Bind(first, ramp.base), tirx.Bind(value, store.value)]
-    for lane in range(ramp.ty.dtype.lanes):
-        part = tirx.Shuffle([value], [*range(lane * width, (lane + 1) * width)])
-        statements.append(tirx.BufferStore(store.buffer, part, [first + lane], store.span))
-    return statements
+    count, dtype = ramp.ty.dtype.lanes, store.buffer.ty.dtype
+    # Both are evaluated first, as they may read the lanes that are stored. The value goes through
+    # a local, because CUDA's code generator cannot take a lane out of every type of vector.
+    first, lanes = ir.Var("first", ramp.base.ty), tree.declared("lanes", count, dtype, "local")
+    return [
+        tirx.Bind(first, ramp.base),
+        tirx.AllocBuffer(lanes),
+        tirx.BufferStore(lanes, store.value, [run_of(tree.ZERO, count)], store.span),
+        *(
+            tirx.BufferStore(store.buffer, tirx.BufferLoad(lanes, [i]), [first + i], store.span)
+            for i in range(count)
+        ),
+    ]

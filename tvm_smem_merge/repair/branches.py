@@ -1,35 +1,26 @@
-"""Splits a divergent branch into predicated statements, so that barriers can go between them.
+"""Splits the divergent branches and returns that leave a hazard no place for its barrier."""
 
-if tx < 48:                           p = tx < 48
-    s[tx] = A[tx]                     if p: s[tx] = A[tx]
-    X[tx] = s[47 - tx]                if p: X[tx] = s[47 - tx]
-"""
+from collections.abc import Iterator
+from itertools import filterfalse
 
-from collections.abc import Callable, Collection, Iterator
-
-from tvm import ir, tirx
+from tvm import tirx
 from tvm.ir import Expr
 from tvm.tirx import Stmt
 
 from ..analysis.hazards.finder import Race
-from ..analysis.outline import IfStatement, Outline, Statement, as_guard
-from ..analysis.planner_input import PlannerInput
+from ..analysis.outline import IfStatement, as_guard
+from ..analysis.planner_input import PlannerInput, Site, model_of
 from ..analysis.uniformity import Uniformity
-from ..ir import effects, pointers, tree
+from ..ir import effects, tree
 from ..ir.tree import Path
+from ..planner import model
+from .predication import CannotSplit, Splitter, held
 from .repairs import Repair, Repaired
-
-_DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
-
-
-class _CannotSplit(Exception):
-    """A statement in the branch can neither be predicated nor be run by all threads."""
 
 
 def with_branches_split(kernel: Stmt, given: PlannerInput, races: list[Race]) -> Repaired | None:
     """Return the kernel with the branches around some races split, or None if none can be."""
-    uniformity, by_branch = Uniformity(given.indices), dict[Path, list[Race]]()
-    branches = {item.path: item for item in _outermost_divergent(given.outline, uniformity)}
+    branches, by_branch = _divergent_branches(given), dict[Path, list[Race]]()
     for race in races:
         common = race.earlier.path[: tree.common_depth(race.earlier.path, race.later.path)]
         for path in (common[:depth] for depth in range(len(common) + 1)):
@@ -38,11 +29,10 @@ def with_branches_split(kernel: Stmt, given: PlannerInput, races: list[Race]) ->
     edits, repairs = [], []
     for path, own in by_branch.items():
         accesses = {access.path for race in own for access in race}
-        around = {access[:depth] for access in accesses for depth in range(len(access))}
         branch = tree.at(kernel, path)
         try:
-            new = [*_Splitter(around, lambda e: given.indices.of(e).uniform).split(branch, path)]
-        except _CannotSplit:
+            new = [*Splitter(given.indices, accesses).split(branch, path)]
+        except CannotSplit:
             continue
         edits.append(tree.replacing(path, *new))
         description = "a branch that only some threads take is split, to make room for a barrier"
@@ -50,89 +40,76 @@ def with_branches_split(kernel: Stmt, given: PlannerInput, races: list[Race]) ->
     return Repaired(tree.edited(kernel, edits), repairs) if edits else None
 
 
-def _outermost_divergent(outline: Outline, uniformity: Uniformity) -> Iterator[Statement]:
-    """Yield the branches that all threads reach, but may take differently."""
-    for block in uniformity.blocks_open_to_barriers(outline.body, is_entered_by_all=True):
-        for item in block.items:
-            if isinstance(item, IfStatement) and not item.jumps and not uniformity.is_uniform(item):
-                yield item
+def _divergent_branches(given: PlannerInput) -> set[Path]:
+    """Return the branches without jumps that all threads reach, but may take differently."""
+    nodes = model.walk(model_of(given.outline, given.indices, None, fine=True))
+    sites = {node.site for node in nodes if isinstance(node, model.BarrierSite)}
+    reached = (item for item in given.outline.body.walk() if Site(item.path) in sites)
+    branches = (item for item in reached if isinstance(item, IfStatement) and not item.jumps)
+    return {item.path for item in filterfalse(Uniformity(given.indices).is_uniform, branches)}
 
 
-class _Splitter:
-    """Takes apart the statements at the paths ``around``, which enclose the racing accesses."""
+def with_returns_predicated(
+    kernel: Stmt, given: PlannerInput, races: list[Race]
+) -> Repaired | None:
+    """Return the kernel with predicates in place of its early returns, or None if it cannot be.
 
-    def __init__(self, around: Collection[Path], is_uniform: Callable[[Expr], bool]) -> None:
-        self.around, self.is_uniform = around, is_uniform
-
-    def split(self, stmt: Stmt, path: Path, predicate: Expr | None = None) -> Iterator[Stmt]:
-        """Yield statements for all threads that run ``stmt`` where ``predicate`` holds."""
-        children = [(child, (*path, i)) for i, child in enumerate(tree.children(stmt))]
-        if isinstance(stmt, tirx.IfThenElse):
-            flag, assignment = _held("taken", as_guard(stmt.condition), predicate)
-            yield from assignment
-            for (arm, at), holds in zip(children, (flag, tirx.Not(flag)), strict=False):
-                both = holds if predicate is None else tirx.And(predicate, holds)
-                yield from self._predicated(arm, at, both)
-            return
-        assert predicate is not None
-        if isinstance(stmt, tirx.SeqStmt):
-            for child, at in children:
-                yield from self._predicated(child, at, predicate)
-        elif self._may_run_everywhere(stmt):
-            yield tree.with_children(
-                stmt, [tree.sequence([*self._predicated(*children[0], predicate)])]
-            )
-        else:
-            yield tirx.IfThenElse(predicate, stmt, None)
-
-    def _predicated(self, stmt: Stmt, path: Path, predicate: Expr) -> Iterator[Stmt]:
-        """Yield a statement under a predicate. A definition must stay visible to what follows."""
-        if path in self.around or isinstance(stmt, tirx.SeqStmt):
-            yield from self.split(stmt, path, predicate)
-        elif isinstance(stmt, tirx.Bind) and not _is_speculatable(stmt.value):
-            if not isinstance(stmt.value.ty, ir.PrimType):
-                raise _CannotSplit
-            value, assignment = _held(stmt.var.name, stmt.value, predicate)
-            yield from (*assignment, tirx.Bind(stmt.var, value))
-        elif isinstance(stmt, tirx.DeclBuffer) and not _is_speculatable(stmt.data):
-            raise _CannotSplit
-        elif isinstance(stmt, tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer):
-            yield stmt
-        else:
-            yield tirx.IfThenElse(predicate, stmt, None)
-
-    def _may_run_everywhere(self, stmt: Stmt) -> bool:
-        """Return whether all threads can enter a loop or an attribute, and leave it together."""
-        if isinstance(stmt, tirx.AttrStmt):
-            return not effects.is_asynchronous(stmt.attr_key) and _is_speculatable(stmt.value)
-        if not isinstance(stmt, tirx.For):
-            return False
-        if any(effects.jump_of(inner) for _, inner in tree.walk(stmt)):
-            return False
-        return all(_is_speculatable(e) and self.is_uniform(e) for e in tree.loop_header(stmt))
-
-
-def _held(name: str, value: Expr, predicate: Expr | None) -> tuple[Expr, list[Stmt]]:
-    """Return an expression for a value as it is now, and the statements that must come first.
-
-    The value is computed only where the predicate holds, and is zero elsewhere.
+    Each must have the form ``if c: ...; return``, in the sequence with which the kernel ends.
     """
-    if _is_speculatable(value):
-        return value, []
-    local = tree.declared(name, 1, value.ty.dtype, "local")
-    store = tirx.BufferStore(local, value, [0])
-    statements: list[Stmt] = [tirx.AllocBuffer(local), store]
-    if predicate is not None:
-        zero = tirx.BufferStore(local, tree.zero(value.ty.dtype), [0])
-        statements[1:] = zero, tirx.IfThenElse(predicate, store, None)
-    return tirx.BufferLoad(local, [0]), statements
+    items, uniformity = given.outline.body.items, Uniformity(given.indices)
+    exits = [item.path for item in items if item.jumps]
+    if not any(map(uniformity.divergent_exits, items)) or any(item.partial_sync for item in items):
+        return None
+    sequence, first = exits[0][:-1], exits[0]
+    later = [race for race in races if race.later.path > first]
+    if not later or any(path[:-1] != sequence for path in exits) or not _is_last(kernel, sequence):
+        return None
+    barriers = [each.path for each in given.outline.body.walk() if each.event == model.Barrier()]
+    splitter = Splitter(given.indices, [access.path for race in later for access in race], barriers)
+    try:
+        new = [*_without_returns(tree.at(kernel, sequence), sequence, exits, splitter)]
+    except CannotSplit:
+        return None
+    description = "an early return becomes a predicate, to make room for a barrier"
+    repair = Repair(
+        later[0].later.effect.buffer, description, tree.location(tree.at(kernel, first))
+    )
+    return Repaired(tree.edited(kernel, [tree.replacing(sequence, *new)]), [repair])
 
 
-def _is_speculatable(value: Expr) -> bool:
-    """Return whether any thread may compute a value at any time, as it cannot load or trap."""
-    if isinstance(value, ir.Call) and (pointer := pointers.resolve(value, lambda _: True)):
-        return all(map(_is_speculatable, pointer.operands))
-    divisions = (division for kind in _DIVISIONS for division in tree.find_all(value, kind))
-    if not all(isinstance(division.b, tirx.IntImm) for division in divisions):
-        return False
-    return not tree.find_all(value, ir.TensorLoad) and effects.is_pure(value)
+def _is_last(kernel: Stmt, path: Path) -> bool:
+    """Return whether the statement at a path is a sequence after which nothing runs."""
+    for position in path:
+        children = tree.children(kernel)
+        if not isinstance(kernel, tirx.SeqStmt | tirx.AttrStmt) or position + 1 < len(children):
+            return False
+        kernel = children[position]
+    return isinstance(kernel, tirx.SeqStmt)
+
+
+def _without_returns(
+    sequence: Stmt, path: Path, exits: list[Path], splitter: Splitter
+) -> Iterator[Stmt]:
+    """Yield a sequence's statements, each for the threads that would not have returned by then."""
+    is_alive: Expr | None = None
+    for position, stmt in enumerate(tree.children(sequence)):
+        if (*path, position) not in exits:
+            yield from (
+                [stmt]
+                if is_alive is None
+                else splitter.predicated(stmt, (*path, position), is_alive)
+            )
+            continue
+        if not isinstance(stmt, tirx.IfThenElse) or stmt.else_case is not None:
+            raise CannotSplit
+        *before, last = tree.parts(stmt.then_case)
+        has_other_jumps = any(
+            effects.jump_of(inner) for _, inner in tree.walk(tree.sequence(before))
+        )
+        if effects.jump_of(last) != "return" or has_other_jumps:
+            raise CannotSplit
+        returns, assignment = held("returns", as_guard(stmt.condition), is_alive)
+        yield from assignment
+        leaves = returns if is_alive is None else tirx.And(is_alive, returns)
+        yield from [tirx.IfThenElse(leaves, tree.sequence(before), None)] if before else []
+        is_alive = tirx.Not(returns) if is_alive is None else tirx.And(is_alive, tirx.Not(returns))

@@ -46,6 +46,20 @@ class _Copy(NamedTuple):
 _InFlight = frozenset[_Copy]
 
 
+def with_constant_waits(kernel: Stmt, regions: Regions) -> Repaired | None:
+    """Return the kernel with the least count of each wait whose count varies, or None if none does.
+
+    TVM makes such waits where a pipeline may be short, but PTX takes only a constant.
+    """
+
+    def constant(wait: Stmt) -> list[Stmt]:
+        assert isinstance(wait, tirx.AttrStmt)
+        return _tightened(max(regions.ranges.bounds(wait.value)[0], 0), wait)
+
+    edits = [(path, constant) for path in regions.outline.variable_waits]
+    return Repaired(tree.edited(kernel, edits), ()) if edits else None
+
+
 def with_tighter_waits(kernel: Stmt, regions: Regions) -> Repaired | None:
     """Return the kernel with a wait before each use of a copy's bytes, or None if it has those."""
     if not regions.outline.has_scheduled_copies:

@@ -40,7 +40,7 @@ def unordered_hazards(outcome: Outcome) -> tuple[HazardReport, ...]:
     """Return the pairs of accesses that may race although no barrier can go between them."""
     reports = (
         HazardReport(_kind_of(race), (_described(outcome, race[0]), _described(outcome, race[1])))
-        for race in unordered_races(outcome.job, outcome.given)
+        for race in unordered_races(outcome.job, outcome.version.stmt, outcome.given)
     )
     return tuple(dict.fromkeys(reports))
 

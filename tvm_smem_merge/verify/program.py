@@ -44,6 +44,8 @@ class Region:
     array: int
     start: int | Expr
     size: int | Expr
+    is_filled_in_bulk: bool = False
+    """Whether mbarriers order its writes, so that its reads may come first in the program."""
 
 
 class Term(NamedTuple):

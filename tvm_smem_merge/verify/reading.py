@@ -255,6 +255,8 @@ class _Reader:
             else:
                 operand = effects.operand_at(position, name, args, unit)
             self._operand(place, operand, args, unit)
+            if operand.writes and operand.completion == "token":
+                self._region(place).is_filled_in_bulk = True
 
     def _operand(self, place: _Place, operand: effects.Operand, args: list[Any], unit: int) -> None:
         skip, pitch = (

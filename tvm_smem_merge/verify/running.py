@@ -154,13 +154,15 @@ class _Block:
             if self.in_flight and not self.jumped:
                 self._check_copies(execution)
             if access.kind == "copy" and self._happens(execution.scope):
-                copies.append((execution, int(bool(access.shape and access.shape.is_per_wave))))
+                is_group = bool(access.shape and access.shape.is_per_wave)
+                copies.append((execution, scope.repeats * is_group))
             if access.kind == "read":
                 if region in self.overwritten and self._happens(execution.scope):
                     self._object("overwritten", region)
             elif sharers := self.sharers[region]:
                 self.overwritten.discard(region)
-                self.written.add(region)
+                if not region.is_filled_in_bulk:
+                    self.written.add(region)
                 if (victims := self.written.intersection(sharers)) and self._happens(
                     execution.scope
                 ):
@@ -272,7 +274,11 @@ class _Block:
             self.variables.time,
             Scope(scope, None, shape, scope.repeats * max(header.trips, 1)),
         )
+        earlier = len(self.in_flight)
         self.run(body.steps, header.enter(Lazy(iterations), inside))
+        # The copies of the iterations interleave, so each counts as being as old as the first.
+        started = self.in_flight[earlier:]
+        self.in_flight[earlier:] = [(copy, started[0][1]) for copy, _ in started]
         self.variables.forget(self.program.stores, since=start)
 
     def _in_turn(self, loop: Loop, header: For | While, scope: Scope) -> None:

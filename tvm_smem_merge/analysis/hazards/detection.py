@@ -2,18 +2,27 @@
 
 from collections.abc import Callable, Container
 from dataclasses import replace
+from typing import NamedTuple
 
 from tvm.tirx import Stmt
 
 from ...ir.tree import Path
 from ...planner import barriers
-from ...planner.model import Hazard, Kernel
+from ...planner.model import Body, Buffer, Hazard, Kernel
 from ..aliases import Aliases
 from ..indices import IndexExprs
 from ..planner_input import PlannerInput, model_of
 from .finder import Race, hazards_of, races_of
 from .regions import Regions
 from .uniform_values import UniformValues
+
+
+class SingleStatements(NamedTuple):
+    """A fine model with no kills, the hazards that its sites can order, and the others."""
+
+    body: Body
+    orderable: list[Hazard]
+    unordered: list[Hazard]
 
 
 def with_hazards(
@@ -26,46 +35,34 @@ def with_hazards(
     """
     if next(hazards_of(given.kernel, regions), None) is None:
         return given
-    outline, indices = given.outline, given.indices
-    kernel, unordered = _with_single_statements(given, regions)
-    if unordered or any(_has_loaded_index(race, regions) for race in races_of(kernel.hazards)):
-        indices = with_uniform_loads(stmt, given, aliases)
-        kernel, unordered = _with_single_statements(given, Regions(outline, indices, regions.warp))
-    if not kernel.hazards:
-        return replace(given, indices=indices, unordered=unordered)
+    body, orderable, unordered = single_statements(regions)
+    if unordered or any(_has_loaded_index(race, regions) for race in races_of(orderable)):
+        regions = with_uniform_loads(stmt, regions, aliases)
+        body, orderable, unordered = single_statements(regions)
+    given = replace(given, indices=regions.indices, unordered=unordered)
+    if not orderable:
+        return given
     if reuse:
-        kernel = replace(kernel, body=model_of(outline, indices, given.sizes, fine=True))
-    return replace(given, kernel=kernel, indices=indices, unordered=unordered)
+        body = model_of(given.outline, given.indices, given.sizes, fine=True)
+    return replace(given, kernel=replace(given.kernel, body=body, hazards=tuple(orderable)))
 
 
-def with_uniform_loads(
-    stmt: Stmt, given: PlannerInput, aliases: Callable[[], Aliases]
-) -> IndexExprs:
-    """Return a translator of indices that knows which loaded values all threads share."""
-    trusting = given.indices.trusting
-    return IndexExprs(
-        given.outline.definitions, trusting, UniformValues(stmt, aliases, trusting).is_uniform
+def single_statements(regions: Regions, doubted: Container[Path] = ()) -> SingleStatements:
+    """Find the hazards between single statements, without relying on the ``doubted`` barriers."""
+    body = model_of(regions.outline, regions.indices, None, fine=True, doubted=doubted)
+    kernel = Kernel("", (Buffer("", 0),) * len(regions.outline.allocations), body)
+    if not (hazards := tuple(hazards_of(kernel, regions))):
+        return SingleStatements(body, [], [])
+    return SingleStatements(body, *barriers.split_by_order(replace(kernel, hazards=hazards)))
+
+
+def with_uniform_loads(stmt: Stmt, regions: Regions, aliases: Callable[[], Aliases]) -> Regions:
+    """Return the regions of the same kernel, knowing which loaded values all threads share."""
+    outline, trusting = regions.outline, regions.indices.trusting
+    values = UniformValues(stmt, aliases, trusting)
+    return Regions(
+        outline, IndexExprs(outline.definitions, trusting, values.is_uniform), regions.warp
     )
-
-
-def unordered_without(
-    doubted: Container[Path], given: PlannerInput, regions: Regions
-) -> list[Hazard]:
-    """Return the hazards that no barrier can order, if some barriers are not relied on."""
-    return _with_single_statements(given, regions, doubted)[1]
-
-
-def _with_single_statements(
-    given: PlannerInput, regions: Regions, doubted: Container[Path] = ()
-) -> tuple[Kernel, list[Hazard]]:
-    """Return a fine model with no kills, with the hazards that can be ordered, and the others."""
-    body = model_of(given.outline, regions.indices, None, fine=True, doubted=doubted)
-    kernel = replace(given.kernel, body=body, hazards=())
-    hazards = tuple(hazards_of(kernel, regions))
-    orderable, others = (
-        barriers.split_by_order(replace(kernel, hazards=hazards)) if hazards else ([], [])
-    )
-    return replace(kernel, hazards=tuple(orderable)), others
 
 
 def _has_loaded_index(race: Race, regions: Regions) -> bool:

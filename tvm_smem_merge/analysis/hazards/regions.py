@@ -135,6 +135,10 @@ class Regions:
                 region = guarded
         return region
 
+    def knows_every_guard(self, effect: MemoryEffect) -> bool:
+        """Return whether an effect's region has all the conditions around it."""
+        return {*map(self._guard, self._conditions(effect.scope))} <= {*self.of(effect).guards}
+
     def _region(self, *fields: Any) -> Region:
         return self._regions.get(fields) or self._regions.setdefault(fields, Region(*fields))
 

@@ -59,6 +59,10 @@ class UniformValues:
             if isinstance(expr, ir.Call):
                 if effects.name_of(expr) == effects.THREAD_INVARIANT and self.trusting:
                     continue
+                if effects.name_of(expr) == "tirx.tvm_warp_shuffle" and self.trusting:
+                    if self._holds(expr.args[1]):  # whichever lane it comes from
+                        continue
+                    return False
                 if wrapped_value(expr) is None and not effects.is_function(expr):
                     return False
             if isinstance(expr, ir.TensorLoad) and not self._has_uniform_contents(expr.source):

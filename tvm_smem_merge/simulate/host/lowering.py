@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 
 from ...config import FLAG, OPTIONS, STOCK_FLAG
-from ...errors import CheckError
+from ...errors import CheckError, SharedMemoryLimitError, UnsafeKernelError
 from ...pipeline.lowering import context, device_functions, lower
 
 
@@ -45,6 +45,8 @@ def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
     keeper = _Keeper()
     try:
         kernels = _kernels(mod, target, config, keeper)
+    except (SharedMemoryLimitError, UnsafeKernelError):
+        raise
     except Exception as error:  # TVM refuses a kernel with errors of any class
         is_ours = not keeper.running or OPTIONS.endswith(f".{keeper.running[-1]}")
         if is_ours or _lowers_unmerged(mod, target, config):
