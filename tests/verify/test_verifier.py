@@ -13,7 +13,8 @@ from tvm_smem_merge.ir.labels import Labels
 from tvm_smem_merge.optimize.copies.instructions import cp_async, lds
 from tvm_smem_merge.pipeline import emission, planning
 from tvm_smem_merge.rewrite import indexing, pointers
-from tvm_smem_merge.verify.running import Checks, faults_in
+from tvm_smem_merge.verify.program import Checks
+from tvm_smem_merge.verify.running import faults_in
 
 from ..fuzz.bulk import ring_trial
 from ..fuzz.loops import LoopTrial

@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from tvm import ir
 from tvm.ir import Expr
 
 from .tree import key
 
-Node = TypeVar("Node")
+Node = TypeVar("Node", bound=ir.Node)
 
 
 class Slot(NamedTuple):
@@ -28,7 +29,7 @@ class Labels:
 
     def put(self, node: Node, buffer: int) -> Node:
         """Record that a node stands for the buffer at a position, and return the node."""
-        self._nodes[key(node)] = node, buffer  # type: ignore[arg-type]
+        self._nodes[key(node)] = node, buffer
         return node
 
     def buffer_of(self, node: Any) -> int | None:

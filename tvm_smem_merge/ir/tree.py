@@ -35,9 +35,9 @@ _MAX_DTYPES = 4096
 _NOT_IN_NAMES = re.compile(r"\W", re.ASCII)
 
 
-def key(var: Var) -> int:
-    """Return an integer that identifies a variable. Using ``==`` on variables builds IR."""
-    return var.__chandle__()
+def key(node: ir.Node) -> int:
+    """Return an integer that identifies a node. Using ``==`` on expressions builds IR."""
+    return node.__chandle__()
 
 
 def elements(array: Sequence[Node]) -> list[Node]:

@@ -5,8 +5,8 @@ from functools import cached_property
 from tvm.tirx import Stmt
 
 from ..ir.labels import Labels
-from ..verify.program import Fault
-from ..verify.running import Checks, faults_in
+from ..verify.program import Checks, Fault
+from ..verify.running import faults_in
 from .job import Barriers, Outcome
 from .ordering import unordered_races
 

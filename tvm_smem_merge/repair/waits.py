@@ -173,7 +173,8 @@ class _Queue:
                 self.counters[counter] = len(states) % period
             states.append(copies)
             copies = self.block(loop.blocks[0], copies)
-        self.counters.pop(counter, None)  # type: ignore[arg-type]
+        if counter is not None:
+            self.counters.pop(counter, None)
         return copies.union(*states) if values is None else copies
 
     def _iterations(self, loop: LoopStatement) -> tuple[IndexExpr | None, range | None, int]:

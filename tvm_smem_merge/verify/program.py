@@ -26,6 +26,19 @@ FAULTS = {
 }
 
 
+class Checks(NamedTuple):
+    """What to check, on a device with ``warp`` lanes whose barriers need the intrinsic ``fence``.
+
+    ``within_buffers`` looks for races within each buffer too. ``every_address`` checks the bounds
+    and the alignment of all accesses, as is needed once their indices have been rewritten.
+    """
+
+    warp: int
+    fence: str | None = None
+    within_buffers: bool = True
+    every_address: bool = True
+
+
 class Fault(NamedTuple):
     """Something wrong in a kernel. ``kind`` is a key of ``FAULTS``, and ``buffers`` are names."""
 

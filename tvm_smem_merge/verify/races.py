@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -69,20 +70,15 @@ class Races:
 
         An access is compared with itself only the first time that it runs.
         """
-        pairs = [
-            (one, other)
-            for one in a
-            for other in b
-            if (
-                one.scope.shape and one.access not in self._alone
-                if one is other
-                else _spans_meet(one, other)
-            )
-        ]
+        pairs = [pair for pair in product(a, b) if self._may_meet(*pair)]
         self._alone.update(one.access for one, other in pairs if one is other)
-        return [*dict.fromkeys(one for one, _ in pairs)], [
-            *dict.fromkeys(other for _, other in pairs)
-        ]
+        firsts, seconds = zip(*pairs, strict=True) if pairs else ((), ())
+        return [*dict.fromkeys(firsts)], [*dict.fromkeys(seconds)]
+
+    def _may_meet(self, one: Execution, other: Execution) -> bool:
+        if one is other:
+            return bool(one.scope.shape) and one.access not in self._alone
+        return _spans_meet(one, other)
 
     def _share_a_byte(self, a: _Group, b: _Group) -> bool:
         """Return whether the groups share a byte between threads, other than in one statement."""
