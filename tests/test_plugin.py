@@ -60,8 +60,12 @@ import tvm
 assert "tvm_smem_merge" not in sys.modules
 CONFIG = {theirs}{BUILD}"""
     stock = python(without_plugin, env=os.environ)
-    for ours in ({}, {FLAG: False}, {OPTIONS: {"scope": "dynamic"}}):
+    for ours in ({}, {FLAG: False}, {FLAG: False, OPTIONS: {"scope": "dynamic"}}):
         assert source(kernel(TWO_PHASES), {**theirs, **ours}).strip() == stock
+    with pytest.warns(UserWarning, match="have no effect"):
+        assert (
+            source(kernel(TWO_PHASES), {**theirs, OPTIONS: {"scope": "dynamic"}}).strip() == stock
+        )
 
 
 def test_with_both_flags_ours_wins():

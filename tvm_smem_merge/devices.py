@@ -1,7 +1,7 @@
 """The limits, the occupancy model and the memory model of each kind of GPU."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, Literal
@@ -79,20 +79,22 @@ class Backend:
       consist of several arrays.
     - ``widest_word`` is the most bytes in an element of the pool. A back end that emits no
       alignment gets wide elements, which align the pool.
-    - ``pads_triples``: a vector of three lanes takes the room of four.
+    - ``stored_as`` maps a lane's type and a number of lanes to those that take their room.
     - ``proves_uniformity``: its compiler checks that barriers are in uniform control flow, and does
       not accept ``tvm_thread_invariant`` as proof.
     - ``splits_pool``: a static pool is declared as several arrays, where its plan allows.
     - ``lacks_nibbles``: it cannot declare a pointer to a 4-bit type.
+    - ``lacks_scalar_views``: it cannot access a buffer of vectors through a view of their lanes.
     """
 
     dynamic: Literal["as-declared", "if-needed", "never"]
     access: Literal["pointers", "words", "elements"] = "pointers"
     widest_word: int = 1
-    pads_triples: bool = False
+    stored_as: Callable[[str, int], tuple[str, int]] = lambda lane, lanes: (lane, lanes)
     proves_uniformity: bool = False
     lacks_nibbles: bool = False
     splits_pool: bool = False
+    lacks_scalar_views: bool = False
 
 
 @dataclass(frozen=True)
@@ -118,14 +120,31 @@ class Device:
     max_threads: int | None = 1024
 
 
+# These three follow PrintType in each of TVM's code generators, and the languages' own sizes.
+def _in_cuda(lane: str, lanes: int) -> tuple[str, int]:
+    return "uint16" if lane == "bool" and lanes > 1 else lane, lanes
+
+
+def _in_opencl(lane: str, lanes: int) -> tuple[str, int]:
+    is_widened = lane in ("int1", "uint1") or (lane == "bool" and lanes > 1)
+    return "uint32" if is_widened else lane, 4 if lanes == 3 else lanes
+
+
+def _in_metal(lane: str, lanes: int) -> tuple[str, int]:
+    is_padded = lanes == 3 and "float" not in lane  # only floats get the packed types
+    return "bool" if lane in ("int1", "uint1") else lane, 4 if is_padded else lanes
+
+
 BACKENDS = {
-    "cuda": Backend("as-declared", splits_pool=True),
+    "cuda": Backend("as-declared", stored_as=_in_cuda, splits_pool=True),
     # TVM casts a typed pointer to the global address space, and calls dynamic LDS experimental.
     # LLVM splits a volatile vector of bytes, so the words are as wide as the buffers allow.
     "rocm": Backend("if-needed", "words", widest_word=4),
     # TVM turns a dynamic buffer into a private array.
-    "opencl": Backend("never", widest_word=64, pads_triples=True, lacks_nibbles=True),
-    "metal": Backend("never", widest_word=16, lacks_nibbles=True),
+    "opencl": Backend("never", widest_word=64, stored_as=_in_opencl, lacks_nibbles=True),
+    "metal": Backend(
+        "never", widest_word=16, stored_as=_in_metal, lacks_nibbles=True, lacks_scalar_views=True
+    ),
     # WGSL has no pointer casts, and a store of part of a word would race.
     "webgpu": Backend("never", "elements", proves_uniformity=True),
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from numbers import Integral
@@ -38,6 +38,7 @@ class Options:
     pipeline_stages: int | str | None = None
     kernels: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     fit: bool | None = None
+    noescape: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name, choices in CHOICES.items():
@@ -66,6 +67,9 @@ class Options:
             isinstance(name, str) for pair in self.pools.items() for name in pair
         )
         _require("pools", self.pools, are_names, "a dict from buffer names to group names")
+        is_list = isinstance(self.noescape, Sequence) and not isinstance(self.noescape, str)
+        are_names = is_list and all(isinstance(name, str) and name for name in self.noescape)
+        _require("noescape", self.noescape, are_names, "a list of the names of functions")
         are_globs = isinstance(self.kernels, Mapping) and all(
             isinstance(g, str) for g in self.kernels
         )
@@ -129,8 +133,12 @@ def matches(name: str, glob: str) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """Convert TVM's maps in an option's value to dicts, so it can be written as JSON."""
-    return {str(k): plain(v) for k, v in value.items()} if isinstance(value, Mapping) else value
+    """Convert TVM's maps and arrays in an option's value, so it can be written as JSON."""
+    if isinstance(value, Mapping):
+        return {str(k): plain(v) for k, v in value.items()}
+    return (
+        [*map(str, value)] if isinstance(value, Sequence) and not isinstance(value, str) else value
+    )
 
 
 def _is_whole(value: object) -> bool:

@@ -106,6 +106,7 @@ def _make_context(
 
 
 def _validate(ours: Mapping[str, Any]) -> None:
+    from .errors import warn
     from .options import Options
 
     if not isinstance(ours.get(FLAG, False), bool):
@@ -113,6 +114,8 @@ def _validate(ours: Mapping[str, Any]) -> None:
     Options.parse(ours.get(OPTIONS, {}))
     if ours.get(FLAG):
         _require_supported_tvm()
+    elif ours.get(OPTIONS) and FLAG not in ours:
+        warn(f"the options under {OPTIONS} have no effect unless {FLAG} is set to True")
 
 
 def _refuse_misspelt(config: Mapping[str, Any]) -> None:

@@ -67,6 +67,7 @@ class Select(Expr):
     condition: Expr
     true_value: Expr
     false_value: Expr
+    def __init__(self, condition: Expr, true_value: Expr, false_value: Expr) -> None: ...
 
 class Ramp(Expr):
     base: Expr

@@ -182,7 +182,7 @@ def test_diff_fails_on_a_lost_block_and_compares_symbolic_sizes(run):
     ("damage", "cause"),
     [
         (lambda text: text[:200], "cut short"),
-        (lambda text: text.replace('"version": 1', '"version": 4'), "has version 4"),
+        (lambda text: text.replace('"version": 1', '"version": 5'), "has version 5"),
         (lambda text: text.replace('"later": 1', '"later": 7'), "names buffer 7, but there are 2"),
         (lambda text: text.replace('"later": 1', '"later": -1'), "names buffer -1"),
         (lambda text: text.replace('"limit": 166912', '"limit": "x"'), "kernels[0].limit"),

@@ -53,14 +53,11 @@ def fault_against_tvm(trial, options, is_excused=lambda finding: False):
         trial.tally = ["stock TVM races or aborts"]
         with without_thread_sync():
             reference = run({"tirx.disable_storage_rewrite": True})
-    # TVM's simplifier takes integers never to wrap, which may send a load out of bounds.
-    tvms = {
-        (each.kind, each.buffers) for each in reference.findings if each.kind == "out-of-bounds"
-    }
-    expected = dict(enumerate(reference.outputs))
-    return fault_of(
-        trial, options, expected, lambda f: (f.kind, f.buffers) in tvms or is_excused(f)
-    )
+    if any(finding.kind == "out-of-bounds" for finding in reference.findings):
+        # TVM's simplifier takes integers never to wrap, so its own outputs mean nothing here.
+        trial.tally = ["TVM sends a load out of bounds"]
+        return fault_of(trial, options, {}, lambda f: f.kind == "out-of-bounds" or is_excused(f))
+    return fault_of(trial, options, dict(enumerate(reference.outputs)), is_excused)
 
 
 def mostly_without_barriers(script, seed):

@@ -9,9 +9,10 @@ TYPES = {"int32": "int", "float32": "float"}
 
 
 def run(code, threads, arguments, folder):
-    """Run one block. ``arguments`` are by name. Return the arrays by name, and the complaints."""
+    """Run one block of some size or shape. Return the arrays by name, and the complaints."""
     name, parameters = re.search(r"__kernel void (\w+)\((.*)\) \{", code).groups()
-    lines = ["kernel.cl", name, f"{threads} 1 1", f"{threads} 1 1"]
+    shape = " ".join(map(str, [*np.atleast_1d(threads), 1, 1][:3]))
+    lines = ["kernel.cl", name, shape, shape]
     for parameter in re.findall(r"(\w+?)(?:_ptr)?(?:,|$)", parameters):
         array = np.asarray(arguments[parameter], getattr(arguments[parameter], "dtype", "int32"))
         dump = " dump" * (array.ndim > 0)

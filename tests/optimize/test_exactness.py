@@ -11,7 +11,6 @@ from tvm_smem_merge import MergeWarning, check, plan
 from tvm_smem_merge.analysis import aliases, invariance, ranges
 from tvm_smem_merge.analysis.accesses import AccessFinder
 from tvm_smem_merge.optimize.copies.chunks import ChunkProver
-from tvm_smem_merge.optimize.early import unrolling
 from tvm_smem_merge.planner.budget import Budget
 
 from ..fuzz.values import ValueTrial
@@ -259,13 +258,6 @@ NOTE_SIDE_EFFECTS = AccessFinder.note_side_effects
 BREAKAGES = {
     "locals are inlined": (invariance, "opaque", lambda value: value, "wrong output", 15),
     "nothing wraps": (ranges.Ranges, "is_exact", lambda *_: True, "wrong output", 1245),
-    "unrolling is always deferred": (
-        unrolling,
-        "_barriers_may_go_inside",
-        lambda *_: True,
-        "divergent-barrier",
-        35,
-    ),
     "no block waits": (AccessFinder, "note_side_effects", _forgets_waits, "a prefetch passes", 7),
     "the host binds nothing": (aliases, "_addressed_on_host", lambda _: set(), "wrong output", 17),
     "vectors are aligned": (ChunkProver, "_stock_alignment", 16, "misaligned", 7),

@@ -245,7 +245,7 @@ def test_copies_out_on_different_iterations_are_separated():
         if k < n:
             for i in range(4):
                 X[tx // 8, tx % 8 * 8 + i + k] = a[i * 64 + tx]
-            T.evaluate(T.call_extern("float32", "atomicAdd", A.data, 0.0))
+            T.cuda.warp_sync()
     """
     code = source(kernel(FILLED + windows), config(**{COALESCE: True}))
     assert "__syncthreads()" in code.partition("for (int k")[2]

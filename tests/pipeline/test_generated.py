@@ -6,9 +6,10 @@ from itertools import islice
 
 import pytest
 
-from tvm_smem_merge.analysis import accesses, indices, kills, uniformity
+from tvm_smem_merge.analysis import accesses, indices, kills, planner_input, uniformity
 from tvm_smem_merge.analysis import walk as walker
 from tvm_smem_merge.ir import effects, pointers, sizes
+from tvm_smem_merge.pipeline import emission
 from tvm_smem_merge.planner import liveness
 
 from ..fuzz.program import walk
@@ -54,15 +55,20 @@ def _all_is_uniform(patch):
 
 
 def _nothing_is_aligned(patch):
-    for module in (walker, accesses, pointers, effects):
+    for module in (walker, accesses, pointers, effects, planner_input):
         patch.setattr(module, "natural_alignment", lambda _: 1)
 
 
 def _volatile_is_dropped(patch):
-    allocation = walker.Allocation
-    patch.setattr(
-        walker, "Allocation", lambda buffer, _, alignment: allocation(buffer, False, alignment)
-    )
+    """Drop it after the analysis, which would otherwise make up for it with barriers."""
+    emitted = emission.emitted
+
+    def without_volatile(outcome, labels):
+        for allocation in outcome.given.outline.allocations:
+            allocation.volatile = False
+        return emitted(outcome, labels)
+
+    patch.setattr(emission, "emitted", without_volatile)
 
 
 def _predicates_are_dropped(patch):

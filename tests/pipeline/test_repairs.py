@@ -101,7 +101,7 @@ def test_the_waits_of_a_sound_pipeline_are_left_alone():
 
 
 def test_the_verifier_sees_a_loose_wait_and_the_last_resort_is_right(monkeypatch):
-    monkeypatch.setattr(ordering, "with_tighter_waits", lambda *_: None)
+    monkeypatch.setattr(ordering, "_REPAIRS", ())
     func = COPIES_LAST()
     with pytest.warns(
         MergeWarning, match=r"is in flight\), so it has a barrier before every access\."

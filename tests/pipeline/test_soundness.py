@@ -1,6 +1,7 @@
 """Kernels aimed at the pass's assumptions. Their right values are worked out in numpy."""
 
 import re
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -63,7 +64,8 @@ def test_a_predicated_commit_or_wait_ends_no_copy(ending, size):
 @pytest.mark.parametrize(("modifier", "is_pinned"), [("", False), (".release.cta", True)])
 def test_a_modifier_that_is_not_understood_makes_the_call_unknown(modifier, is_pinned):
     store = f'T.ptx["st{modifier}.shared.f32"](T.address_of(a[tx]), A[0, tx])'
-    (reported,) = plan(kernel(TWO_PHASES.replace("a[tx] = A[0, tx]", store)), "sm_80").kernels
+    with pytest.warns(MergeWarning, match="handed to T.ptx.st") if is_pinned else nullcontext():
+        (reported,) = plan(kernel(TWO_PHASES.replace("a[tx] = A[0, tx]", store)), "sm_80").kernels
     assert bool(reported.buffers[0].pinned) == is_pinned
 
 
@@ -200,7 +202,8 @@ def test_any_name_gives_valid_cuda(tmp_path):
 )
 def test_a_foreign_function_may_keep_a_pointer_whatever_its_name(call, name):
     func = kernel(TWO_PHASES.replace("X[0, tx] = a[flip]", call.format(name)))
-    assert pool_bytes(func) == 512
+    with pytest.warns(MergeWarning, match=f"escapes through {name}"):
+        assert pool_bytes(func) == 512
 
 
 def test_no_barrier_goes_between_foreign_calls_that_may_wait_for_each_other():

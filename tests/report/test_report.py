@@ -10,7 +10,7 @@ import pytest
 import tvm
 
 from benchmarks import build_time, library
-from tvm_smem_merge import Report, SharedMemoryLimitError, demo, plan
+from tvm_smem_merge import MergeWarning, Report, SharedMemoryLimitError, demo, plan
 
 from ..helpers import ROOT
 from ..helpers.kit import MASKED_PHASES, ON, TWO_PHASES, config, kernel, offsets, source
@@ -97,9 +97,9 @@ def test_why_two_buffers_cannot_share(sample, reason):
 
 def test_an_escaping_pointer_is_explained():
     func = kernel(TWO_PHASES.replace("a[flip]", 'T.call_extern("float32", "keep", a.data)'))
-    assert "a stays live throughout, as its pointer escapes through keep" in str(
-        plan(func, "sm_80")
-    )
+    with pytest.warns(MergeWarning, match="noescape"):
+        text = str(plan(func, "sm_80"))
+    assert "a stays live throughout, as its pointer escapes through keep" in text
 
 
 def test_the_limit_error_gives_the_same_explanation():
@@ -217,3 +217,8 @@ def test_json_has_the_keys_of_version_4():
 def test_other_json_is_refused(stored, cause):
     with pytest.raises(ValueError, match=cause):
         Report.from_json(stored)
+
+
+def test_a_misspelt_scope_is_refused():
+    with pytest.raises(ValueError, match=r"damaged.*'statik'.*scope"):
+        Report.from_json((STORED / "report-v4.json").read_text().replace('"static"', '"statik"'))

@@ -1,9 +1,11 @@
 """The pass alone, with its whole expected output beside the input."""
 
+from contextlib import nullcontext
+
 import pytest
 import tvm
 
-from tvm_smem_merge import MergeSharedMemory
+from tvm_smem_merge import MergeSharedMemory, MergeWarning
 from tvm_smem_merge.ir.sizes import declared_bytes
 
 from ..helpers.kit import kernel
@@ -123,7 +125,8 @@ def test_a_use_may_stand_anywhere(last_use):
     b[tx] = n
     {last_use}
     """
-    merged = MergeSharedMemory()(tvm.IRModule({"main": function(before)}))
+    with pytest.warns(MergeWarning, match="shares no bytes") if hide else nullcontext():
+        merged = MergeSharedMemory()(tvm.IRModule({"main": function(before)}))
     assert declared_bytes(merged["main"].body) == 512
 
 

@@ -4,7 +4,6 @@ import pytest
 
 from tvm_smem_merge import check
 
-from ..fuzz.program import THREADS
 from ..fuzz.trial import Trial
 from ..fuzz.verdicts import CANNOT_LOWER
 from ..helpers import oclgrind
@@ -25,7 +24,7 @@ def test_oclgrind_sees_the_same_races(broken, monkeypatch, tmp_path):
         findings = check(trial.func, "opencl", trial.arguments, ON).findings
         arguments = dict(zip("AXn", trial.arguments, strict=True))
         outputs, complaints = oclgrind.run(
-            source(trial.func, ON, "opencl"), THREADS, arguments, tmp_path
+            source(trial.func, ON, "opencl"), trial.shape, arguments, tmp_path
         )
         ours.append(any("-after-" in finding.kind for finding in findings))
         theirs.append("data race" in complaints)

@@ -19,6 +19,7 @@ from ..ir.effects import STOCK_ALIGNMENT, Arguments, Operand
 from ..ir.pointers import Offset, Pointer
 from ..ir.tree import ZERO, Path, key
 from ..ir.vectors import first_index, is_contiguous
+from .aliases import Aliases
 from .locals import ScalarLocal
 from .outline import Access, AsyncCall, Kind, MemoryEffect, Outline, Scope, no_access
 from .table import AccessTable
@@ -47,9 +48,11 @@ class AccessFinder:
     every access there, including those to global memory.
     """
 
-    def __init__(self, outline: Outline, table: AccessTable | None) -> None:
+    def __init__(
+        self, outline: Outline, table: AccessTable | None, aliases: Callable[[], Aliases]
+    ) -> None:
         self.allocations, self.wide_effects = outline.allocations, outline.wide_effects
-        self.table = table
+        self.table, self.aliases = table, aliases
         self.shared: dict[int, Origin] = {}
         self.visit: Callable[[Any], None]
         self.path, self.scope = Path(), Scope()
@@ -98,7 +101,7 @@ class AccessFinder:
                 self._escape(origin)
         return origin
 
-    def call(self, name: str, args: Arguments, result_is_used: bool) -> None:
+    def call(self, call: ir.Call, name: str, args: Arguments, result_is_used: bool) -> None:
         """Record what a call does through its pointers, and visit its other arguments."""
         step = None if result_is_used else ptx.operation(name, args)
         self.partial_sync |= not step and effects.syncs_part_of_a_block(name, args, result_is_used)
@@ -135,8 +138,9 @@ class AccessFinder:
             self._add(origin, kinds, operand.alignment, certain, bound, operand.is_atomic)
             if operand.width and kinds and origin.position is not None:
                 self.wide_effects.append(self.effects[-1])
-            if operand.completion in ("group", "unknown") and not is_copy:
-                self._pin(origin, effects.why_unknown(name, args))
+            may_outlast = operand.completion in ("group", "unknown") and not is_copy
+            if origin.position is not None and self._may_keep(call, may_outlast, result_is_used):
+                self._pin(origin, effects.why_unknown(call))
             if self.table is not None:
                 is_followed = (
                     origin.position is not None
@@ -148,6 +152,12 @@ class AccessFinder:
                 self._list(origin, access if is_listed else no_access, reason)
         if step or (pointer_args and ptx.is_tensor_copy(name)):
             self.async_calls += self._async_calls(name, args, step, pointer_args)
+
+    def _may_keep(self, call: ir.Call, may_outlast: bool, result_is_used: bool) -> bool:
+        """Return whether a pointer that a call is given may be used after the call has returned."""
+        if result_is_used and isinstance(call.ty, ir.PointerType) and effects.foreign_name(call):
+            return True
+        return may_outlast and effects.foreign_name(call) not in self.aliases().noescape
 
     def _async_calls(
         self,
@@ -235,7 +245,7 @@ class AccessFinder:
             return None
         args = tree.elements(call.args)
         if name != "prim.if_then_else":
-            return self.call(name, args, result_is_used=True)
+            return self.call(call, name, args, result_is_used=True)
         self.visit(args[0])
         outer = self.scope
         for holds, arm in ((True, args[1]), (False, args[2])):

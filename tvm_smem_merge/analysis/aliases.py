@@ -4,6 +4,7 @@ flat = T.decl_buffer((512,), data=A.data)     a view: it counts as A
 p = T.bind(T.address_of(A[0, 0]))             a pointer is kept, so A may be written through it
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 from tvm import ir, tirx
@@ -19,11 +20,13 @@ class Aliases(NamedTuple):
 
     ``roots`` has, for each view, the buffer at whose start it lies. The ``unknown`` buffers may
     overlap others in any way.
+    The foreign functions in ``noescape`` keep no pointer once they return.
     """
 
     roots: dict[Buffer, Buffer]
     unknown: set[Buffer]
     tensor_maps: dict[Var, TensorMap]
+    noescape: Collection[str] = ()
 
 
 def aliases_in(func: tirx.PrimFunc) -> Aliases:

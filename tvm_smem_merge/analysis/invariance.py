@@ -11,6 +11,7 @@ Every optimisation that moves a computation asks here, and gets the reason if it
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from itertools import count
 
 from tvm import ir
 from tvm.ir import Expr, Var
@@ -19,7 +20,7 @@ from tvm.tirx import Buffer, Stmt
 from ..errors import Unprovable, warn
 from ..ir import effects, tree
 from ..ir.bindings import MAX_INLINED_NODES
-from ..ir.opaque import can_wrap, opaque
+from ..ir.opaque import can_wrap, opaque, with_bare_loads, wrapped_value
 from ..ir.tree import Path, key
 from .indices import LaunchVariable, LoopVariable
 from .locals import plain_locals
@@ -120,6 +121,9 @@ class Invariance:
         or a local, and the place of its definition.
         """
         outline, expansions = self.outline, dict[Var, Expr]()
+        depths = count(
+            1 + sum(wrapped_value(call) is not None for call in tree.find_all(exprs, ir.Call))
+        )
 
         def expand(expr: Expr) -> Expr:
             # The values are worked out first, as TVM's mutator would not pass a refusal on.
@@ -130,14 +134,14 @@ class Invariance:
                     if not isinstance(value, Expr) or not isinstance(value.ty, ir.PrimType):
                         raise Unprovable(f"it uses {var.name}, whose value is not known")
                     span = Span.between(path, use)
-                    expansions[var] = self._stand_in(var, value, expand(value), span)
+                    expansions[var] = self._stand_in(var, value, expand(value), span, depths)
             return tree.mapped(
                 expr,
                 (Var, lambda var: var if tree.is_buffer(var) else expansions.get(var, var)),
                 (ir.TensorLoad, lambda load: expansions.get(load.source, load)),
             )
 
-        return list(map(expand, exprs))
+        return [with_bare_loads(expand(expr)) for expr in exprs]
 
     def bound_value(self, var: Var, use: Path) -> Expr:
         """Return a variable's value, for a use that takes it whole and so needs no wrapper."""
@@ -146,8 +150,14 @@ class Invariance:
         self.require_invariant(value, Span.between(self.outline.defined_at[key(var)], use))
         return value
 
-    def _stand_in(self, var: Var, value: Expr, expansion: Expr, span: Span) -> Expr:
-        """Return what can replace a variable without showing TVM's simplifier anything new."""
+    def _stand_in(
+        self, var: Var, value: Expr, expansion: Expr, span: Span, depths: Iterator[int]
+    ) -> Expr:
+        """Return what can replace a variable without showing TVM's simplifier anything new.
+
+        It would cancel two equal floats, and reassociate what lies between them. So each float gets
+        a number of wrappers that no other has, which is the next of ``depths``.
+        """
         if len(tree.find_all(expansion, Expr)) > MAX_INLINED_NODES:
             warn(
                 f"an index expands to more than {MAX_INLINED_NODES} operations, "
@@ -156,11 +166,16 @@ class Invariance:
             raise Unprovable(f"{var.name} expands to more than {MAX_INLINED_NODES} operations")
         self.require_invariant(expansion, span)
         is_seen_through = not tree.is_buffer(var) and not tree.find_all(value, ir.TensorLoad)
-        if is_seen_through or isinstance(value, ir.TensorLoad):
+        is_float = "float" in str(value.ty.dtype)
+        if is_seen_through or (
+            isinstance(value, ir.TensorLoad) and not (is_float and can_wrap(value))
+        ):
             return expansion
         if not can_wrap(value):
             raise Unprovable(f"it uses {var.name}, whose value is narrowed when it is assigned")
-        return opaque(expansion)
+        for _ in range(next(depths) if is_float else 1):
+            expansion = opaque(expansion)
+        return expansion
 
 
 def _control(scope: Scope) -> Iterator[Expr]:

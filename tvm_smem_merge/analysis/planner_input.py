@@ -15,12 +15,13 @@ from tvm.ir import Expr
 from tvm.tirx import Stmt
 
 from ..devices import Backend
+from ..ir.dtypes import natural_alignment, stored_type
 from ..ir.sizes import constant_if_bounded, size_in_bytes
 from ..ir.tree import Edit, Path
 from ..planner import model
 from .indices import IndexExprs
 from .kills import KillAnalysis
-from .outline import Block, IfStatement, LoopStatement, Outline, Statement
+from .outline import Allocation, Block, IfStatement, LoopStatement, Outline, Statement
 from .uniformity import Uniformity
 
 # The number of elements that is assumed for a symbolic size, to order the buffers in the pool.
@@ -59,9 +60,7 @@ def planner_input(
 ) -> PlannerInput:
     """Build the planner's model of a kernel. Without ``reuse``, kill analysis is skipped."""
     allocations = outline.allocations
-    sizes = [
-        size_in_bytes(a.buffer, stmt, backend.pads_triples) if a.used else 0 for a in allocations
-    ]
+    sizes = [size_in_bytes(a.buffer, stmt, backend) if a.used else 0 for a in allocations]
     if backend.dynamic == "never":
         sizes = [*map(constant_if_bounded, sizes)]
     constant = [size if isinstance(size, int) else None for size in sizes]
@@ -74,7 +73,7 @@ def planner_input(
         model.Buffer(
             name=str(allocation.buffer.name),
             size=TYPICAL_ELEMENTS * allocation.alignment if size is None else size,
-            alignment=allocation.alignment if allocation.used else 1,
+            alignment=_alignment(allocation, backend),
             dtype=str(allocation.buffer.ty.dtype.dtype),
             symbolic=size is None,
             pinned=allocation.pinned or pinned,
@@ -83,6 +82,11 @@ def planner_input(
         for index, (allocation, size) in enumerate(zip(allocations, constant, strict=True))
     )
     return PlannerInput(outline, sizes, model.Kernel(name, buffers, body), indices)
+
+
+def _alignment(allocation: Allocation, backend: Backend) -> int:
+    element = natural_alignment(stored_type(allocation.buffer.ty.dtype.dtype, backend))
+    return max(allocation.alignment, element) if allocation.used else 1
 
 
 def model_of(

@@ -180,7 +180,7 @@ class OverlapAnalysis:
         total, counter = self.affine.for_proofs(index), self.affine.indices.of(loop.loop_var)
         step = sum(term.factor for term in total.terms if term.identity is counter)
         rest = Affine(tuple(t for t in total.terms if t.identity is not counter), total.constant)
-        size = size_in_bytes(buffer, loop)
+        size = size_in_bytes(self.table.root(buffer), loop)  # a view's shape does not bound it
         if step <= 0 or rest.bounds()[0] < 0 or not isinstance(size, int):
             return math.inf
         return -(-size // (step * element_bytes(buffer)))

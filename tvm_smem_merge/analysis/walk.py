@@ -1,6 +1,6 @@
 """Walks a kernel's statements to build its outline, and on request its access table."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,6 @@ from ..ir import effects, tree
 from ..ir.dtypes import natural_alignment
 from ..ir.effects import STOCK_ALIGNMENT, Jump
 from ..ir.sizes import is_symbolic
-from ..ir.tensor_maps import TensorMap
 from ..ir.tree import Path, key
 from ..planner import model
 from .accesses import AccessFinder, Origin
@@ -41,9 +40,10 @@ MAX_DEPTH = 2_000
 def outline_of(kernel: Stmt, aliases: Callable[[], Aliases] | None = None) -> Outline:
     """Return a kernel's outline, with paths that start at ``kernel``.
 
-    ``aliases`` supplies the function's tensor maps. Without it, none of them is known.
+    ``aliases`` supplies the function's tensor maps, and the foreign functions that keep no pointer.
+    Without it, none of those is known.
     """
-    return _walked(kernel, None, lambda: aliases().tensor_maps if aliases else {}).outline
+    return _walked(kernel, aliases or partial(Aliases, {}, set(), {}), has_table=False).outline
 
 
 def outline_and_table_of(kernel: Stmt, aliases: Aliases) -> tuple[Outline, AccessTable]:
@@ -51,7 +51,7 @@ def outline_and_table_of(kernel: Stmt, aliases: Aliases) -> tuple[Outline, Acces
 
     Here an ``if`` whose two arms store to the same element counts as one store.
     """
-    walker = _walked(kernel, aliases, lambda: aliases.tensor_maps)
+    walker = _walked(kernel, lambda: aliases, has_table=True)
     outline, table = walker.outline, walker.finder.table
     assert table
     for allocation in outline.allocations:
@@ -61,9 +61,7 @@ def outline_and_table_of(kernel: Stmt, aliases: Aliases) -> tuple[Outline, Acces
     return outline, table
 
 
-def _walked(
-    kernel: Stmt, aliases: Aliases | None, tensor_maps: Callable[[], Mapping[Var, TensorMap]]
-) -> "_Walker":
+def _walked(kernel: Stmt, aliases: Callable[[], Aliases], has_table: bool) -> "_Walker":
     """Walk a kernel, and return the walker with its results.
 
     Most kernels take one walk. Another is needed if the first finds a bound pointer or a pool laid
@@ -71,7 +69,7 @@ def _walked(
     """
 
     def run(scopes: tuple[str, ...], variables: bool, ends: Completion) -> _Walker:
-        walker = _Walker(scopes, aliases and AccessTable(aliases), ends)
+        walker = _Walker(scopes, AccessTable(aliases()) if has_table else None, ends, aliases)
         walk = partial(walker.statement, kernel, (), Scope(), walker.outline.body.items)
         tree.with_visitor(kernel, walker.finder, walker.finder.callbacks(variables), walk)
         for local, path, value in single_assignments(kernel, [*walker.finder.scalars.values()]):
@@ -85,7 +83,7 @@ def _walked(
         scopes = scopes if walker.outline.own_bytes is None else ("shared",)
         walker = run(scopes, True, Completion())
     if calls := walker.finder.async_calls:
-        ends = completion(kernel, walker.outline, calls, tensor_maps())
+        ends = completion(kernel, walker.outline, calls, aliases().tensor_maps)
         walker = run(scopes, True, ends)
         ends.apply(walker.outline.allocations)
     return walker
@@ -102,10 +100,14 @@ class _Walker:
     """
 
     def __init__(
-        self, scopes: tuple[str, ...], table: AccessTable | None, ends: Completion
+        self,
+        scopes: tuple[str, ...],
+        table: AccessTable | None,
+        ends: Completion,
+        aliases: Callable[[], Aliases],
     ) -> None:
         self.outline, self.scopes, self.ends = Outline(), scopes, ends
-        self.finder = AccessFinder(self.outline, table)
+        self.finder = AccessFinder(self.outline, table, aliases)
         self.is_asynchronous, self.block = False, self.outline.body
 
     def statement(self, stmt: Stmt, path: Path, scope: Scope, items: _Items) -> None:
@@ -183,7 +185,7 @@ class _Walker:
         if not (control := effects.control_effects(name, args)):
             if barrier := effects.warp_barrier(name, args):
                 self.block.warp_barriers[len(items)] = barrier
-            self.finder.call(name, args, result_is_used=False)
+            self.finder.call(call, name, args, result_is_used=False)
             self.finder.effects += (
                 MemoryEffect(buffer, "read", scope=self.finder.scope)
                 for buffer in self.ends.reads.get(path, ())

@@ -107,6 +107,8 @@ def _option_flags() -> ArgumentParser:
     flags.add_argument("--pipeline-stages", type=_stages, metavar="N", help=stages_help)
     flags.add_argument("--limit-bytes", type=int, metavar="N", help="default: the device's limit")
     _add_pairs(flags, "--pools", "BUFFER=GROUP", "different groups never share bytes", str)
+    noescape_help = "a foreign function that keeps no pointer once it returns; may be repeated"
+    flags.add_argument("--noescape", action="append", metavar="NAME", help=noescape_help)
     return flags
 
 

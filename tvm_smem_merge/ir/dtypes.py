@@ -4,8 +4,17 @@ from functools import cache
 
 from tvm import DataType
 
+from ..devices import Backend
+
 PACKED_WORD_BITS = 32
 """TVM's CUDA code holds int4 and int1 packed in words."""
+
+
+@cache
+def stored_type(dtype: DataType, backend: Backend) -> DataType:
+    """Return the type whose size and alignment an element has in a back end's source."""
+    lane, lanes = backend.stored_as(str(dtype.with_lanes(1)), dtype.lanes)
+    return DataType(lane).with_lanes(lanes)
 
 
 @cache

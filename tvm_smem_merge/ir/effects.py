@@ -227,6 +227,9 @@ _BUILT_IN_ATOMICS = re.compile(
     r"atomic(Add|Sub|Exch|Min|Max|Inc|Dec|CAS|And|Or|Xor)(_block|_system)?"  # CUDA
     r"|atom(ic)?_(add|sub|xchg|min|max|inc|dec|cmpxchg|and|or|xor)"  # OpenCL
 )
+# These write one value through each pointer, by CUDA's Math API and the OpenCL C specification.
+_BUILT_IN_MATH = re.compile(r"(__)?(sincos(pi)?|frexp|modf|remquo)f?|fract|lgamma_r")
+_BUILT_IN_MEMORY = re.compile(r"mem(cpy|set)|v(load|store)a?(_half)?\d*(_rt[ezpn])?")
 _PTX_ATOMICS = {f"tirx.ptx.{name}" for name in ("atom", "atom_cas", "atom_exch", "red")}
 # The modifiers of T.ptx that change nothing about which bytes are used, or when.
 _PLAIN_MODIFIER = re.compile(
@@ -325,6 +328,10 @@ def operand_at(position: int, name: str, args: Arguments, element: int) -> Opera
     """
     if _is_built_in_atomic(name, args):
         return _atomic(args, element)
+    if _BUILT_IN_MATH.fullmatch(callee := callee_of(name, args)):
+        return replace(_WRITE, alignment=max(element, 1), width=element, is_bound=True)
+    if _BUILT_IN_MEMORY.fullmatch(callee):
+        return _somewhere(_UPDATE)(args, element)
     rules = _TABLE.get(name, {})
     if (rule := rules.get(position, rules.get(_ANY))) and _is_understood(name, args):
         return rule(args, element)
@@ -352,11 +359,11 @@ def operand_of(step: ptx.Operation, position: int, name: str, args: Arguments) -
     )
 
 
-def why_unknown(name: str, args: Arguments) -> str:
+def why_unknown(call: ir.Call) -> str:
     """Return the reason, for the report, why a pointer given to this call cannot be tracked."""
-    if name in _FOREIGN:
-        return f"its pointer escapes through {next(iter(_texts(args)), 'a function')}"
-    return f"its pointer is handed to {script_name(name)}"
+    if function := foreign_name(call):
+        return f"its pointer escapes through {function}"
+    return f"its pointer is handed to {script_name(name_of(call))}"
 
 
 def script_name(name: str) -> str:
@@ -399,7 +406,7 @@ def assigned_operands(name: str, args: Arguments) -> list[ir.TensorLoad]:
     if name.startswith("tirx.ptx."):
         writes = ptx.may_assign_operands(name)
     else:
-        is_known = _is_built_in_atomic(name, args) or moves_pointer(name, args)
+        is_known = _is_built_in(name, args) or moves_pointer(name, args)
         writes = name in _FOREIGN and name != _PURE_FOREIGN and not is_known
     return [arg for arg in args if type(arg) is ir.TensorLoad] if writes else []
 
@@ -427,7 +434,7 @@ def syncs_part_of_a_block(name: str, args: Arguments, result_is_used: bool) -> b
     """Return whether a call may synchronise only some of the block's threads.
 
     An intrinsic is judged by its name, and a foreign function by its source. One with no source is
-    assumed to synchronise, unless it is pure, is a built-in atomic, or looks like arithmetic: its
+    assumed to synchronise, unless it is pure, is built in, or looks like arithmetic: its
     result is used and it takes no pointer.
     """
     if name not in _FOREIGN:
@@ -436,7 +443,7 @@ def syncs_part_of_a_block(name: str, args: Arguments, result_is_used: bool) -> b
     if name == "tirx.cuda.func_call":
         source = args[-1].value.replace(f"{args[0].value}(", "(")
         return _mentions_partial_sync(source)
-    if name == _PURE_FOREIGN or _is_built_in_atomic(name, args):
+    if name == _PURE_FOREIGN or _is_built_in(name, args):
         return False
     return not result_is_used or any(isinstance(arg.ty, ir.PointerType) for arg in args)
 
@@ -447,8 +454,25 @@ def _mentions_partial_sync(text: str) -> bool:
 
 
 def _is_built_in_atomic(name: str, args: Arguments) -> bool:
-    is_extern = name in ("tirx.call_extern", _PURE_FOREIGN)
-    return is_extern and bool(_BUILT_IN_ATOMICS.fullmatch(args[0].value))
+    return bool(_BUILT_IN_ATOMICS.fullmatch(callee_of(name, args)))
+
+
+def _is_built_in(name: str, args: Arguments) -> bool:
+    """Return whether a call is to one of the language's own functions that take pointers."""
+    patterns = _BUILT_IN_ATOMICS, _BUILT_IN_MATH, _BUILT_IN_MEMORY
+    return any(pattern.fullmatch(callee_of(name, args)) for pattern in patterns)
+
+
+def callee_of(name: str, args: Arguments) -> str:
+    """Return the name of the external function that is called, or "" for any other call."""
+    return str(args[0].value) if name in ("tirx.call_extern", _PURE_FOREIGN) else ""
+
+
+def foreign_name(call: ir.Call) -> str:
+    """Return the name by which a user knows a foreign function, or "" for an intrinsic."""
+    if isinstance(call.op, ir.GlobalVar):
+        return str(call.op.name_hint)
+    return str(call.args[0].value) if name_of(call) in _FOREIGN - {""} else ""
 
 
 def _is_understood(name: str, args: Arguments) -> bool:
@@ -495,7 +519,3 @@ def jump_of(stmt: tirx.Stmt) -> Jump | None:
     if isinstance(stmt, tirx.Evaluate) and isinstance(stmt.value, ir.Call):
         return _JUMPS.get(name_of(stmt.value))
     return _JUMP_NODES.get(type(stmt))
-
-
-def _texts(args: Arguments) -> list[str]:
-    return [arg.value for arg in args if type(arg) is ir.StringImm]

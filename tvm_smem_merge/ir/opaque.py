@@ -11,7 +11,7 @@ cannot see into a local, so writing a local's value in its place can change what
 Our own analyses look through the wrapper, and it costs no instruction.
 """
 
-from tvm import ir
+from tvm import ir, tirx
 from tvm.ir import Expr
 from tvm.tirx import Stmt
 
@@ -39,6 +39,22 @@ def wrapped_value(expr: Expr) -> Expr | None:
         value: Expr = expr.args[1]
         return value
     return None
+
+
+def with_bare_loads(expr: Expr) -> Expr:
+    """Unwrap each load that is the whole value, or a whole arm of it, as it cannot cancel."""
+    inner = expr
+    while (value := wrapped_value(inner)) is not None:
+        inner = value
+    if isinstance(inner, ir.TensorLoad):
+        return inner
+    if isinstance(expr, tirx.Select):
+        if_true, if_false = map(with_bare_loads, (expr.true_value, expr.false_value))
+        return tirx.Select(expr.condition, if_true, if_false)
+    if isinstance(expr, ir.Call) and name_of(expr) == "prim.if_then_else":
+        condition, *arms = expr.args
+        return ir.Call(expr.op, [condition, *map(with_bare_loads, arms)], ret_ty=expr.ty)
+    return expr
 
 
 def lower_wrappers(kernel: Stmt) -> Stmt:

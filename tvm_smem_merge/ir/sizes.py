@@ -7,8 +7,9 @@ from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
 
+from ..devices import Backend
 from .bindings import inliner
-from .dtypes import PACKED_WORD_BITS, element_bits, whole_bytes
+from .dtypes import PACKED_WORD_BITS, element_bits, stored_type, whole_bytes
 from .tree import find_all, is_shared, thread_axis
 
 _MORE_THAN_ANY_GPU_HAS = 1 << 20
@@ -16,14 +17,12 @@ _MORE_THAN_ANY_GPU_HAS = 1 << 20
 MOST_PADDING = 1024
 
 
-def size_in_bytes(buffer: Buffer, kernel: Stmt, pads_triples: bool = False) -> int | Expr:
+def size_in_bytes(buffer: Buffer, kernel: Stmt, backend: Backend | None = None) -> int | Expr:
     """Return an upper bound on the bytes that a buffer of the kernel takes.
 
-    With ``pads_triples``, a vector of three lanes takes the room of four, as in OpenCL.
+    Without a ``backend``, its elements are as large as in TVM's own reckoning.
     """
-    dtype = buffer.ty.dtype.dtype
-    if pads_triples and dtype.lanes == 3:
-        dtype = dtype.with_lanes(4)
+    dtype = stored_type(buffer.ty.dtype.dtype, backend) if backend else buffer.ty.dtype.dtype
     bits, count = element_bits(dtype), element_count(buffer, kernel)
     if not isinstance(count, int):
         count = tirx.Cast("int32", count) if count.ty.dtype != "int32" else count
@@ -50,10 +49,10 @@ def is_symbolic(buffer: Buffer) -> bool:
     return not all(isinstance(extent, tirx.IntImm) for extent in list(buffer.ty.shape))
 
 
-def declared_bytes(body: Stmt, pads_triples: bool = False) -> int | Expr:
+def declared_bytes(body: Stmt, backend: Backend | None = None) -> int | Expr:
     """Return the sum of all shared allocations in ``body``."""
     buffers = (allocation.buffer for allocation in find_all(body, tirx.AllocBuffer))
-    return sum(size_in_bytes(buffer, body, pads_triples) for buffer in buffers if is_shared(buffer))
+    return sum(size_in_bytes(buffer, body, backend) for buffer in buffers if is_shared(buffer))
 
 
 def element_count(buffer: Buffer, kernel: Stmt) -> int | Expr:

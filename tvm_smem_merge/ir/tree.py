@@ -74,6 +74,15 @@ def is_constant(expr: Expr, value: int) -> bool:
 
 
 def zero(dtype: DataType) -> Expr:
+    """Return a zero of some type.
+
+    TVM has legalised bfloat16 and fp8 before the merge, and its back ends fail on a later constant
+    of those types. So such a zero is made of an integer's bits.
+    """
+    if str(dtype).startswith(("bfloat", "float8")):
+        return tirx.reinterpret(
+            str(dtype), zero(DataType(f"uint{dtype.bits}").with_lanes(dtype.lanes))
+        )
     scalar = tirx.const(0, str(dtype.with_lanes(1)))
     return tirx.Broadcast(scalar, dtype.lanes) if dtype.lanes > 1 else scalar
 

@@ -69,17 +69,22 @@ def with_fit(outcome: Outcome) -> Outcome:
 def _with_ours_instead(original: Trial) -> Trial:
     """Remove the pipelines through registers, if ours replace them or that is faster anyway."""
     body, names = schedules.unpipelined(original.func.body)
-    if not names:
+    if not any(names):
         return original
     ours = original.with_body(body)
-    for outcome in ours.outcomes:
-        names -= {outcome.given.kernel.buffers[i].name for i in outcome.version.pipelined}
-    if not names:
+    if len(names) == len(ours.outcomes) and all(map(_pipelines_all, ours.outcomes, names)):
         return ours
     is_optimized = all(outcome.job.options.optimize for outcome in ours.outcomes)
     if not is_optimized or ours.excess or original.excess:
         return original
     return ours if ours.cycles < WITHOUT_PIPELINE_PAYS * original.cycles else original
+
+
+def _pipelines_all(outcome: Outcome, names: set[str]) -> bool:
+    """Return whether we pipeline every buffer of a kernel that has one of some names."""
+    buffers = outcome.given.kernel.buffers
+    named = {i for i, buffer in enumerate(buffers) if buffer.name in names}
+    return {buffers[i].name for i in named} == names and named <= outcome.version.pipelined
 
 
 def _of_all_kernels(options: Options) -> list[Options]:

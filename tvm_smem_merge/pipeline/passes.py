@@ -269,14 +269,15 @@ def _merge_function(
 
     def merge(kernel: Stmt) -> Stmt:
         name, kernel_options = next(kernels)
-        job = Job(
-            name, kernel, aliases, device, kernel_options, history, next(saved, None), barriers
-        )
+        own = cache(lambda: aliases()._replace(noescape=kernel_options.noescape))
+        job = Job(name, kernel, own, device, kernel_options, history, next(saved, None), barriers)
         merged, outcome = merge_kernel(job)
         outcomes.append(outcome)
         return merged
 
-    return tree.map_kernels(func, merge), outcomes
+    merged = tree.map_kernels(func, merge)
+    stock_reuse.warn_of_pinned_buffers(func, outcomes)
+    return merged, outcomes
 
 
 def check_globs(options: Options, names: list[str]) -> None:

@@ -41,7 +41,7 @@ def stock_kernels(
             body = bools_as_words(func.body) if backend.access == "elements" else func.body
             size = None
             with suppress(ValueError):
-                size = declared_bytes(body, backend.pads_triples)
+                size = declared_bytes(body, backend)
             kernels[name] = StockKernel(size, count_barriers(func.body))
     return kernels
 

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Literal
 
 Bytes = int | str
 """A number, or an expression where sizes are symbolic."""
@@ -130,7 +130,7 @@ class KernelReport:
 
     name: str
     device: str
-    scope: str
+    scope: Literal["static", "dynamic"]
     bytes: Bytes
     unmerged_bytes: Bytes
     own_bytes: int

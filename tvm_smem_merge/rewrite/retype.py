@@ -33,7 +33,9 @@ def nibbles_as_bytes(kernel: Stmt) -> Stmt:
     OpenCL and Metal cannot declare a pointer to a 4-bit type.
     """
     buffers = (view.buffer for view in find_all(kernel, tirx.DeclBuffer))
-    narrow = {buffer for buffer in buffers if is_shared(buffer) and buffer.ty.dtype.dtype.bits < 8}
+    narrow = {
+        buffer for buffer in buffers if is_shared(buffer) and 1 < buffer.ty.dtype.dtype.bits < 8
+    }
     if not narrow:
         return kernel
     narrow -= {load.source for load in find_all(kernel, ir.TensorLoad)}

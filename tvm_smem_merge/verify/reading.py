@@ -1,5 +1,6 @@
 """Reduces a kernel's IR to the steps that the verifier runs."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
 
 from ..ir import effects, pointers, ptx, tree
-from ..ir.dtypes import natural_alignment, whole_bytes
+from ..ir.dtypes import element_bits, whole_bytes
 from ..ir.labels import Labels
 from ..ir.pointers import Offset
 from ..ir.sizes import size_in_bytes
@@ -36,6 +37,7 @@ _CONSTANTS = {tirx.IntImm, tirx.FloatImm, ir.StringImm}
 _ONE = tirx.const(1, "int32")
 _TAKE_NO_VALUES = {"tirx.buffer_data", "tirx.type_annotation"}
 _LLVM_INTRINSIC = "tirx.call_llvm_intrin"
+_WIDEST_STORE = 16
 _ANY_LOADS = 63
 """The largest count of ``s_waitcnt``, with which it waits for no load."""
 
@@ -80,10 +82,11 @@ class _Reader:
         self.visit(stmt.indices)
         if name in self.places:
             # TVM splits a vector load that may be misaligned, but not a contiguous store.
-            index = stmt.indices[0] if (dtype := tree.dtype_of(value)).lanes > 1 else None
-            alignment = (
-                natural_alignment(dtype) if index is not None and is_contiguous(index) else 1
-            )
+            dtype, alignment = tree.dtype_of(value), 1
+            if dtype.lanes > 1 and is_contiguous(stmt.indices[0]):
+                alignment = (
+                    math.gcd(element_bits(dtype) // 8, _WIDEST_STORE) if whole_bytes(dtype) else 1
+                )
             self._element(stmt, stmt.buffer, "copy" if self.is_asynchronous else "write", alignment)
         self._end_statement()
         if name in self.program.stores:

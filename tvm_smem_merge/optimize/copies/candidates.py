@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -139,11 +140,13 @@ class Candidates:
             raise Unprovable("its elements are wider than a direct copy")
         if not all(map(is_contiguous, (nest.index, *nest.load.source.indices))):
             return self._split(1)
-        return self._split(size // scalar) if nest.width > size else self.whole
+        # An instruction copies a power of two of bytes, so six lanes go two at a time.
+        lanes = math.gcd(all_lanes := nest.value.ty.dtype.lanes, size // scalar)
+        return self._split(lanes) if lanes < all_lanes else self.whole
 
     def _split(self, lanes: int) -> _Form:
         if lanes not in self._split_forms:
-            nest = self.whole.nest.split(lanes)
+            nest = self.whole.nest.split(lanes, self.kernel.device.backend)
             self._split_forms[lanes] = _Form(self.kernel, self.copy, nest)
         return self._split_forms[lanes]
 

@@ -12,6 +12,7 @@ from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
 
 from ...analysis.points import Axis
+from ...devices import Backend
 from ...errors import Unprovable
 from ...ir import effects, tree
 from ...ir.dtypes import whole_bytes
@@ -108,7 +109,7 @@ class Nest:
         """Return the nest with values in place of some variables."""
         return self.with_expressions([tree.substituted(expr, values) for expr in self.expressions])
 
-    def split(self, lanes: int) -> Nest:
+    def split(self, lanes: int, backend: Backend) -> Nest:
         """Return the nest with a further loop over its vector, which takes ``lanes`` at a time."""
         step = Axis(ir.Var("lane", ir.PrimType("int32")), self.value.ty.dtype.lanes // lanes)
         if any(map(_may_outgrow_its_type, tree.find_all(self.value, Expr))):
@@ -116,7 +117,7 @@ class Nest:
         buffer, index, views = self.destination.source, self.index, self.views
         dtype = buffer.ty.dtype.dtype
         if dtype.lanes > 1:
-            if tree.is_global(buffer) or index.ty.dtype.lanes > 1:
+            if tree.is_global(buffer) or backend.lacks_scalar_views or index.ty.dtype.lanes > 1:
                 raise Unprovable("its vectors cannot be taken apart")
             size, scope = buffer.ty.shape[0] * dtype.lanes, buffer.ty.storage_scope
             scalars = tree.declared(buffer.name, size, dtype.with_lanes(1), scope)

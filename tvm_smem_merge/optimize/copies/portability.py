@@ -7,10 +7,12 @@ a[tx] = A[row, start[0] + tx % 8]      start[0] is the same in all threads, so i
 from tvm import tirx
 from tvm.ir import Var
 
+from ...analysis.outline import LoopStatement
 from ...analysis.table import Span
 from ...errors import Unprovable
 from ...ir import tree
 from ...ir.tree import Path
+from ...planner.model import Barrier
 from ..analyzed import AnalyzedKernel
 from .nests import Nest
 
@@ -34,7 +36,46 @@ def portable(kernel: AnalyzedKernel, nest: Nest, root: Path) -> Nest:
         raise Unprovable("it computes on thread indices with arithmetic that wraps or rounds")
     result = nest.with_expressions(exprs)
     _require_orderable(kernel, result, root)
+    _require_no_handover(kernel, root)
     return result
+
+
+def _require_no_handover(kernel: AnalyzedKernel, root: Path) -> None:
+    """Check that a barrier lies between a copy and each wait for, or signal to, another block.
+
+    A warp may wait for, or publish, only its own part of the copy.
+    """
+    syncs = [
+        path
+        for path in kernel.table.external_syncs
+        if not _is_waited_for_by_all(kernel, path, root)
+    ]
+    if not syncs:
+        return
+    block, _ = kernel.run_by_all[root]
+    loops = (item for item in kernel.outline.body.walk() if isinstance(item, LoopStatement))
+    outermost = next((loop.path for loop in loops if tree.is_within(root, loop.path)), root)
+    barriers = [
+        path
+        for path, (its_block, item) in kernel.run_by_all.items()
+        if item.event == Barrier() and tree.is_within(block.path, its_block.path)
+    ]
+    # A pipeline may start the copy before its loop, and so before the barriers in that loop.
+    first = max((path for path in barriers if path < outermost), default=())
+    later = [] if kernel.table.jump_scopes else [path for path in barriers if path > root]
+    for span in (Span(first, outermost), Span(root, min(later, default=()))):
+        if span.holds_any(syncs):
+            raise Unprovable(
+                "a thread may wait for, or signal, another block for its own part alone"
+            )
+
+
+def _is_waited_for_by_all(kernel: AnalyzedKernel, path: Path, root: Path) -> bool:
+    """Return whether the statement at ``path`` is a loop that all threads leave together."""
+    loop = tree.at(kernel.stmt, path)
+    if not isinstance(loop, tirx.While):
+        return False
+    return tree.is_within(root, path) or kernel.invariance.is_uniform(loop.condition)
 
 
 def _require_orderable(kernel: AnalyzedKernel, nest: Nest, root: Path) -> None:

@@ -109,11 +109,29 @@ def _filled(stmt: Stmt) -> set[Buffer]:
     return set(filter(tree.is_shared, written))
 
 
-def unpipelined(stmt: Stmt) -> tuple[Stmt, set[str]]:
-    """Return the schedule without its pipelines through registers, and the buffers they filled."""
+def unpipelined(stmt: Stmt) -> tuple[Stmt, list[set[str]]]:
+    """Return the schedule without its pipelines through registers, and what they filled.
+
+    The buffers' names are given for each kernel in order, as different kernels may repeat them.
+    """
     loops = [loop for loop in pipelined_loops(stmt) if _ASYNC not in loop.annotations]
     plain = with_loops(stmt, {loop.loop_var: _plain(loop) for loop in loops})
-    return plain, set().union(*map(filled_by, loops))
+    filled = {loop.loop_var: filled_by(loop) for loop in loops}
+    own_loops = (tree.find_all(kernel, tirx.For) for kernel in _kernels(stmt))
+    return plain, [
+        {name for each in own for name in filled.get(each.loop_var, ())} for own in own_loops
+    ]
+
+
+def _kernels(stmt: Stmt) -> Iterator[Stmt]:
+    """Yield the outermost statements of a schedule that bind threads."""
+    if tree.is_kernel(stmt) or (isinstance(stmt, tirx.For) and stmt.thread_binding is not None):
+        yield stmt
+    else:
+        for child in (
+            [stmt.block.body] if isinstance(stmt, s_tir.SBlockRealize) else tree.children(stmt)
+        ):
+            yield from _kernels(child)
 
 
 def removed(loop: tirx.For) -> Shortened:

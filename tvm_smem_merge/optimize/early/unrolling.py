@@ -46,24 +46,13 @@ def with_unrolling_deferred(kernel: Stmt, only_copies: bool) -> Stmt:
                 if _is_simple(tree.at(kernel, path), only_copies, ranges):
                     yield path
                     continue
-            if _barriers_may_go_inside(item, uniformity):
-                for inner in item.blocks:
-                    yield from loops_to_defer(inner)
+            for inner in item.blocks if uniformity.is_uniform(item) else ():
+                yield from loops_to_defer(inner)
 
     def deferred(loop: Stmt) -> list[Stmt]:
         return [tirx.AttrStmt(0, "pragma_unroll_explicit", 0, loop)]
 
     return tree.edited(kernel, [(path, deferred) for path in loops_to_defer(outline.body)])
-
-
-def _barriers_may_go_inside(item: IfStatement | LoopStatement, uniformity: Uniformity) -> bool:
-    """Return whether a branch or a loop is uniform, and ThreadSync will put a barrier inside it."""
-    if not uniformity.is_uniform(item):
-        return False
-    if item.condition is None:
-        return True
-    condition = item.condition
-    return isinstance(condition, ir.Call) and effects.name_of(condition) == effects.THREAD_INVARIANT
 
 
 def _is_simple(loop: Stmt, only_copies: bool, ranges: Ranges) -> bool:

@@ -99,7 +99,7 @@ def _staging(kernel: AnalyzedKernel, copy: Copy) -> Staging:
         raise Unprovable("a shared buffer is allocated after the start of its loop")
     nest = portable(kernel, copy.nest, copy.root)
     if nest.value.ty.dtype.lanes > 1:
-        nest = nest.split(1)
+        nest = nest.split(1, kernel.device.backend)
     loads = list(_data_loads(nest.value, ()))
     everywhere = Counter(map(StructuralKey, tree.find_all(nest.value, ir.TensorLoad)))
     alike = Counter((StructuralKey(load), StructuralKey(masks)) for load, masks in loads)

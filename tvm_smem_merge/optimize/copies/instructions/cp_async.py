@@ -4,11 +4,14 @@ from typing import Any
 
 from tvm import ir, tirx
 from tvm.ir import Expr
+from tvm.ir.prim.expr import CmpExpr
 from tvm.script import tirx as T
 from tvm.tirx import Stmt
 
 from ....ir import tree
+from ....ir.opaque import opaque
 from ..marks import Chunk, Mark
+from ..nests import as_conditional
 from .base import DirectCopyInstruction, is_multiple, masked
 
 
@@ -32,7 +35,7 @@ class CpAsync(DirectCopyInstruction):
         is_address_safe = not tree.find_all(chunk.source.indices, ir.TensorLoad)
         fills = [] if chunk.fill is None else tree.find_all(chunk.fill, tirx.BufferStore)
         if chunk.mask is not None and is_address_safe and all(map(_stores_zero, fills)):
-            return instruction(chunk.mask)
+            return instruction(_as_zero_or_one(chunk.mask))
         return masked(chunk, instruction())
 
     def commit(self) -> Stmt:
@@ -44,6 +47,25 @@ class CpAsync(DirectCopyInstruction):
     def is_aligned(self, pointer: Expr, alignment: int) -> Expr:
         # Before sm_89, FP8StorageLegalize crashes on a pointer that is reinterpreted as a number.
         return is_multiple(tirx.call_pure_extern("uint64", "(uint64_t)", pointer), alignment)
+
+
+def _as_zero_or_one(mask: Expr) -> Expr:
+    """Return a mask in a form that TVM's helper takes as it is meant.
+
+    The helper copies only if its predicate equals 1, but in C++ a sum of bools may be 2. And its
+    emitter takes any predicate with a field ``value``, such as a cast, for a constant.
+    """
+    return (
+        mask
+        if _is_made_of_comparisons(mask)
+        else opaque(tirx.Select(mask, tirx.const(1, "int32"), tree.ZERO))
+    )
+
+
+def _is_made_of_comparisons(mask: Expr) -> bool:
+    if isinstance(mask, tirx.And | tirx.Or | tirx.Not) or as_conditional(mask):
+        return all(map(_is_made_of_comparisons, tree.operands(mask)))
+    return isinstance(mask, CmpExpr | tirx.IntImm)
 
 
 def _stores_zero(store: tirx.BufferStore) -> bool:

@@ -1,0 +1,156 @@
+"""Copies of unusual shapes and types keep their meaning, and build wherever stock TVM does."""
+
+import re
+import warnings
+
+import pytest
+import tvm
+
+from benchmarks import amd
+from tvm_smem_merge import plan
+
+from ..helpers.kit import assert_is_as_stock, config, kernel, script, source, under
+
+OPTIONS = [{"optimize": True}, {"direct_copies": True}, {"coalesce_copies": True}]
+
+
+def changes(func, target="sm_80", **options):
+    return plan(func, target, **options).kernels[0].changes
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+def test_a_views_shape_does_not_bound_a_loop(options):
+    body = """
+        a: float32[512]
+        columns = T.decl_buffer((64, 8), "float32", data=a.data, strides=(1, 64), scope="shared")
+        for i in range(n + 5):
+            columns[tx, i] = A[i, tx]
+        sync()
+        for i in range(8):
+            X[i, tx] = a[i * 64 + flip]
+    """
+    assert_is_as_stock(kernel(body), **options)
+
+
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("lanes", [2, 4, 6, 8])
+def test_every_lane_of_a_vector_is_copied(lanes, dtype, options):
+    body = f"""
+        a: {dtype}[512]
+        flat = T.decl_buffer((512,), "{dtype}", data=A.data)
+        for v in T.vectorized({lanes}):
+            a[tx * 8 + v] = T.if_then_else(n > 0, flat[tx * 8 + v], T.{dtype}(0))
+        sync()
+        for v in range({lanes}):
+            X[v, tx] = a[flip * 8 + v]
+    """
+    assert_is_as_stock(kernel(body, dtype=dtype), **options)
+
+
+LOAD = "A[tx // 8, tx % 8 * 8 + i]"
+BIG = "T.float32(2**30)"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "value"),
+    [
+        (LOAD, "0.0", f"({LOAD} + {BIG}) - x"),
+        (LOAD, LOAD, f"((x + {BIG}) - y) * {LOAD}"),
+        (f"{LOAD} * 3.0", f"{LOAD} * 3.0", f"((x + {BIG}) - y) * {LOAD}"),
+    ],
+)
+def test_equal_floats_do_not_cancel_once_their_bindings_are_inlined(first, second, value):
+    statements = f"x = T.bind({first})\ny = T.bind({second})\na[tx * 8 + i] = {value}"
+    fill = under("for i in range(8):", statements)
+    func = kernel(f"a: float32[512]\n{fill}\nfor i in range(8):\n    X[i, tx] = a[i * 64 + flip]")
+    assert any(each.made for each in changes(func, coalesce_copies=True))
+    assert_is_as_stock(func, coalesce_copies=True)
+
+
+def masked(condition, dtype="float32", mask_type="int8"):
+    """Return a loop that fills a tile, with zeros where a condition on the array M fails."""
+    body = f"""
+        a: {dtype}[256]
+        for k in range(2):
+            for i in range(4):
+                a[i * 64 + tx] = T.if_then_else({condition}, A[k * 4 + i, tx], T.{dtype}(0))
+            for i in range(4):
+                X[k * 4 + i, tx] = a[i * 64 + flip]
+    """
+    text = script(body, dtype=dtype).replace(
+        "n: T.int32", f'n: T.int32, M: T.Buffer((2, 4), "{mask_type}")'
+    )
+    return tvm.script.from_source(text)
+
+
+@pytest.mark.parametrize(
+    ("condition", "mask_type"), [("M[0, i] + M[1, i]", "bool"), ('T.Cast("bool", M[0, i])', "int8")]
+)
+def test_the_predicate_of_an_async_copy_is_zero_or_one(condition, mask_type):
+    code = source(masked(condition, mask_type=mask_type), config(direct_copies=True))
+    calls = re.findall(r"(?m)^ +ptx_cp_async_legacy_pred.*", code)
+    assert calls and all(call.rstrip(");").endswith("? 1 : 0") for call in calls)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn"])
+@pytest.mark.parametrize("target", ["sm_80", "gfx942"])
+def test_a_masked_copy_of_a_legalised_type_builds(dtype, target):
+    func, given = masked("i < n", dtype), config(optimize=True, pipeline_stages=2)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".* stages")
+        assert (amd.assembly if target == "gfx942" else source)(func, given, target)
+
+
+def test_a_gather_of_vectors_builds_for_metal():
+    body = """
+        a: int8[512]
+        for i in range(2):
+            for v in T.vectorized(4):
+                a[(i * 64 + tx) * 4 + v] = A[tx % 2 * 4 + v, i * 32 + tx // 2]
+        for v in T.vectorized(4):
+            X[tx // 16, tx % 16 * 4 + v] = a[flip * 8 + v]
+    """
+    assert source(kernel(body, dtype="int8"), config(coalesce_copies=True), "metal")
+
+
+STRIDED = "for i in range(8):\n    a[tx * 8 + i] = A[tx // 8, tx % 8 * 8 + i]"
+USE = "sync()\nfor i in range(8):\n    X[i, tx] = a[i * 64 + flip]"
+FLAG = "T.cuda.atomic_add(T.address_of(X[0, tx // 32]), T.float32({}))"
+WAIT = under(f"while {FLAG.format(0)} == 0.0:", "T.evaluate(0)")
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_moved"),
+    [
+        ([WAIT, STRIDED, USE], False),
+        ([WAIT, "sync()", STRIDED, USE], True),
+        ([STRIDED, FLAG.format(1), USE], False),
+        ([STRIDED, USE, FLAG.format(1)], True),
+    ],
+)
+def test_a_copy_moves_to_other_warps_only_if_a_barrier_parts_it_from_a_handover(steps, is_moved):
+    func = kernel("\n".join(["a: float32[512]", *steps]))
+    (change,) = (
+        each for each in changes(func, coalesce_copies=True) if each.option == "coalesce_copies"
+    )
+    assert change.made == is_moved and (is_moved or "its own part" in change.reason)
+
+
+def test_a_pipeline_stays_although_a_namesake_in_another_kernel_gets_ours():
+    allocation = 'tile = T.sblock_alloc_buffer((64,), "float32", scope="shared")'
+    stages = {"software_pipeline_stage": [0, 2], "software_pipeline_order": [0, 1]}
+
+    def own_kernel(annotations, value):
+        steps = f"tile[tx] = {value}", "X[k, tx] = tile[63 - tx]"
+        blocks = "\n".join([allocation, *(under("with T.sblock():", step) for step in steps)])
+        loop = under(
+            f"for k in T.serial(8, annotations={annotations}):", under("with T.sblock():", blocks)
+        )
+        return under('for tx in T.thread_binding(64, "threadIdx.x"):', loop)
+
+    kernels = own_kernel(stages, "T.exp(A[k, tx] + X[k, tx])"), own_kernel({}, "A[k, tx]")
+    head = script("").partition("\n    bx")[0]
+    func = tvm.script.from_source(under(head, "\n".join(kernels)))
+    first, second = plan(func, "sm_80", pipeline_stages=2).kernels
+    assert (first.bytes, second.bytes) == (3 * 256, 2 * 256)
