@@ -89,9 +89,13 @@ def _with_room_for_barriers(job: Job, before: Ordered, repair: _Split, reuse: bo
         return before
     given = analyzed(job, split.stmt, outline_of(split.stmt, job.aliases), reuse)
     given = with_hazards(given, _regions_of(job, given), split.stmt, job.aliases, reuse)
-    if len([*races_of(given.unordered)]) >= len(races):
+    if _unordered_pairs(given) >= _unordered_pairs(before.given):
         return before
     return Ordered(split.stmt, given, (*before.repairs, *split.repairs))
+
+
+def _unordered_pairs(given: PlannerInput) -> int:
+    return sum(hazard.earlier.bit_count() for hazard in given.unordered)
 
 
 def _refuse_exchanges(job: Job, kernel: Ordered) -> None:

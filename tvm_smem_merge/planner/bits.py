@@ -19,6 +19,14 @@ def members(mask: int) -> Iterator[int]:
         mask ^= lowest
 
 
+def highest(mask: int, count: int) -> int:
+    """Return the set of the ``count`` highest members of a set."""
+    rest = mask
+    for _ in range(min(count, mask.bit_count())):
+        rest ^= 1 << rest.bit_length() - 1
+    return mask ^ rest
+
+
 def relate(count: int, pairs: Iterable[tuple[int, int]]) -> Relation:
     """Return a symmetric relation on ``count`` buffers, built from pairs of sets.
 

@@ -18,7 +18,7 @@ from typing import NamedTuple
 
 from ...ir.tree import Path
 from ...planner import liveness, model
-from ...planner.bits import mask_of, members
+from ...planner.bits import highest, mask_of, members
 from ...planner.graph import Graph
 from ...planner.hazards import Unseparated, unseparated
 from ..outline import MemoryEffect, Outline, Statement
@@ -29,6 +29,7 @@ _FEW_KINDS = 16
 """Up to this many kinds of access to a buffer are all compared with each other."""
 _NEAREST_USES, _NEAREST_CONFLICTS = 32, 2
 """Among more, an access is compared with this many earlier uses, or until this many conflict."""
+_LISTED_USES = 8
 
 
 class SharedAccess(NamedTuple):
@@ -60,10 +61,15 @@ class Origin:
 
 
 def races_of(hazards: Iterable[model.Hazard]) -> Iterator[Race]:
-    """Yield the pairs of accesses behind some hazards."""
+    """Yield the pairs of accesses behind some hazards.
+
+    A hazard with many earlier uses gives only its first and its last few, so that the number of
+    pairs stays in proportion to the kernel.
+    """
     for hazard in hazards:
         origin: Origin = hazard.origin
-        yield from (Race(origin.earlier[use], origin.later) for use in members(hazard.earlier))
+        uses = hazard.earlier & -hazard.earlier | highest(hazard.earlier, _LISTED_USES)
+        yield from (Race(origin.earlier[use], origin.later) for use in members(uses))
 
 
 def accesses_in(statements: Sequence[Statement]) -> Iterator[SharedAccess]:
