@@ -19,7 +19,7 @@ LAYERS = [
     "config errors devices options recursion",
     "planner ir",
     "analysis",
-    "optimize repair rewrite verify",
+    "optimize repair rewrite verify validate",
     "pipeline",
     "report simulate",
     "plugin tuning tuner inputs demo cli __main__",
@@ -72,6 +72,12 @@ def test_the_verifier_shares_no_reasoning_with_the_pass():
     used = {each for module in FILES if folder(module) == "verify" for each in imports(module)}
     others = {each for each in used if folder(each) not in ("verify", "ir")}
     assert others == {"tvm_smem_merge.planner.model"}
+
+
+def test_the_validator_shares_no_analysis_with_the_rewrites():
+    used = {each for module in FILES if folder(module) == "validate" for each in imports(module)}
+    others = {each for each in used if folder(each) not in ("validate", "ir", "devices", "errors")}
+    assert others == {"tvm_smem_merge.verify.values"}
 
 
 def test_no_folder_is_crowded():

@@ -35,6 +35,10 @@ class Unverified(RuntimeError):
     """The verifier rejected an optimisation's barriers or waits, so the optimisation is dropped."""
 
 
+class InvalidRewrite(Exception):
+    """The validator found that a rewrite changes a buffer. The arguments are its name and how."""
+
+
 class MergeWarning(UserWarning):
     """A kernel was built, but not as the options asked."""
 

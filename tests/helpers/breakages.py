@@ -1,5 +1,6 @@
 """Breaks the pass on purpose, to show that the generated kernels notice."""
 
+from tvm_smem_merge.optimize.validation import Rejections
 from tvm_smem_merge.pipeline import ordering, verification
 from tvm_smem_merge.planner import barriers, verify
 
@@ -14,6 +15,10 @@ def no_hazards(patch):
 
 def no_plan_check(patch):
     patch.setattr(verify, "objections", lambda *_: [])
+
+
+def no_validator(patch):
+    patch.setattr(Rejections, "accept", lambda *_: True)
 
 
 def no_verifiers(patch):

@@ -468,6 +468,15 @@ def callee_of(name: str, args: Arguments) -> str:
     return str(args[0].value) if name in ("tirx.call_extern", _PURE_FOREIGN) else ""
 
 
+def llvm_name(call: ir.Call) -> str:
+    """Return the name of the LLVM intrinsic that is called, or "" for any other call."""
+    if name_of(call) not in ("tirx.call_llvm_intrin", "tirx.call_llvm_pure_intrin"):
+        return ""
+    from tvm.target import codegen
+
+    return str(codegen.llvm_get_intrinsic_name(call.args[0].value))
+
+
 def foreign_name(call: ir.Call) -> str:
     """Return the name by which a user knows a foreign function, or "" for an intrinsic."""
     if isinstance(call.op, ir.GlobalVar):

@@ -24,6 +24,7 @@ from .copies.marks import Mark
 from .costs import Cost, count_accesses
 from .layouts import Layout, Swizzle
 from .protocol import Optimization, Proposal, Request, Verdict
+from .validation import same_elements
 
 Relayout = tuple[Buffer, Layout]
 
@@ -109,7 +110,7 @@ def apply_layouts(kernel: AnalyzedKernel, changes: Sequence[Relayout]) -> Stmt:
     return tree.substituted(relocated, resized)
 
 
-LAYOUTS = Optimization("layouts", propose_layouts, apply_layouts)
+LAYOUTS = Optimization("layouts", propose_layouts, apply_layouts, same_elements)
 
 
 def _wave_stores(kernel: AnalyzedKernel, buffer: Buffer) -> Iterator[tuple[Store, Mark]]:

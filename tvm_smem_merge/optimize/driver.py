@@ -20,6 +20,7 @@ from .pipelining import PIPELINES
 from .protocol import Goal, Optimization, Proposal, Request
 from .restructuring import RESTRUCTURINGS
 from .selection import Selector, too_little_gain
+from .validation import Rejections, same_stores
 from .versions import Optimized, Version
 
 # Stages come after layouts, so that no swizzle depends on the iteration.
@@ -27,6 +28,7 @@ OPTIMIZATIONS: Sequence[Optimization[Any]] = COPIES, LAYOUTS, PIPELINES
 # A restructuring must cut the modelled time to below this share. That is stricter than for other
 # changes, as the model is less accurate when it compares kernels of different shapes.
 RESTRUCTURING_PAYS = 0.97
+FORWARDING = "forwarding"
 
 Oracles = Callable[[AnalyzedKernel], SizeOracle]
 
@@ -38,10 +40,14 @@ def versions(
 
     In each further version, the buffer that grew most is forbidden to grow. The last version has
     only the changes of ``fit``. ``kernel`` is the normalized form of the ``original``.
+
+    Each version is validated first. If a change fails, the search runs again without it.
     """
-    oracles, start = cache(oracles), Version(kernel)
-    if options.allows(FIT):
-        start = fitted(start, options, oracles)
+    oracles, start, rejections = cache(oracles), Version(kernel), Rejections()
+    while options.allows(FIT):
+        start = fitted(Version(kernel), Request(options, rejected=rejections.changes), oracles)
+        if rejections.accept(start.steps):
+            break
 
     def finished(
         version: Version, unpipelined: AnalyzedKernel, estimate: Callable[[], Estimate]
@@ -51,7 +57,7 @@ def versions(
             version.notes,
             pipelined=version.changed_by(PIPELINE),
             unpipelined=unpipelined,
-            warnings=[proposal.warning for proposal in version.decisions if proposal.warning],
+            warnings=[*rejections.warnings, *filter(None, (p.warning for p in version.decisions))],
             estimate=estimate,
             unchanged=Model(kernel, oracles(kernel)),
             is_fitted=start.kernel is not kernel,
@@ -63,7 +69,10 @@ def versions(
     has_symbolic_size = any(map(is_symbolic, kernel.positions))
     fixed = set(kernel.positions.values()) if has_symbolic_size else set()
     while True:
-        best = _best_attempt(start, Request(options, frozenset(fixed)), oracles)
+        request = Request(options, frozenset(fixed), rejected=rejections.changes)
+        best = _best_attempt(start, request, oracles)
+        if not rejections.accept(best.result.steps[len(start.steps) :]):
+            continue
         version = best.result.changed_to(with_waits(best.result.kernel), "waits")
         yield finished(version, best.unpipelined, best.estimate)
         if version.kernel is start.kernel:
@@ -90,7 +99,7 @@ class _Attempt:
                 self.unpipelined = version.kernel
             subjects: dict[Hashable, list[Proposal[Any]]] = {}
             request = replace(request, needs_layout=version.needs_layout)
-            for proposal in optimization.propose(version.kernel, request):
+            for proposal in optimization.proposals(version.kernel, request):
                 subjects.setdefault(proposal.subject, []).append(proposal)
             chosen = [self.selector.select(version.kernel, each) for each in subjects.values()]
             version = version.after(optimization, chosen)
@@ -149,10 +158,12 @@ def _optimized(start: Version, request: Request, oracles: Oracles) -> _Attempt:
 def _best_attempt(start: Version, request: Request, oracles: Oracles) -> _Attempt:
     """Optimise the kernel, and then try each restructuring on top of those that were kept."""
     best = _optimized(start, request, oracles)
-    base = start.changed_to(with_staging_removed(start.kernel), "forwarding")
+    base = start
+    if not any(change.step == FORWARDING for change in request.rejected):
+        base = start.changed_to(with_staging_removed(start.kernel), FORWARDING, same_stores)
     refusals: list[Proposal[Any]] = []
     for restructuring in RESTRUCTURINGS:
-        proposals = list(restructuring.propose(base.kernel, request))
+        proposals = list(restructuring.proposals(base.kernel, request))
         refusals += (proposal for proposal in proposals if proposal.change is None)
         if changes := [proposal for proposal in proposals if proposal.change is not None]:
             attempt = _optimized(base.after(restructuring, changes), request, oracles)

@@ -9,17 +9,19 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from ..ir.sizes import MOST_PADDING, is_symbolic
-from ..options import FIT, Options
+from ..options import FIT
 from . import layouts
 from .analyzed import AnalyzedKernel
 from .costs import Cost, Model, SizeOracle
-from .protocol import Proposal, Verdict
+from .protocol import Proposal, Request, Verdict
 from .restructuring.sinking import Sinking, apply_sinkings, sinkings_of
-from .restructuring.unpadding import Unpadding, apply_unpadding, unpadding_of
+from .restructuring.unpadding import UNPADDING, Unpadding, apply_unpadding, unpadding_of
+from .validation import same_stores
 from .versions import Remedy, Version
 
 # Each set of remedies that is tried takes a plan. Past this many, the best so far is taken.
 MAX_PLANS = 48
+_SINKING = "sinking"
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,12 +47,12 @@ def verdict(description: str, is_enough: bool) -> Verdict:
 
 
 def fitted(
-    start: Version, options: Options, oracles: Callable[[AnalyzedKernel], SizeOracle]
+    start: Version, request: Request, oracles: Callable[[AnalyzedKernel], SizeOracle]
 ) -> Version:
     """Return a version that fits. A kernel that fits already, or that cannot, stays as it is."""
     kernel, sizes = start.kernel, oracles(start.kernel)
     limit = sizes.budget.launch_limit
-    if sizes.budget.is_assumed and not options.demands(FIT):
+    if sizes.budget.is_assumed and not request.options.demands(FIT):
         return start
     if any(map(is_symbolic, kernel.positions)):
         return start
@@ -58,11 +60,11 @@ def fitted(
         return start
     if sizes.planned <= limit:
         return start
-    candidates, model = _candidates(kernel), Model(kernel, sizes)
-    changed = cache(lambda chosen: _applied(kernel, [c for c in candidates if c in chosen]))
+    candidates, model = _candidates(kernel, request), Model(kernel, sizes)
+    changed = cache(lambda chosen: _applied(start, [c for c in candidates if c in chosen]))
 
     def size(chosen: _Set) -> int:
-        return oracles(changed(chosen)).planned
+        return oracles(changed(chosen).kernel).planned
 
     def time(chosen: _Set) -> float:
         return model.estimate(sum((candidate.cost for candidate in chosen), Cost())).cycles()
@@ -83,18 +85,20 @@ def fitted(
     version = replace(start.noting(proposals), remedies=remedies)
     if not is_enough:
         return replace(version, nearest=nearest)
-    return version.changed_to(changed(chosen).stmt, FIT)
+    return replace(version, kernel=changed(chosen).kernel, steps=changed(chosen).steps)
 
 
-def _candidates(kernel: AnalyzedKernel) -> list[_Candidate]:
+def _candidates(kernel: AnalyzedKernel, request: Request) -> list[_Candidate]:
     """Return every change that may save bytes, with what it adds to a block's cost."""
     candidates = []
     for buffer, position in kernel.positions.items():
-        for sinking in sinkings_of(kernel, position):
+        for sinking in sinkings_of(kernel, position) if request.allows(_SINKING, [buffer]) else ():
             # The fill no longer overlaps the others, and has a barrier on either side.
             cost = Cost(round_trips=sinking.runs, barriers=2 * sinking.runs)
             candidates.append(_Candidate(sinking, cost))
-        if unpadding := unpadding_of(kernel, position):
+        if request.allows(UNPADDING.name, [buffer]) and (
+            unpadding := unpadding_of(kernel, position)
+        ):
             packed = kernel.changed_to(apply_unpadding(kernel, [unpadding]))
             new = packed.buffer_at(position)
             problem = packed.layout_problem(new, packed.table.of(new), packed.phases(new), ())
@@ -104,13 +108,16 @@ def _candidates(kernel: AnalyzedKernel) -> list[_Candidate]:
     return candidates
 
 
-def _applied(kernel: AnalyzedKernel, candidates: Sequence[_Candidate]) -> AnalyzedKernel:
+def _applied(version: Version, candidates: Sequence[_Candidate]) -> Version:
     changes = [candidate.change for candidate in candidates]
     if sinkings := [change for change in changes if isinstance(change, Sinking)]:
-        kernel = kernel.changed_to(apply_sinkings(kernel, sinkings))
+        version = version.changed_to(
+            apply_sinkings(version.kernel, sinkings), _SINKING, same_stores
+        )
     if unpaddings := [change for change in changes if isinstance(change, Unpadding)]:
-        kernel = kernel.changed_to(apply_unpadding(kernel, unpaddings))
-    return kernel
+        stmt = apply_unpadding(version.kernel, unpaddings)
+        version = version.changed_to(stmt, UNPADDING.name, UNPADDING.validator)
+    return version
 
 
 def _cheapest(

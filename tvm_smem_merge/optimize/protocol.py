@@ -7,11 +7,11 @@ barriers from ``sites_for``. Staging, batching and sinking insert their own, wit
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Generic, NamedTuple, TypeVar
 
-from tvm.tirx import Stmt
+from tvm.tirx import Buffer, Stmt
 
 from ..errors import Unverified
 from ..ir.tree import Path
@@ -73,6 +73,16 @@ class Proposal(Generic[Change]):
         )
 
 
+EVERY_BUFFER = None
+
+
+class Rejected(NamedTuple):
+    """A step that failed its validation, for the buffer with some name or for ``EVERY_BUFFER``."""
+
+    step: str
+    buffer: str | None
+
+
 @dataclass(frozen=True)
 class Request:
     """The user's options, the buffers that may not grow, and those that must get a layout."""
@@ -82,15 +92,31 @@ class Request:
     needs_layout: frozenset[int] = frozenset()
     unpipelined: frozenset[int] = frozenset()
     """The buffers that are known not to get a pipeline."""
+    rejected: frozenset[Rejected] = frozenset()
+
+    def allows(self, step: str, buffers: Iterable[Buffer] = ()) -> bool:
+        """Return whether the validator has not rejected a step's change to some buffers."""
+        names = EVERY_BUFFER, *(buffer.name for buffer in buffers)
+        return self.rejected.isdisjoint(Rejected(step, name) for name in names)
 
 
 @dataclass(frozen=True)
 class Optimization(Generic[Change]):
-    """A named rewrite. ``propose`` changes nothing, and offers only what the request allows."""
+    """A named rewrite. ``propose`` changes nothing, and offers only what the options allow.
+
+    ``validator`` compares a kernel with what ``apply`` made of it. With none, the step is trusted.
+    """
 
     name: str
     propose: Callable[[AnalyzedKernel, Request], Iterable[Proposal[Change]]]
     apply: Callable[[AnalyzedKernel, Sequence[Change]], Stmt]
+    validator: Callable[[AnalyzedKernel, Stmt], None] | None = None
+
+    def proposals(self, kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Change]]:
+        """Yield the proposals, with refusals in place of the changes that failed validation."""
+        for proposal in self.propose(kernel, request):
+            is_allowed = request.allows(self.name, map(kernel.buffer_at, proposal.buffers))
+            yield proposal if is_allowed else proposal.refused("the change failed its validation")
 
 
 def sites_for(ordering: Ordering) -> list[Hashable]:

@@ -18,6 +18,7 @@ from ..ir import tree
 from .analyzed import AnalyzedKernel
 from .costs import Estimate, Model
 from .protocol import Optimization, Proposal
+from .validation import Step, Validator
 
 _log = logging.getLogger(LOGGER)
 
@@ -74,12 +75,14 @@ class Version:
     """The bytes that each shared buffer has gained."""
     nearest: int | None = None
     remedies: Sequence[Remedy] = ()
+    steps: tuple[Step, ...] = ()
 
     def after(self, optimization: Optimization[Any], chosen: Sequence[Proposal[Any]]) -> Version:
         """Return the version with the chosen changes made, and with the refusals noted."""
         version = self.noting(chosen)
         if changes := [proposal.change for proposal in chosen if proposal.change is not None]:
-            return version.changed_to(optimization.apply(self.kernel, changes), optimization.name)
+            stmt = optimization.apply(self.kernel, changes)
+            return version.changed_to(stmt, optimization.name, optimization.validator)
         return version
 
     def noting(self, proposals: Sequence[Proposal[Any]]) -> Version:
@@ -94,11 +97,14 @@ class Version:
         decisions = (*self.decisions, *proposals)
         return replace(self, decisions=decisions, notes=tuple(notes.values()), growth=growth)
 
-    def changed_to(self, stmt: Stmt, step: str) -> Version:
+    def changed_to(self, stmt: Stmt, name: str, validator: Validator | None = None) -> Version:
         """Return the version that a step made, and log it if it is new."""
-        if _log.isEnabledFor(logging.DEBUG) and not stmt.same_as(self.kernel.stmt):
-            _log.debug("after %s:\n%s", step, stmt.script())
-        return replace(self, kernel=self.kernel.changed_to(stmt))
+        if stmt.same_as(self.kernel.stmt):
+            return self
+        if _log.isEnabledFor(logging.DEBUG):
+            _log.debug("after %s:\n%s", name, stmt.script())
+        steps = (*self.steps, Step(name, self.kernel, stmt, validator))
+        return replace(self, kernel=self.kernel.changed_to(stmt), steps=steps)
 
     @property
     def needs_layout(self) -> frozenset[int]:

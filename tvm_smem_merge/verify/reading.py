@@ -112,7 +112,7 @@ class _Reader:
 
     def _llvm_intrinsic(self, call: ir.Call, args: list[Any]) -> None:
         """Read AMD's direct loads, of which each is a group, and the waits that count them."""
-        name = _llvm_name(args[0].value)
+        name = effects.llvm_name(call)
         self.is_fenced = name == self.fence
         if name == "llvm.amdgcn.global.load.lds" and (place := self._pointed_at(args[2])):
             self.visit(args[1])
@@ -335,12 +335,6 @@ def _shape_of_element(node: Any, buffer: Buffer, start: Offset | None) -> Shape 
 
 def _is_scalar(buffer: Buffer) -> bool:
     return all(tree.is_constant(extent, 1) for extent in buffer.ty.shape)
-
-
-def _llvm_name(intrinsic: int) -> str:
-    from tvm.target import codegen
-
-    return str(codegen.llvm_get_intrinsic_name(intrinsic))
 
 
 _READERS: dict[type, Callable[[_Reader, Any], None]] = {

@@ -24,7 +24,7 @@ from .program import Term
 PARAMETER = 499
 """The sample for a parameter. It is large enough for a pipeline to reach its steady state."""
 _MAX_THREADS = 1024
-_OPERATIONS: dict[type, Callable[[Any, Any], Any]] = {
+OPERATIONS: dict[type, Callable[[Any, Any], Any]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
     tirx.Mul: operator.mul,
@@ -150,11 +150,11 @@ class Variables:
 
     def _compute(self, expr: Any, time: int, parts: dict[int, Value]) -> Value:
         kind = type(expr)
-        if operation := _OPERATIONS.get(kind):
+        if operation := OPERATIONS.get(kind):
             a, b = self.of(expr.a, time, parts), self.of(expr.b, time, parts)
             return Value(operation(a.data, b.data), a.is_sample | b.is_sample, a.varies or b.varies)
         if kind is tirx.IntImm:
-            return Value(_numpy_type(tree.dtype_of(expr))(expr.value))
+            return Value(numpy_type(tree.dtype_of(expr))(expr.value))
         name = key(expr) if kind is ir.Var else key(expr.source) if kind is ir.TensorLoad else None
         if name and (known := self.lookup(name, time)):
             return known()
@@ -163,7 +163,7 @@ class Variables:
     def _other(self, expr: Any, of: Callable[[Expr], Value]) -> Value:
         if not isinstance(expr.ty, ir.PrimType):
             return Value(np.int64(0), is_sample=True)
-        dtype = _numpy_type(tree.dtype_of(expr))
+        dtype = numpy_type(tree.dtype_of(expr))
         match expr:
             case ir.Var():
                 return Value(np.int64(PARAMETER).astype(dtype), is_sample=True)
@@ -243,7 +243,7 @@ def _lane(data: Any, lane: int) -> Any:
 
 
 @cache
-def _numpy_type(dtype: Any) -> Any:
+def numpy_type(dtype: Any) -> Any:
     """Return the type in which the lanes of a value are evaluated."""
     name = str(dtype.with_lanes(1))
     if name == "bool" or ("int" in name and dtype.bits >= 8):

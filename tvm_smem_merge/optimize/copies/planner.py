@@ -19,6 +19,7 @@ from ..costs import Cost
 from ..memory import traffic
 from ..memory.traffic import Count, Phases
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
+from ..validation import same_stores
 from .candidates import Candidate, Candidates
 from .dependences import needing_barriers
 from .emission import CopyPlan, emit_copies
@@ -46,7 +47,7 @@ def propose_copies(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposa
             yield proposal
 
 
-COPIES = Optimization("copies", propose_copies, emit_copies)
+COPIES = Optimization("copies", propose_copies, emit_copies, same_stores)
 
 
 def _may_gain(kernel: AnalyzedKernel, options: Options, store: Store) -> bool:

@@ -40,6 +40,7 @@ from ..costs import Cost
 from ..memory.traffic import IDLE
 from ..pipelining import WORTHWHILE
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
+from ..validation import same_stores
 
 
 class Operand(NamedTuple):
@@ -201,4 +202,4 @@ def _staged(kernel: AnalyzedKernel, change: Staging, rest: Stmt) -> list[Stmt]:
     return [rest, *statements] if does_work(kernel, rest) else statements
 
 
-STAGING = Optimization("staging", propose_staging, apply_staging)
+STAGING = Optimization("staging", propose_staging, apply_staging, same_stores)

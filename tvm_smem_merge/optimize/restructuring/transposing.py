@@ -26,6 +26,7 @@ from ..analyzed import AnalyzedKernel
 from ..costs import Cost
 from ..layouts import FRAGMENT_PITCH, constant_pitch
 from ..protocol import Optimization, Proposal, Request, Verdict
+from ..validation import same_elements
 from .rows import Rows, index_map, position_of, require_aligned, rows_of
 
 _FRAGMENT_UNIT = 2
@@ -191,4 +192,6 @@ def _relocation(kernel: AnalyzedKernel, rows: Rows) -> addressing.Relocation:
     )
 
 
-TRANSPOSING = Optimization("transposing", propose_transpositions, apply_transpositions)
+TRANSPOSING = Optimization(
+    "transposing", propose_transpositions, apply_transpositions, same_elements
+)

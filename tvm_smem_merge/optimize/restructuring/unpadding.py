@@ -23,6 +23,7 @@ from ..analyzed import AnalyzedKernel
 from ..copies.instructions import instruction_for
 from ..layouts import FRAGMENT_PITCH, constant_pitch
 from ..protocol import Goal, Optimization, Proposal, Request, Verdict
+from ..validation import same_elements
 from .rows import Rows, index_map, position_of, require_aligned, rows_of
 
 
@@ -123,4 +124,4 @@ def _relocation(kernel: AnalyzedKernel, change: Unpadding) -> addressing.Relocat
     return addressing.Relocation(first=moved, pitch=moved, lane_step=moved)
 
 
-UNPADDING = Optimization("unpadding", propose_unpadding, apply_unpadding)
+UNPADDING = Optimization("unpadding", propose_unpadding, apply_unpadding, same_elements)

@@ -1,0 +1,75 @@
+"""Hands each step that a kernel is to keep to the validator, and says which change to drop."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from tvm.tirx import Stmt
+
+from ..errors import BUG, InvalidRewrite
+from ..validate.layouts import validate_layouts
+from ..validate.stores import validate_stores
+from .analyzed import AnalyzedKernel
+from .copies.instructions import instruction_for
+from .copies.marks import marks_in
+from .protocol import EVERY_BUFFER, Rejected
+
+Validator = Callable[[AnalyzedKernel, Stmt], None]
+"""Takes a kernel and what a step made of it, and raises ``InvalidRewrite`` if they differ."""
+
+
+class Step(NamedTuple):
+    """One rewrite of a kernel. It is trusted if it has no ``validator``."""
+
+    name: str
+    before: AnalyzedKernel
+    after: Stmt
+    validator: Validator | None
+
+
+def same_stores(before: AnalyzedKernel, after: Stmt) -> None:
+    """Validate a rewrite of copies, with the target's own instructions in place."""
+    validate_stores(before.stmt, _lowered(before, after), before.memory)
+
+
+def same_elements(before: AnalyzedKernel, after: Stmt) -> None:
+    """Validate a change of layouts. Some instructions restrict where a copy's lanes may land."""
+    instruction, kernels = instruction_for(before.memory), [before.stmt, after]
+    if instruction and not instruction.can_scatter:
+        kernels = [_lowered(before, each) for each in kernels]
+    validate_layouts(kernels[0], kernels[1], before.memory)
+
+
+def _lowered(kernel: AnalyzedKernel, stmt: Stmt) -> Stmt:
+    instruction = instruction_for(kernel.memory)
+    return instruction.lower(stmt) if instruction and marks_in(stmt) else stmt
+
+
+class Rejections:
+    """The changes to one kernel that the validator has rejected, and a warning for each."""
+
+    def __init__(self) -> None:
+        self.changes: frozenset[Rejected] = frozenset()
+        self.warnings: list[str] = []
+
+    def accept(self, steps: Iterable[Step]) -> bool:
+        """Return whether all steps are valid. If not, record the first change that is not."""
+        for step in steps:
+            try:
+                if step.validator:
+                    step.validator(step.before, step.after)
+            except InvalidRewrite as objection:
+                self._reject(step, *objection.args)
+                return False
+        return True
+
+    def _reject(self, step: Step, buffer: str, reason: str) -> None:
+        """Reject a step for a shared buffer, or for all if that is not known to be enough."""
+        change = Rejected(step.name, buffer)
+        is_shared = any(buffer == each.name for each in step.before.positions)
+        if change in self.changes or not is_shared:
+            change = Rejected(step.name, EVERY_BUFFER)
+        self.changes |= {change}
+        self.warnings.append(
+            f"the step {step.name!r} failed its validation for {buffer!r} ({reason}), "
+            f"so that change is dropped. {BUG}"
+        )
