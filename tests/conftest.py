@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import pytest
 from hypothesis import HealthCheck, settings
 
-from .helpers import stand_in
+from .helpers import refusals, stand_in
 
 pytest.register_assert_rewrite("tests.helpers.kit")
 
@@ -28,6 +28,11 @@ def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that lacks its tools")
     parser.addoption("--stand-in", action="store_true", help="make TVM believe that it has a GPU")
     parser.addoption("--installed", action="store_true", help="refuse to test a checkout's package")
+    parser.addoption(
+        "--without-refusals",
+        action="store_true",
+        help="run each test that needs a refusal with that switched off, and expect it to fail",
+    )
     parser.addoption("--update-ir", action="store_true", help="rewrite tests/optimize/ir/*.txt")
 
 
@@ -47,6 +52,28 @@ def pytest_configure(config):
 
         if not tvm.runtime.enabled("cuda") or tvm.cuda().device_name != "Fake GPU":
             raise pytest.UsageError("TVM did not load the stand-in for CUDA's driver")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--without-refusals"):
+        items[:] = [item for item in items if refusals.named_by(item, refusals.NEEDED)]
+        for item in items:
+            item.add_marker(pytest.mark.xfail(reason="its refusal is switched off", strict=True))
+
+
+@pytest.fixture(autouse=True)
+def _reaches_its_refusals(request):
+    """Assert that a test reaches the refusals that it names."""
+    if request.config.getoption("--without-refusals"):
+        with refusals.switched_off(refusals.named_by(request.node, refusals.NEEDED)):
+            yield
+        return
+    if not (named := refusals.named_by(request.node, refusals.ANY)):
+        yield
+        return
+    with refusals.recorded() as reached:
+        yield
+    assert named <= reached, f"it reached only {sorted(reached)}"
 
 
 @pytest.hookimpl(wrapper=True)

@@ -12,7 +12,7 @@ import tvm
 
 import tvm_smem_merge
 
-from .helpers import ROOT
+from .helpers import ROOT, refusals
 from .helpers.kit import python
 
 LAYERS = [
@@ -78,6 +78,18 @@ def test_the_validator_shares_no_analysis_with_the_rewrites():
     used = {each for module in FILES if folder(module) == "validate" for each in imports(module)}
     others = {each for each in used if folder(each) not in ("validate", "ir", "devices", "errors")}
     assert others == {"tvm_smem_merge.verify.values"}
+
+
+def test_each_refusal_has_an_identifier_and_a_test_that_reaches_it():
+    """A fixture in conftest.py fails any test that does not reach a refusal that it names."""
+    nodes = (node for tree in refusals.sources().values() for node in ast.walk(tree))
+    calls = (node for node in nodes if isinstance(node, ast.Call))
+    raised = (call for call in calls if ast.unparse(call.func) == "Unprovable")
+    worded = (call for call in raised if isinstance(call.args[0], ast.Constant | ast.JoinedStr))
+    nameless = [ast.unparse(call) for call in worded if not refusals.identifier_of(call)]
+    assert [text for text in nameless if "{reason}" not in text] == []
+    tests = " ".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    assert refusals.named_in(tests, refusals.ANY) == {name for name, _ in refusals.all_refusals()}
 
 
 def test_no_folder_is_crowded():

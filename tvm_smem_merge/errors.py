@@ -1,10 +1,14 @@
 """The package's exceptions and its warning."""
 
+import logging
 import warnings
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+from .config import LOGGER
+
 BUG = "This is a bug in tvm_smem_merge; please report it."
+_refusals = logging.getLogger(f"{LOGGER}.refusals")
 
 
 class UnsafeKernelError(RuntimeError):
@@ -27,8 +31,24 @@ class CannotPool(ValueError):
     """The back end cannot reach a buffer through a pool, so its function is left unmerged."""
 
 
+def refusal(reason: str, identifier: str) -> str:
+    """Return the reason for leaving something undone, with the identifier of the rule that applied.
+
+    The report shows only the refusals that mattered. The debug log has all of them.
+    """
+    text = f"{reason} [{identifier}]"
+    _refusals.debug("refused, as %s", text)
+    return text
+
+
 class Unprovable(Exception):
-    """An analysis cannot prove what it was asked. The message gives the reason, for the report."""
+    """An analysis cannot prove what it was asked. The message gives the reason, for the report.
+
+    The ``identifier`` is left out only if the reason comes from another refusal.
+    """
+
+    def __init__(self, reason: str, identifier: str = "") -> None:
+        super().__init__(refusal(reason, identifier) if identifier else reason)
 
 
 class Unverified(RuntimeError):

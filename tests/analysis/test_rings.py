@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import hopper
 from tvm_smem_merge import check
-from tvm_smem_merge.analysis.asynchronous import completion, mbarriers
+from tvm_smem_merge.analysis.asynchronous import completion, mbarriers, trace
 from tvm_smem_merge.analysis.asynchronous.rings import proofs, search
 from tvm_smem_merge.pipeline.passes import collecting
 
@@ -165,8 +165,16 @@ IN_FLIGHT = {
         2,
         "exactly once",
     ),
-    "a narrow counter wraps": (counted("uint8", 250), 7, "uint8 may wrap"),
-    "a counter starts near its end": (counted("int32", 2**31 - 3), 4, "may overflow"),
+    "a narrow counter wraps [needs ring-narrow-counter]": (
+        counted("uint8", 250),
+        7,
+        "uint8 may wrap",
+    ),
+    "a counter starts near its end [needs ring-large-constant]": (
+        counted("int32", 2**31 - 3),
+        4,
+        "may overflow",
+    ),
     "an unsigned counter wraps": (counted("uint32", 2**32 - 3, stages=3), 4, "may overflow"),
 }
 
@@ -229,11 +237,13 @@ def test_other_ways_to_write_the_loop(name):
 
 
 def test_three_stages_do_not_divide_an_unsigned_range():
+    """[needs ring-unsigned-counter]"""
     trial = BulkTrial(0, shape=Shape(3, counter="unsigned count", tiling=TILINGS[2]), tasks=0)
     assert trial.fault([(4, 2)]) == "" and "an unsigned counter may wrap" in trial.pinned
 
 
 def test_a_search_that_is_cut_short_proves_nothing(monkeypatch):
+    """[needs ring-no-period]"""
     assert run(lines(roles(), EPILOGUE), 3) == (set(), "")
     monkeypatch.setattr(search, "MAX_STEPS", 50)
     assert "not seen to repeat in 50 steps" in run(lines(roles(), EPILOGUE), 3)[1]
@@ -313,7 +323,7 @@ CARRIED = {
     "a wgmma before the wait": with_wgmma(
         under(LATER_TILE, multiply(0)), "T.cuda.warpgroup_sync(1)", steps(*FILL_MATRIX)
     ),
-    "a wgmma through a copied descriptor": with_wgmma(
+    "a wgmma through a copied descriptor [needs ring-descriptor-changed]": with_wgmma(
         under(LATER_TILE, multiply(0, "e")), "T.cuda.warpgroup_sync(1)", steps(*FILL_MATRIX)
     ),
     "a wgmma across the epilogue": with_wgmma(
@@ -352,3 +362,105 @@ def test_a_ring_that_the_next_tile_needs_is_kept(name, monkeypatch):
     monkeypatch.setattr(completion, "_dead_rings", dead_at_every_barrier)
     monkeypatch.setattr(completion, "_first_in_flight", lambda _, wait: wait)
     assert run(body, 1)[0] - findings
+
+
+def described(*encodes, descriptor="d"):
+    """Return a persistent kernel whose wgmma reads the ring through some encoded descriptors."""
+    encode = "T.cuda.wgmma.encode_matrix_descriptor(T.address_of({}), ring.ptr_to([0]), {})"
+    product = multiply(0).split("\n", 1)[1].replace("d, d,", f"{descriptor}, {descriptor},")
+    body = (encode.format(descriptor, layout) for layout in encodes)
+    pair = 'pair = T.alloc_local((2,), "uint64")'
+    return with_wgmma(
+        pair,
+        under(LATER_TILE, lines(*body, product)),
+        "T.cuda.warpgroup_sync(1)",
+        steps(*FILL_MATRIX),
+    )
+
+
+TENSOR_LOAD = 'T.ptx["cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"]'
+LOADED = "if A[0, 0] > 0.0:"
+LAST_LOAD = under("if tx == 0:", lines(expect(0), load(0, 0)))
+NOT_FOLLOWED = {
+    "a stage from the launch [needs ring-run-time-stage]": roles(
+        consumer="T.cuda.mbarrier_wait(full.ptr_to([n]), 0)"
+    ),
+    "a product of unknowns [needs ring-nonlinear]": in_both_roles(
+        lambda step: nested("for k in range(n):", "if k * k != 1000000:", body=counting(step))
+    ),
+    "a box of unknown size [reaches ring-box-size]": lines(
+        setup(1),
+        'source = T.bind(T.reinterpret("handle", T.Cast("uint64", n)))',
+        under(
+            "if tx == 0:",
+            lines(expect(0), f"{TENSOR_LOAD}(ring.data, source, 0, 0, full.ptr_to([0]))"),
+        ),
+        under("for k in range(n):", wait("0", 1)),
+    ),
+    "an address that changes [reaches ring-address]": roles(
+        consumer=lines(
+            'which = T.alloc_local((1,), "int32")\nwhich[0] = k % 2',
+            "chosen = T.bind(T.address_of(full[which[0]]))\nwhich[0] = 0",
+            "T.cuda.mbarrier_wait(chosen, k // 2 % 2)",
+        )
+    ),
+    "initialised again, in order [needs mbarrier-reinitialised]": lines(
+        roles(produced="4", consumed="4"), under("if tx == 0:", INIT_AGAIN)
+    ),
+    "never initialised [needs mbarrier-uninitialised]": lines(
+        setup(1), under("if tx == 0:", lines(expect(1), load(1, 0)))
+    ).replace("full: uint64[1]", "full: uint64[2]"),
+    "a load under a loaded condition [needs trace-control-flow]": lines(
+        setup(1), LAST_LOAD, wait("0", 1), SYNC, under(LOADED, LAST_LOAD)
+    ),
+    "a load after a break [needs trace-early-exit]": lines(
+        setup(1),
+        LAST_LOAD,
+        under("for k in range(2):", lines(wait("0", 1), under("if k == 0:", "break"))),
+        SYNC,
+        LAST_LOAD,
+    ),
+}
+NOT_REFILLED = {
+    "a loop whose length it holds [reaches ring-read-in-header]": tiles(
+        under(LATER_TILE, under('for j in range(T.Cast("int32", ring[0])):', "X[0, tx] += 1.0")),
+        "T.cuda.warpgroup_sync(1)",
+        steps(fill(0), WAIT),
+    ),
+    "an atomic on it [needs ring-unknown-use]": tiles(
+        steps(fill(0), WAIT, "T.cuda.atomic_add(T.address_of(ring[128 + tx]), 1.0)")
+    ),
+    "descriptors in an array [reaches ring-descriptor-not-scalar]": described(
+        "8, 16, 0", descriptor="pair[1]"
+    ),
+    "two layouts [reaches ring-descriptor-layouts]": described("8, 16, 0", "8, 8, 0"),
+    "an unknown swizzle [reaches ring-wgmma-shape]": described("1, 1, 4"),
+}
+
+
+@pytest.mark.parametrize("name", NOT_FOLLOWED)
+def test_a_ring_that_cannot_be_followed_stays_live(name):
+    assert not shares_bytes(lines(NOT_FOLLOWED[name], EPILOGUE))
+
+
+@pytest.mark.parametrize("name", NOT_REFILLED)
+def test_a_ring_with_a_use_that_is_not_followed_stays_live_between_tiles(name):
+    assert not shares_bytes(NOT_REFILLED[name])
+
+
+def test_a_ring_in_a_block_of_unknown_size_stays_live():
+    """[needs ring-block-size] [reaches trace-block-size]"""
+    assert pool_bytes(tirx_kernel(lines(roles(), EPILOGUE), 128, "n"), target="sm_90a") >= 4096
+
+
+@pytest.mark.parametrize(
+    ("module", "limit", "name"),
+    [
+        (trace, "MAX_STEPS", "[reaches trace-too-long]"),
+        (mbarriers, "MAX_CONDITIONS", "[reaches mbarrier-conditions]"),
+    ],
+)
+def test_induction_proves_what_is_too_much_to_trace(module, limit, name, monkeypatch):
+    monkeypatch.setattr(module, limit, 0)
+    body = lines(setup(1), under("if n > 0:", lines(LAST_LOAD, wait("0", 1))), EPILOGUE)
+    assert run(body, 3) == (set(), "") and shares_bytes(body)

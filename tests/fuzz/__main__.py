@@ -15,9 +15,12 @@ import pytest
 
 from ..helpers import breakages
 from .bulk import BulkTrial, ring_trial
+from .copies import CopyTrial
 from .exchanges import ExchangeTrial
 from .fills import FillTrial
 from .loops import LoopTrial
+from .matrix import MatrixTrial
+from .mutants import MutantTrial
 from .schedules import ScheduleTrial
 from .shapes import ShapeTrial
 from .tight import Tight
@@ -50,6 +53,9 @@ def main():
     kinds = [
         ("--exchanges", ExchangeTrial, "have no barriers, and every kind of hazard"),
         ("--tiles", TileTrial, "copy tiles"),
+        ("--copies", CopyTrial, "copy any type through views, vectors and masks"),
+        ("--mutants", MutantTrial, "are real ones with a few changes"),
+        ("--matrix", MatrixTrial, "are only built, for each type, width, mask and target"),
         ("--loops", LoopTrial, "can be pipelined"),
         ("--bulk", BulkTrial, "use bulk copies, mbarriers and wgmma"),
         ("--rings", ring_trial, "have a ring whose length comes at launch"),

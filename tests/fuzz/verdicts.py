@@ -16,7 +16,13 @@ from ..helpers.kit import config
 CANNOT_LOWER = "TVM cannot lower it"
 SYNC = 'T.tvm_storage_sync("shared")'
 RACES = "read-after-write", "write-after-read", "write-after-write"
-_EXPECTED_WARNINGS = "an index expands|.* stages would"
+# TVM's simplifier takes integers never to wrap, and it widens a buffer of fp8 or bfloat16 but not
+# each view of it. Its own outputs then mean nothing, so only other findings count.
+_MISCOMPILED = {
+    "out-of-bounds": "TVM sends a load out of bounds",
+    "undefined": "TVM's own build reads what was never written",
+}
+EXPECTED_WARNINGS = "an index expands|.* stages would"
 
 
 def without_thread_sync():
@@ -53,10 +59,9 @@ def fault_against_tvm(trial, options, is_excused=lambda finding: False):
         trial.tally = ["stock TVM races or aborts"]
         with without_thread_sync():
             reference = run({"tirx.disable_storage_rewrite": True})
-    if any(finding.kind == "out-of-bounds" for finding in reference.findings):
-        # TVM's simplifier takes integers never to wrap, so its own outputs mean nothing here.
-        trial.tally = ["TVM sends a load out of bounds"]
-        return fault_of(trial, options, {}, lambda f: f.kind == "out-of-bounds" or is_excused(f))
+    if miscompiled := {finding.kind for finding in reference.findings} & _MISCOMPILED.keys():
+        trial.tally = [_MISCOMPILED[kind] for kind in miscompiled]
+        return fault_of(trial, options, {}, lambda f: f.kind in miscompiled or is_excused(f))
     return fault_of(trial, options, dict(enumerate(reference.outputs)), is_excused)
 
 
@@ -74,12 +79,18 @@ def fault_of(trial, options, expected, is_excused=lambda finding: False):
     trial.outcomes, given = [], config(**options) | getattr(trial, "config", {})
     with warnings.catch_warnings(), collecting() as trial.outcomes:
         warnings.simplefilter("error", MergeWarning)
-        warnings.filterwarnings("ignore", _EXPECTED_WARNINGS, MergeWarning)
+        warnings.filterwarnings("ignore", EXPECTED_WARNINGS, MergeWarning)
         try:
             result = check(trial.func, trial.target, trial.arguments, given)
         except Exception as error:
             return CANNOT_LOWER if cannot_lower(trial) else f"{type(error).__name__}: {error}"[:500]
     if findings := [finding for finding in result.findings if not is_excused(finding)]:
         return str(findings[0])
-    is_right = all(np.array_equal(result.outputs[i], want) for i, want in expected.items())
+    is_right = all(_is_same(result.outputs[i], want) for i, want in expected.items())
     return "" if is_right else "wrong output"
+
+
+def _is_same(actual, expected):
+    """Return whether two arrays are equal, or have the same bits, as NaNs may."""
+    actual, expected = np.asarray(actual), np.asarray(expected)
+    return np.array_equal(actual, expected) or actual.tobytes() == expected.tobytes()

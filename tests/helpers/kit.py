@@ -109,10 +109,12 @@ TWO_PHASES = """
 MASKED_PHASES = TWO_PHASES.replace("A[0, tx]", "T.if_then_else(n > 0, A[0, tx], 0.0)")
 
 
-def tirx_kernel(body, threads=64):
+def tirx_kernel(body, threads=64, launched=None):
     """Return a kernel for the tirx pipeline, which adds no barriers and leaves loops as written."""
     text = script(body, threads).replace("(s_tir=True)", "")
-    launch = f"T.device_entry()\n    bx = T.cta_id([1])\n    tx = T.thread_id([{threads}])"
+    launch = (
+        f"T.device_entry()\n    bx = T.cta_id([1])\n    tx = T.thread_id([{launched or threads}])"
+    )
     return tvm.script.from_source(re.sub(r"bx = .*\n.*", launch, text, count=1))
 
 

@@ -27,6 +27,7 @@ BESIDE_OTHER_WORK = """
 
 
 def test_a_copy_whose_loop_does_other_work_is_made():
+    """[reaches no-gain]"""
     func = kernel(within(BESIDE_OTHER_WORK, "tx // 8"), dtype="float16")
     note = change(func, "direct_copies", True)
     assert note.made and "16 bytes" in note.reason
@@ -34,6 +35,7 @@ def test_a_copy_whose_loop_does_other_work_is_made():
 
 
 def test_a_copy_that_depends_on_the_other_work_names_what_changes():
+    """[reaches remap-no-gain]"""
     func = kernel(within(BESIDE_OTHER_WORK, "row[0]"), dtype="float16")
     note = change(func, "direct_copies", True)
     assert not note.made and "reads row" in note.reason and "align" not in note.reason

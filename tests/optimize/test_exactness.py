@@ -135,7 +135,7 @@ WAITS = {
     "an atomic": 'while T.call_extern("float32", "atomicAdd", X.ptr_to([7, k]), 0.0) == 0.0:\n'
     "            T.evaluate(0)",
     "a load": "while X[7, k] == 0.0:\n            T.evaluate(0)",
-    "a fence": "T.cuda.thread_fence()",
+    "a fence [needs tensor-handed-over]": "T.cuda.thread_fence()",
     "a foreign function": 'T.call_extern("void", "wait_for_producer", k)',
 }
 
@@ -212,6 +212,7 @@ def test_stages_beside_a_pool_laid_out_by_hand_stay_within_what_launches(options
 
 
 def test_an_index_past_the_limit_gets_a_warning():
+    """[reaches expansion-too-large copy-no-groups]"""
     rounds = (f"h{i + 1} = T.bind(h{i} ^ h{i} << T.uint32({i % 5 + 1}))" for i in range(10))
     func = kernel(f"""
         a: float32[256]

@@ -78,16 +78,16 @@ def assert_is_right_or_refused(func, limit):
 
 CANNOT_MOVE = {
     "its index changes": [FILL, "row[0] = row[0] + 1", USE],
-    "its source changes": ["v[tx] = X[i, tx]", USE],
+    "its source changes [needs tensor-written]": ["v[tx] = X[i, tx]", USE],
     "it does other work": [
         "for j in range(2):\n                v[tx] = A[j, tx]\n                row[0] = row[0] + 1",
         'X[i, tx] = k[flip] + T.Cast("float32", row[0])',
     ],
-    "it also writes global memory": [
+    "it also writes global memory [needs sink-other-work]": [
         "for j in range(2):\n                v[tx] = A[j, tx]\n                X[7, tx] = A[i, tx]",
         "X[i, tx] = k[flip] + X[7, tx]",
     ],
-    "it may be skipped": [
+    "it may be skipped [needs sink-jump]": [
         FILL,
         USE,
         "if i == n - 1:\n                continue",
@@ -120,6 +120,7 @@ def test_a_fill_moves_beside_a_barrier_in_a_loop_not_known_to_be_uniform(target)
 @tint.needed
 @pytest.mark.filterwarnings("ignore:these kernels take more than")
 def test_tvms_attention_comes_to_fit_every_browser():
+    """[reaches rows-stride]"""
     example, target = library.attention_prefill(), tvm.target.Target("webgpu")
     widths = library.HEAD_WIDTH, library.HEAD_WIDTH
     func = kv_cache._attention_prefill_ragged(1, library.HEADS, *widths, "float16", {}, target)
@@ -132,6 +133,7 @@ def test_tvms_attention_comes_to_fit_every_browser():
 
 
 def test_a_fill_stays_where_only_some_threads_come():
+    """[reaches unpad-no-padding]"""
     fills = "k[tx] = A[i, tx]", "v[tx] = A[i + 1, tx]"
     uses = "X[i, tx] = k[tx]", "X[3, tx] = v[tx]"
     assert_is_right_or_refused(in_a_loop_of("tx % 2", *fills, *uses), 256)
@@ -159,6 +161,7 @@ def test_only_as_much_padding_goes_as_has_to():
 
 
 def test_padding_that_is_used_stays():
+    """[reaches sink-no-gain]"""
     func = kernel(PADDED + "        a[tx * 9 + 8] = 1.0\n        X[0, tx] = a[flip * 9 + 8]")
     assert_is_right_or_refused(func, 6144)
 

@@ -16,7 +16,7 @@ from tvm_smem_merge.pipeline import ordering
 from ..fuzz.tiles import TileTrial
 from ..fuzz.trial import Trial
 from ..fuzz.verdicts import CANNOT_LOWER
-from ..helpers.breakages import no_hazards, no_verifiers
+from ..helpers.breakages import no_hazards, no_validator, no_verifiers
 from ..helpers.kit import ON, config, kernel, needs, nvcc, source
 
 BANKS, COALESCE, DIRECT = "avoid_bank_conflicts", "coalesce_copies", "direct_copies"
@@ -315,6 +315,7 @@ def test_a_copy_stays_ordinary(body, dtype, reason):
 
 
 def test_older_targets_keep_ordinary_copies():
+    """[reaches copy-no-instruction]"""
     func, given = kernel(PLAIN), config(**{DIRECT: True})
     assert source(func, given, "sm_75") == source(func, ON, "sm_75")
     assert "no such instruction" in str(plan(func, "sm_75", given))
@@ -373,6 +374,7 @@ def test_generated_kernels_catch_a_broken_proof(owner, name, broken, kind, first
     """
     no_hazards(monkeypatch)
     no_verifiers(monkeypatch)
+    no_validator(monkeypatch)
     monkeypatch.setattr(ordering, "with_aligned_stores", lambda *_: None)
 
     def is_caught(trial):

@@ -103,6 +103,7 @@ def test_a_masked_copy_of_a_legalised_type_builds(dtype, target):
 
 
 def test_a_gather_of_vectors_builds_for_metal():
+    """[needs vector-elements]"""
     body = """
         a: int8[512]
         for i in range(2):

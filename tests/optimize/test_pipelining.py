@@ -175,8 +175,12 @@ def test_a_schedules_pipeline_within_another_stays():
 
 
 def test_stages_that_do_not_fit_are_refused():
+    """[reaches over-limit]"""
     reported, _ = built(RING, pipeline_stages=3, limit_bytes=500)
-    assert verdicts(reported) == "the kernel would take 512 bytes, which is over the limit"
+    assert (
+        verdicts(reported)
+        == "the kernel would take 512 bytes, which is over the limit [over-limit]"
+    )
 
 
 @pytest.mark.parametrize(("limit", "size"), [(300, 256), (600, 512), (800, 768), (5000, 1024)])
@@ -263,6 +267,7 @@ def scheduled(dtype):
 
 
 def test_a_schedules_own_pipeline_gives_way_only_to_one_of_ours():
+    """[reaches planned-over-limit]"""
     given, func = config(pipeline_stages=4), scheduled("float32")
     result = check(func, "sm_80", [A, np.zeros(64, "float32")], given)
     assert not result.findings and (result.outputs[1] == A.sum(0)[::-1]).all()
@@ -272,6 +277,7 @@ def test_a_schedules_own_pipeline_gives_way_only_to_one_of_ours():
 
 
 def test_a_kernel_that_is_pipelined_already_is_left_alone():
+    """[reaches pipeline-no-copy]"""
     tiling = Tiling(stages=3)
     func = gemm.gemm(tiling, tiling.small_problem())
     given = gemm.CONFIG | config(pipeline_stages=2)
@@ -357,6 +363,7 @@ def test_generated_loops_catch_a_broken_proof(owner, name, broken, kind, first, 
 
 
 def test_optimize_leaves_a_copy_alone_that_is_neither_masked_nor_prefetched():
+    """[needs copy-not-prefetched]"""
     body = "a: float32[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip]"
     assert source(kernel(body), config(optimize=True)) == source(kernel(body), ON)
 

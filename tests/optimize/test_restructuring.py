@@ -43,7 +43,8 @@ NESTS = {
     "changing binding": """first = T.bind(row[0])
             for x in range(3):
                 row[0] = row[0] + 1""",
-    "varying length": "first = T.bind(y)\n            for x in range(y + 2):",
+    "varying length [needs flatten-loop-length]": """first = T.bind(y)
+            for x in range(y + 2):""",
     # A break would leave the outer loop too.
     "break": """first = T.bind(y)
             for x in range(3):
@@ -74,11 +75,11 @@ SHORT_ROWS = """
 BATCHES = {
     "plain": (8, ""),
     # The last iterations would be lost.
-    "a prime length": (7, ""),
-    "a length from the launch": ("n", ""),
+    "a prime length [needs batch-no-divisor]": (7, ""),
+    "a length from the launch [needs batch-loop-length]": ("n", ""),
     # The batch would drop the barriers that order these accesses.
     "an exchange": (8, "b[tx] = total[0]\n            total[0] = b[flip]"),
-    "a global exchange": (
+    "a global exchange [needs batch-other-memory]": (
         8,
         "\n            ".join(["X[1, tx] = total[0]", "sync()", "total[0] = X[1, flip]", "sync()"]),
     ),
@@ -113,6 +114,7 @@ def test_a_tile_is_transposed_if_its_accesses_keep_to_rows(index, is_transposed)
 
 @pytest.mark.parametrize("dtype, lanes", [("uint8", 16), ("float16", 8)])
 def test_a_wide_vector_does_not_become_strided(dtype, lanes):
+    """[needs transpose-wide-vector]"""
     body = f"""
         a: {dtype}[1024]
         for i in range(16):
@@ -176,9 +178,15 @@ CONVERSIONS = {
     "plain": ("word >> e % 2 * 4 & 15", True),
     "masked": ("T.if_then_else(e // 128 < n - 2, word >> e % 2 * 4 & 15, 7)", True),
     # The first point to read a word would not load it, though the second needs it.
-    "a mask within a word": ("T.if_then_else(e % 2 == n - 2, word + 1, 7)", False),
+    "a mask within a word [reaches operand-not-a-tile]": (
+        "T.if_then_else(e % 2 == n - 2, word + 1, 7)",
+        False,
+    ),
     # The load in the condition would read what the other load's mask left out.
-    "also in its condition": ("T.if_then_else(word > 50, word + 1, word - 1)", False),
+    "also in its condition [reaches operand-masks]": (
+        "T.if_then_else(word > 50, word + 1, word - 1)",
+        False,
+    ),
 }
 
 

@@ -1,5 +1,6 @@
 """The faults of TVM's own pipelines and paddings are repaired, or refused by name."""
 
+import contextlib
 from functools import partial
 from textwrap import indent
 
@@ -168,3 +169,34 @@ def test_an_offset_that_the_author_knows_to_be_aligned_is_left_alone():
 def test_generated_schedules_are_right(first):
     faults = [ScheduleTrial(seed).fault() for seed in range(first, first + 30)]
     assert set(faults) <= {"", CANNOT_LOWER} and faults.count(CANNOT_LOWER) <= 4
+
+
+EXCHANGE = "s[tx] = A[0, tx]\nX[0, tx] = s[47 - tx]"
+LOADED = 'T.Cast("int32", A[1, tx])'
+LEAVES = "if tx >= 48:\n    T.thread_return()"
+UNSPLIT = {
+    "a pointer at a loaded index [needs split-pointer]": under(
+        "if tx < 48:",
+        f"p = T.bind(T.address_of(X[2, {LOADED}]))\n{EXCHANGE}\nT.cuda.atomic_add(p, 1.0)",
+    ),
+    "a view at a loaded index [needs split-view]": under(
+        "if tx < 48:",
+        f'v = T.decl_buffer((1,), "float32", data=T.address_of(X[2, {LOADED}]))\n'
+        f"{EXCHANGE}\nv[0] = 1.0",
+    ),
+    "a barrier in a loop of loaded length [needs split-barrier]": "\n".join(
+        [LEAVES, EXCHANGE, under('for k in range(T.Cast("int32", X[3, tx])):', "sync()")]
+    ),
+    "a return with another arm [needs split-return-form]": (
+        f"{LEAVES}\nelse:\n    X[1, tx] = 2.0\n{EXCHANGE}"
+    ),
+    "a return in an inner branch [needs split-other-jump]": (
+        f"if tx >= 40:\n    X[1, tx] = 2.0\n{indent(LEAVES, '    ')}\n{EXCHANGE}"
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNSPLIT)
+def test_control_flow_that_not_all_threads_can_run_is_not_split(name):
+    with contextlib.suppress(UnsafeKernelError):
+        assert not plan(kernel(f"s: float32[64]\n{UNSPLIT[name]}"), "sm_80").kernels[0].repairs

@@ -14,6 +14,7 @@ from tvm_smem_merge.optimize.copies import candidates, chunks, staging
 from tvm_smem_merge.optimize.copies.instructions import lds
 from tvm_smem_merge.optimize.copies.mappings import Mapping
 from tvm_smem_merge.optimize.restructuring import rows
+from tvm_smem_merge.validate.evaluation import Evaluator
 
 from ..helpers import breakages
 from ..helpers.kit import assert_is_as_stock, kernel
@@ -157,6 +158,7 @@ def test_without_the_validator_the_fault_shows(fault, monkeypatch):
 
 
 def test_only_the_faulty_change_is_dropped_and_the_report_says_so(monkeypatch):
+    """[reaches invalid]"""
     a_view_bounds_its_loop(monkeypatch)
     body = """
         a: float32[512]
@@ -171,7 +173,16 @@ def test_only_the_faulty_change_is_dropped_and_the_report_says_so(monkeypatch):
     with pytest.warns(MergeWarning, match="no longer written"):
         (report,) = plan(kernel(body), "sm_80", direct_copies=True).kernels
     verdicts = {report.buffers[each.buffer].name: each for each in report.changes}
-    assert verdicts["b"].made and verdicts["a"].reason == "the change failed its validation"
+    assert (
+        verdicts["b"].made and verdicts["a"].reason == "the change failed its validation [invalid]"
+    )
+
+
+def test_a_change_that_the_validator_cannot_evaluate_is_dropped(monkeypatch):
+    monkeypatch.delattr(Evaluator, "_variable")
+    with pytest.warns(MergeWarning, match="cannot be evaluated: AttributeError"):
+        (report,) = plan(kernel(COLUMNS), "sm_80", avoid_bank_conflicts=True).kernels
+    assert report.changes and not any(each.made for each in report.changes)
 
 
 def test_fit_does_without_a_remedy_that_fails(monkeypatch):

@@ -17,7 +17,7 @@ from tvm import ir
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
 
-from ..errors import Unprovable, warn
+from ..errors import Unprovable, refusal, warn
 from ..ir import effects, tree
 from ..ir.bindings import MAX_INLINED_NODES
 from ..ir.opaque import can_wrap, opaque, with_bare_loads, wrapped_value
@@ -43,7 +43,7 @@ class Invariance:
     def require_invariant(self, node: ir.Node | Sequence[ir.Node], span: Span) -> None:
         """Raise ``Unprovable`` unless ``node`` loads the same values throughout ``span``."""
         if not effects.is_pure(node):
-            raise Unprovable("it makes a call that may have side effects")
+            raise Unprovable("it makes a call that may have side effects", "impure-call")
         for buffer in dict.fromkeys(load.source for load in tree.find_all(node, ir.TensorLoad)):
             if reason := self.why_it_may_change(self.table.root(buffer), span):
                 raise Unprovable(reason)
@@ -53,17 +53,20 @@ class Invariance:
         table, name = self.table, buffer.name
         if tree.is_global(buffer):
             if buffer in table.changing:
-                return f"it reads {name}, which the kernel may write"
+                return refusal(f"it reads {name}, which the kernel may write", "tensor-written")
             if span.holds_any(table.external_syncs):
-                return f"it reads {name}, which another block may write while this one synchronises"
+                cause = "another block may write while this one synchronises"
+                return refusal(f"it reads {name}, which {cause}", "tensor-handed-over")
             return ""
         if tree.is_shared(buffer):
             if span.holds_any(table.side_effects) or span.holds_any(table.unlisted):
-                return f"it reads {name}, which other threads may write meanwhile"
+                return refusal(
+                    f"it reads {name}, which other threads may write meanwhile", "shared-written"
+                )
         elif buffer not in self.plain_locals:
-            return f"it reads {name}, whose address is taken"
+            return refusal(f"it reads {name}, whose address is taken", "local-escapes")
         if table.stores_in(buffer, span):
-            return f"it reads {name}, which is written meanwhile"
+            return refusal(f"it reads {name}, which is written meanwhile", "written-meanwhile")
         return ""
 
     def is_uniform(self, expr: Expr) -> bool:
@@ -132,7 +135,9 @@ class Invariance:
                 if var not in expansions and path is not None and is_wanted(var, path):
                     value = outline.definitions[key(var)]
                     if not isinstance(value, Expr) or not isinstance(value.ty, ir.PrimType):
-                        raise Unprovable(f"it uses {var.name}, whose value is not known")
+                        raise Unprovable(
+                            f"it uses {var.name}, whose value is not known", "unknown-variable"
+                        )
                     span = Span.between(path, use)
                     expansions[var] = self._stand_in(var, value, expand(value), span, depths)
             return tree.mapped(
@@ -163,7 +168,10 @@ class Invariance:
                 f"an index expands to more than {MAX_INLINED_NODES} operations, "
                 "so the accesses that use it may not be optimised"
             )
-            raise Unprovable(f"{var.name} expands to more than {MAX_INLINED_NODES} operations")
+            raise Unprovable(
+                f"{var.name} expands to more than {MAX_INLINED_NODES} operations",
+                "expansion-too-large",
+            )
         self.require_invariant(expansion, span)
         is_seen_through = not tree.is_buffer(var) and not tree.find_all(value, ir.TensorLoad)
         is_float = "float" in str(value.ty.dtype)
@@ -172,7 +180,10 @@ class Invariance:
         ):
             return expansion
         if not can_wrap(value):
-            raise Unprovable(f"it uses {var.name}, whose value is narrowed when it is assigned")
+            raise Unprovable(
+                f"it uses {var.name}, whose value is narrowed when it is assigned",
+                "narrowed-variable",
+            )
         for _ in range(next(depths) if is_float else 1):
             expansion = opaque(expansion)
         return expansion

@@ -52,7 +52,9 @@ class Points:
 
     def __init__(self, affine: AffineAnalysis, axes: Sequence[Axis]) -> None:
         if not 0 < count_points(axes) <= MAX_POINTS:
-            raise Unprovable(f"it does not run between 1 and {MAX_POINTS:,} times in a block")
+            raise Unprovable(
+                f"it does not run between 1 and {MAX_POINTS:,} times in a block", "point-count"
+            )
         self.affine, self.indices = affine, affine.indices
         self.ranges = {self.indices.of(variable): range(extent) for variable, extent in axes}
         self.grid = Grid(self.ranges)
@@ -97,7 +99,7 @@ class Points:
         if not all(term.identity.uniform for term in unknown.terms) or any(
             not term.identity.variables.isdisjoint(self.ranges) for term in unknown.terms
         ):
-            raise Unprovable("the elements that it writes cannot be worked out")
+            raise Unprovable("the elements that it writes cannot be worked out", "unknown-elements")
         conditions = (self.indices.of(guard) for guard in guards)
         known_guards = frozenset(c for c in conditions if c.is_function_of(self.ranges))
         starts = starts_on(self.grid, Footprint(known, width, known_guards), every_point=True)
@@ -111,7 +113,7 @@ class Points:
         parts = (make(multiply, t.identity, make(t.factor // t.step)) for t in known)
         offset = reduce(partial(make, add), parts, make(total.constant))
         if np.ptp(self.grid.at(offset)) > _MAX_SPREAD:
-            raise Unprovable("its index may wrap")
+            raise Unprovable("its index may wrap", "index-wraps")
         identities = {term.identity for term in known}
         return offset, Affine(tuple(t for t in total.terms if t.identity not in identities))
 
@@ -160,19 +162,19 @@ class OverlapAnalysis:
         """Return the thread indices around a statement, with the fastest last."""
         threads = {tag: var for tag, var in scope.threads if tag.startswith("threadIdx")}
         if any(tag.startswith("thread") for tag in self.outline.extents.keys() - threads):
-            raise Unprovable("it is outside the binding of some thread index")
+            raise Unprovable("it is outside the binding of some thread index", "unbound-thread")
         tags = sorted(threads, reverse=True)
         return [Axis(threads[tag], int(self.outline.extents[tag])) for tag in tags]
 
     def loop_axis(self, loop: tirx.For | tirx.While, buffer: Buffer, index: Expr) -> Axis:
         """Return an axis that covers every iteration of a loop around an access, and maybe more."""
         if not isinstance(loop, tirx.For) or not tree.counts_from_zero(loop):
-            raise Unprovable("its loop is not a `for` from 0 with step 1")
+            raise Unprovable("its loop is not a `for` from 0 with step 1", "loop-form")
         most = self.affine.ranges.bounds(loop.extent)[1]
         if not isinstance(loop.extent, tirx.IntImm) and not tree.is_global(buffer):
             most = int(min(most, self._iterations_in_bounds(loop, buffer, index)))
         if most > MAX_POINTS:
-            raise Unprovable("its loop's extent is not known at build time")
+            raise Unprovable("its loop's extent is not known at build time", "loop-extent")
         return Axis(loop.loop_var, most)
 
     def _iterations_in_bounds(self, loop: tirx.For, buffer: Buffer, index: Expr) -> float:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm.tirx import Stmt
 
+from ..errors import refusal
 from ..ir.sizes import is_symbolic
 from ..options import DIRECT, FIT, PIPELINE, Options
 from .analyzed import AnalyzedKernel
@@ -19,7 +20,7 @@ from .fitting import fitted
 from .pipelining import PIPELINES
 from .protocol import Goal, Optimization, Proposal, Request
 from .restructuring import RESTRUCTURINGS
-from .selection import Selector, too_little_gain
+from .selection import Selector, over_the_limit, too_little_gain
 from .validation import Rejections, same_stores
 from .versions import Optimized, Version
 
@@ -80,7 +81,7 @@ def versions(
         if not (grown := version.growth.keys() - fixed):
             break
         fixed.add(max(sorted(grown), key=version.growth.__getitem__))
-    reason = "the kernel would exceed the shared memory limit"
+    reason = refusal("the kernel would exceed the shared memory limit", "planned-over-limit")
     own = set(kernel.positions.values())
     undone = [each for each in version.decisions[len(start.decisions) :] if own >= {*each.buffers}]
     refusals = [replace(proposal.refused(reason), path=None) for proposal in undone]
@@ -180,13 +181,14 @@ def _best_attempt(start: Version, request: Request, oracles: Oracles) -> _Attemp
 def _objection(attempt: _Attempt, best: _Attempt, changes: Sequence[Proposal[Any]]) -> str:
     """Return why a restructured kernel is not better than the best so far, or "" if it is."""
     if attempt.size > attempt.selector.sizes.budget.launch_limit:
-        return f"the kernel would take {attempt.size:,} bytes, which is over the limit"
+        return over_the_limit(attempt.size)
     for goal in (proposal.goal for proposal in changes):
         if goal and (reason := attempt.why_not_reached(goal)):
             return reason
     if attempt.count_demanded() != best.count_demanded():
         is_more = attempt.count_demanded() > best.count_demanded()
-        return "" if is_more else "a change that the options demand would be lost"
+        lost = "a change that the options demand would be lost"
+        return "" if is_more else refusal(lost, "demand-lost")
     if attempt.cycles < max(RESTRUCTURING_PAYS, changes[0].worthwhile or 0) * best.cycles:
         return ""
     return too_little_gain(best.cycles, attempt.cycles)

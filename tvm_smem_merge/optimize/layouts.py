@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from ..analysis.affine import Affine, AffineAnalysis
 from ..analysis.outline import Access
+from ..errors import refusal
 from .memory.traffic import Count, Phases
 
 # wmma needs its tile on a multiple of 32 bytes, and its rows a multiple of 16 apart.
@@ -151,13 +152,16 @@ class Problem(NamedTuple):
 def choose(problem: Problem, may_grow: bool) -> Choice:
     """Return the layout with the fewest wavefronts and registers, and then the fewest bytes."""
     accesses, phases, waves, size, obstacle, affine = problem
-    best = Choice(None, phases.wavefronts(), "no padding or swizzle that suits its accesses helps")
+    best = Choice(None, phases.wavefronts())
     if not accesses:
         return best._replace(reason=obstacle or "it is not used")
     if not best.wavefronts.excess:
         return best._replace(reason="it has no conflicts")
-    if obstacle := obstacle or _misaligned(accesses, affine):
-        return best._replace(reason=obstacle)
+    if obstacle:
+        return best._replace(reason=refusal(obstacle, "layout-unknown-access"))
+    if not all(_is_aligned(access, affine) for access in accesses):
+        reason = "a vector or a fragment in it cannot be proved aligned"
+        return best._replace(reason=refusal(reason, "layout-alignment"))
     shapes = {(access.width, access.rows): access for access in accesses}.values()
     for layout in sorted(_layouts(problem), key=lambda layout: layout.size(size)):
         # One access of each shape is tried first, as that rules most layouts out cheaply.
@@ -169,11 +173,13 @@ def choose(problem: Problem, may_grow: bool) -> Choice:
         if choice.weight >= best.weight or not all(layout.suits(a, affine) for a in accesses):
             continue
         if layout.size(size) > size and not may_grow:
-            return best._replace(reason="padding could exceed the shared memory limit")
+            reason = "padding could exceed the shared memory limit"
+            return best._replace(reason=refusal(reason, "layout-limit"))
         best = choice
         if best.weight <= wavefronts.ideal:
             break
-    return best
+    reason = "no padding or swizzle that suits its accesses helps"
+    return best if best.layout else best._replace(reason=refusal(reason, "layout-no-gain"))
 
 
 def constant_pitch(access: Access, affine: AffineAnalysis) -> int | None:
@@ -200,16 +206,13 @@ def _registers(layout: Layout, accesses: Sequence[Access], affine: AffineAnalysi
     return sum(counts.values())
 
 
-def _misaligned(accesses: Sequence[Access], affine: AffineAnalysis) -> str:
-    """Return an obstacle unless each access starts on a multiple of its width.
+def _is_aligned(access: Access, affine: AffineAnalysis) -> bool:
+    """Return whether an access is sure to start on a multiple of its width.
 
     Only then does it lie within one piece, which a layout moves whole.
     """
-    for access in accesses:
-        lanes = access.width // access.unit
-        if access.form != "call" and lanes > 1 and affine.ranges.alignment(access.index) % lanes:
-            return "a vector or a fragment in it cannot be proved aligned"
-    return ""
+    lanes = access.width // access.unit
+    return access.form == "call" or lanes <= 1 or affine.ranges.alignment(access.index) % lanes == 0
 
 
 def _layouts(problem: Problem) -> Iterator[Layout]:

@@ -16,7 +16,7 @@ from tvm import ir, tirx
 from ..analysis.kills import KillAnalysis
 from ..analysis.outline import Access, LoopStatement
 from ..analysis.table import Span
-from ..errors import Unprovable
+from ..errors import Unprovable, refusal
 from ..ir import effects, tree
 from ..ir.tree import Path
 from ..options import PIPELINE
@@ -56,22 +56,25 @@ def propose_pipelines(kernel: AnalyzedKernel, request: Request) -> Iterator[Prop
     for path, own in by_loop.items():
         try:
             if path is None:
-                raise Unprovable("no loop both fills and reads it")
+                raise Unprovable("no loop both fills and reads it", "pipeline-no-loop")
             inside = [fill for fill in fills if tree.is_within(fill.path, path)]
             buffers = ring_buffers(kernel, path, _positions(kernel, inside))
             if not buffers.isdisjoint(request.fixed):
-                raise Unprovable("its stages could exceed the shared memory limit")
-        except Unprovable as reason:
-            yield Proposal(sorted(_positions(kernel, own)), [Verdict(PIPELINE, False, str(reason))])
+                raise Unprovable(
+                    "its stages could exceed the shared memory limit", "pipeline-limit"
+                )
+        except Unprovable as why:
+            yield Proposal(sorted(_positions(kernel, own)), [Verdict(PIPELINE, False, str(why))])
             continue
         around = [(at, loop) for at, loop in own[0].scope.loops if len(at) <= len(path)]
         yield from _candidates(kernel, around, buffers, request)
         unfilled -= buffers
-    if request.options.demands(PIPELINE):
+    if unfilled and request.options.demands(PIPELINE):
         cause = "no direct copy fills it"
         if kernel.table.has_async_copies:
             cause = "the kernel has asynchronous copies of its own"
-        yield Proposal(sorted(unfilled), [Verdict(PIPELINE, False, cause)])
+        reason = refusal(cause, "pipeline-no-copy")
+        yield Proposal(sorted(unfilled), [Verdict(PIPELINE, False, reason)])
 
 
 PIPELINES = Optimization("pipelines", propose_pipelines, rings.apply_pipelines)
@@ -85,15 +88,15 @@ def ring_buffers(kernel: AnalyzedKernel, path: Path, copied: set[int]) -> frozen
     """Return the buffers that the loop's fills write, or raise ``Unprovable``."""
     loop = tree.at(kernel.stmt, path)
     if not isinstance(loop, tirx.For) or loop.step is not None:
-        raise Unprovable("the loop is not a `for` with step 1")
+        raise Unprovable("the loop is not a `for` with step 1", "pipeline-loop-form")
     if kernel.ranges.bounds(loop.extent)[1] < 2:
-        raise Unprovable("the loop has only one iteration")
+        raise Unprovable("the loop has only one iteration", "pipeline-one-iteration")
     place = rings.place_of(kernel, path)
     if place is None or not kernel.uniformity.is_uniform(place[1]):
-        raise Unprovable("not all threads are sure to run the loop together")
+        raise Unprovable("not all threads are sure to run the loop together", "pipeline-divergent")
     items = place[1].blocks[0].items
     if any(item.jumps for item in items):
-        raise Unprovable("the loop may be left early")
+        raise Unprovable("the loop may be left early", "pipeline-early-exit")
     buffers = set(copied)
     while more := {i for item in items if item.writes & buffers for i in item.writes} - buffers:
         buffers |= more
@@ -110,26 +113,31 @@ def _require_private_stages(
     allocation, table, block = kernel.outline.allocations[position], kernel.table, loop.blocks[0]
     buffer, name = allocation.buffer, allocation.buffer.name
     if buffer in table.obstacles:
-        raise Unprovable(f"{name} is filled with it, and {table.obstacles[buffer]}")
+        raise Unprovable(
+            f"{name} is filled with it, and {table.obstacles[buffer]}", "pipeline-unknown-access"
+        )
     if len(table.within(buffer, path)) < len(table.of(buffer)):
-        raise Unprovable(f"{name} is also used outside the loop")
+        raise Unprovable(f"{name} is also used outside the loop", "pipeline-used-outside")
     if any(tree.is_within(at, path) for at in allocation.paths):
-        raise Unprovable(f"{name} is allocated inside the loop")
+        raise Unprovable(f"{name} is allocated inside the loop", "pipeline-allocated-inside")
     users = [block.items[i] for i in block.users[position]]
     writers = [item for item in users if position in item.writes]
     if any(item.reads for item in writers) or users[: len(writers)] != writers:
         raise Unprovable(
-            f"{name} is not filled once, before it is read, by statements that do nothing else"
+            f"{name} is not filled once, before it is read, by statements that do nothing else",
+            "pipeline-mixed-fill",
         )
     writes = [(access, item.path) for item in writers for access in table.within(buffer, item.path)]
     are_apart = len(writers) == 1 or kernel.overlap.are_disjoint(writes)
     if not are_apart or not all(map(Placer(kernel).can_wait_after, writers)):
-        raise Unprovable(f"{name} may be written twice in an iteration")
+        raise Unprovable(f"{name} may be written twice in an iteration", "pipeline-writes-twice")
     sizes = [kernel.size(shared) or None for shared in kernel.positions]
     depth = sum(len(at) <= len(path) for at, _ in table.of(buffer)[0].scope.loops)
     kills = KillAnalysis(kernel.outline, sizes, kernel.indices)
     if not kills.is_dead_before(users, position, depth):
-        raise Unprovable(f"{name} may carry a value from one iteration to the next")
+        raise Unprovable(
+            f"{name} may carry a value from one iteration to the next", "pipeline-loop-carried"
+        )
 
 
 def _require_early_fills(
@@ -140,17 +148,20 @@ def _require_early_fills(
     early = [body.statements[i] for i in body.needed_by(kernel, body.fills)]
     own_locals = rings.assigned_once_in(kernel, early)
     if not rings.only_fill(kernel, early, buffers):
-        raise Unprovable("the statements that fill it also do other work")
+        raise Unprovable("the statements that fill it also do other work", "pipeline-other-work")
     evaluated: list[ir.Node] = [loop.min, loop.extent, *early]
     if not effects.is_pure(evaluated):
-        raise Unprovable("its fill makes a call that may have side effects")
+        raise Unprovable("its fill makes a call that may have side effects", "pipeline-impure-fill")
     for load in tree.find_all(evaluated, ir.TensorLoad):
         if load.source not in own_locals:
             root = kernel.table.root(load.source)
             if reason := kernel.invariance.why_it_may_change(root, Span.of(path)):
                 raise Unprovable(f"its fill cannot run early: {reason}")
     if not kernel.ranges.is_exact(early, [loop.loop_var]):
-        raise Unprovable("its fill computes on the loop's variable with arithmetic that wraps")
+        raise Unprovable(
+            "its fill computes on the loop's variable with arithmetic that wraps",
+            "pipeline-inexact-index",
+        )
 
 
 def _candidates(

@@ -13,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from tvm.tirx import Buffer, Stmt
 
-from ..errors import Unverified
+from ..errors import Unverified, refusal
 from ..ir.tree import Path
 from ..options import Options
 from ..planner import barriers, verify
@@ -115,8 +115,9 @@ class Optimization(Generic[Change]):
     def proposals(self, kernel: AnalyzedKernel, request: Request) -> Iterator[Proposal[Change]]:
         """Yield the proposals, with refusals in place of the changes that failed validation."""
         for proposal in self.propose(kernel, request):
-            is_allowed = request.allows(self.name, map(kernel.buffer_at, proposal.buffers))
-            yield proposal if is_allowed else proposal.refused("the change failed its validation")
+            if not request.allows(self.name, map(kernel.buffer_at, proposal.buffers)):
+                proposal = proposal.refused(refusal("the change failed its validation", "invalid"))
+            yield proposal
 
 
 def sites_for(ordering: Ordering) -> list[Hashable]:

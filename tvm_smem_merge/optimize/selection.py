@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from ..errors import refusal
 from .analyzed import AnalyzedKernel
 from .costs import Cost, Estimate, Model, SizeOracle
 from .protocol import Proposal
@@ -14,7 +15,13 @@ PAYS = 0.99
 
 def too_little_gain(before: float, after: float) -> str:
     """Return the reason for refusing a change, given the modelled cycles without and with it."""
-    return f"the cost model does not expect it to pay: {before / after:.2f} times the speed"
+    speed = f"{before / after:.2f} times the speed"
+    return refusal(f"the cost model does not expect it to pay: {speed}", "no-gain")
+
+
+def over_the_limit(size: int) -> str:
+    """Return the reason for refusing a change with which the pool would take ``size`` bytes."""
+    return refusal(f"the kernel would take {size:,} bytes, which is over the limit", "over-limit")
 
 
 class Selector:
@@ -46,8 +53,7 @@ class Selector:
         fitting = [proposal for proposal in alternatives if cycles[proposal] < math.inf]
         if not fitting:
             size = min(self.sizes.pool((self.added + each.cost).bytes) for each in alternatives)
-            reason = f"the kernel would take {size:,} bytes, which is over the limit"
-            return alternatives[0].refused(reason)
+            return alternatives[0].refused(over_the_limit(size))
         preferred = min(proposal.fallback for proposal in fitting)
         fitting = [proposal for proposal in fitting if proposal.fallback == preferred]
         fewest = min(cycles[proposal] for proposal in fitting)

@@ -60,16 +60,20 @@ class Rejections:
             except InvalidRewrite as objection:
                 self._reject(step, *objection.args)
                 return False
+            except Exception as error:  # a change that cannot be judged must not fail the build
+                self._reject(step, EVERY_BUFFER, f"it cannot be evaluated: {error!r}")
+                return False
         return True
 
-    def _reject(self, step: Step, buffer: str, reason: str) -> None:
+    def _reject(self, step: Step, buffer: str | None, reason: str) -> None:
         """Reject a step for a shared buffer, or for all if that is not known to be enough."""
         change = Rejected(step.name, buffer)
         is_shared = any(buffer == each.name for each in step.before.positions)
         if change in self.changes or not is_shared:
             change = Rejected(step.name, EVERY_BUFFER)
         self.changes |= {change}
+        subject = "" if buffer is EVERY_BUFFER else f" for {buffer!r}"
         self.warnings.append(
-            f"the step {step.name!r} failed its validation for {buffer!r} ({reason}), "
+            f"the step {step.name!r} failed its validation{subject} ({reason}), "
             f"so that change is dropped. {BUG}"
         )

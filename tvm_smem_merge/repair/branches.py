@@ -11,10 +11,11 @@ from ..analysis.hazards.finder import Race
 from ..analysis.outline import IfStatement, as_guard
 from ..analysis.planner_input import PlannerInput, Site, model_of
 from ..analysis.uniformity import Uniformity
+from ..errors import Unprovable
 from ..ir import effects, tree
 from ..ir.tree import Path
 from ..planner import model
-from .predication import CannotSplit, Splitter, held
+from .predication import Splitter, held
 from .repairs import Repair, Repaired
 
 
@@ -32,7 +33,7 @@ def with_branches_split(kernel: Stmt, given: PlannerInput, races: list[Race]) ->
         branch = tree.at(kernel, path)
         try:
             new = [*Splitter(given.indices, accesses).split(branch, path)]
-        except CannotSplit:
+        except Unprovable:
             continue
         edits.append(tree.replacing(path, *new))
         description = "a branch that only some threads take is split, to make room for a barrier"
@@ -68,7 +69,7 @@ def with_returns_predicated(
     splitter = Splitter(given.indices, [access.path for race in later for access in race], barriers)
     try:
         new = [*_without_returns(tree.at(kernel, sequence), sequence, exits, splitter)]
-    except CannotSplit:
+    except Unprovable:
         return None
     description = "an early return becomes a predicate, to make room for a barrier"
     repair = Repair(
@@ -101,13 +102,13 @@ def _without_returns(
             )
             continue
         if not isinstance(stmt, tirx.IfThenElse) or stmt.else_case is not None:
-            raise CannotSplit
+            raise Unprovable("a return is not in a branch with one arm", "split-return-form")
         *before, last = tree.parts(stmt.then_case)
         has_other_jumps = any(
             effects.jump_of(inner) for _, inner in tree.walk(tree.sequence(before))
         )
         if effects.jump_of(last) != "return" or has_other_jumps:
-            raise CannotSplit
+            raise Unprovable("a return is not all that ends its branch", "split-other-jump")
         returns, assignment = held("returns", as_guard(stmt.condition), is_alive)
         yield from assignment
         leaves = returns if is_alive is None else tirx.And(is_alive, returns)

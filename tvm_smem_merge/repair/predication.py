@@ -14,14 +14,11 @@ from tvm.tirx import Stmt
 from ..analysis.hazards.periods import is_thread_index
 from ..analysis.indices import Grid, IndexExprs
 from ..analysis.outline import as_guard
+from ..errors import Unprovable
 from ..ir import effects, pointers, tree
 from ..ir.tree import Path
 
 _DIVISIONS = tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod
-
-
-class CannotSplit(Exception):
-    """A statement in the branch can neither be predicated nor be run by all threads."""
 
 
 class Splitter:
@@ -57,7 +54,7 @@ class Splitter:
                 stmt, [tree.sequence([*self.predicated(*children[0], predicate)])]
             )
         elif any(tree.is_within(barrier, path) for barrier in self.barriers):
-            raise CannotSplit
+            raise Unprovable("a barrier is in a loop that not all threads can run", "split-barrier")
         else:
             yield tirx.IfThenElse(predicate, stmt, None)
 
@@ -67,11 +64,11 @@ class Splitter:
             yield from self.split(stmt, path, predicate)
         elif isinstance(stmt, tirx.Bind) and not self._may_hoist(stmt.value, predicate):
             if not isinstance(stmt.value.ty, ir.PrimType):
-                raise CannotSplit
+                raise Unprovable("a pointer cannot be computed by all threads", "split-pointer")
             value, assignment = held(stmt.var.name, stmt.value, predicate)
             yield from (*assignment, tirx.Bind(stmt.var, value))
         elif isinstance(stmt, tirx.DeclBuffer) and not _is_speculatable(stmt.data):
-            raise CannotSplit
+            raise Unprovable("a view cannot be declared by all threads", "split-view")
         elif (
             isinstance(stmt, tirx.Bind | tirx.AllocBuffer | tirx.DeclBuffer)
             or path in self.barriers

@@ -26,19 +26,19 @@ COPIED = """
 """
 COPIES = {
     # Two copies of one element would be in flight, and either might land last.
-    "a signed index that wraps onto itself": """
+    "a signed index that wraps onto itself [needs index-wraps]": """
         for i in range(2):
             far = i * 1073741824
             a[far * 4 + tx] = A[i, tx]
     """,
     # There would be no points at which to evaluate the index.
-    "a loop that does not run": """
+    "a loop that does not run [needs point-count]": """
         count = 0
         for i in range(count):
             a[i * 64 + tx] = A[i, tx]
     """,
     # One of the two masks, or one of the two fills, would be lost.
-    "a mask within a mask": """
+    "a mask within a mask [needs copy-mask-varies]": """
         a[tx] = T.if_then_else(tx % 8 < n, T.if_then_else(tx < 40, A[0, tx], 6.0), 7.0)
     """,
 }
@@ -52,7 +52,7 @@ def test_a_direct_copy_stays_right(name, make):
 
 STRIDED = {
     # Every thread stores the same values to the local, but some leave the loop sooner.
-    "a local whose loop some threads leave early": """
+    "a local whose loop some threads leave early [needs remap-private-value]": """
         for k in range(3):
             if k > tx % 3:
                 break
@@ -70,6 +70,7 @@ def test_a_strided_copy_stays_right(name, make):
 
 
 def test_doubles_are_not_cut_into_loads_of_words():
+    """[needs copy-wide-elements]"""
     body = "a: float64[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip]"
     assert_is_as_stock(kernel(body, dtype="float64"), "gfx942", direct_copies=True)
 
@@ -78,6 +79,8 @@ def test_a_copy_outside_the_binding_of_a_thread_index_stays_right():
     """Run the pass before the build, which would otherwise move the binding above the copy.
 
     A wave has two rows of threads, and the second row's loads would land after the first's.
+
+    [needs unbound-thread]
     """
     func = tvm.script.from_source("""
 @T.prim_func(s_tir=True)
@@ -94,7 +97,10 @@ def main(A: T.Buffer((32,), "float32"), X: T.Buffer((64,), "float32")):
 
 
 def test_no_view_is_used_outside_the_loop_that_declares_it():
-    """Look at the pass alone, as a later pass of TVM's replaces the view with its buffer."""
+    """Look at the pass alone, as a later pass of TVM's replaces the view with its buffer.
+
+    [needs local-inner-view]
+    """
     func = tvm.script.from_source("""
 @T.prim_func(s_tir=True)
 def main(A: T.Buffer((128,), "float32"), X: T.Buffer((64,), "float32")):

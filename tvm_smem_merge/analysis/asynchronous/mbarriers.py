@@ -107,7 +107,10 @@ def _by_tracing(
     while pending:
         outcomes = pending.pop()
         if len(outcomes) > MAX_CONDITIONS:
-            raise Unprovable(f"more than {MAX_CONDITIONS} conditions decide whether it runs")
+            raise Unprovable(
+                f"more than {MAX_CONDITIONS} conditions decide whether it runs",
+                "mbarrier-conditions",
+            )
         try:
             trace = Trace(kernel, outline, indices, uses, outcomes)
             _Counter(outline, maps, total).run(trace, uses)
@@ -185,7 +188,9 @@ class _Counter:
             self._end(mbarrier)
             self.total.pins[buffer] = _NOT_INVALIDATED
         if not self.total.is_in_order and len(set(self.initialised)) < len(self.initialised):
-            raise Unprovable("it is initialised again while warps wait for each other")
+            raise Unprovable(
+                "it is initialised again while warps wait for each other", "mbarrier-reinitialised"
+            )
 
     def _use(self, trace: Trace, call: AsyncCall, active: Mask) -> None:
         """Apply one call to the mbarriers that the active threads give it."""
@@ -193,7 +198,8 @@ class _Counter:
         def known(expr: Expr) -> Any:
             if (values := trace.values(expr, active)) is None:
                 raise Unprovable(
-                    f"an operand of {script_name(call.name)} is known only at run time"
+                    f"an operand of {script_name(call.name)} is known only at run time",
+                    "mbarrier-operand",
                 )
             return values.astype(np.int64)
 
@@ -204,7 +210,10 @@ class _Counter:
             if not active.any():
                 return
         if call.mbarrier is None or call.offset is None:
-            raise Unprovable(f"the address that is given to {script_name(call.name)} is unknown")
+            raise Unprovable(
+                f"the address that is given to {script_name(call.name)} is unknown",
+                "mbarrier-address",
+            )
         offsets = sum(
             (known(count) * unit for count, unit in call.offset), np.zeros(len(active), int)
         )
@@ -215,7 +224,7 @@ class _Counter:
             if step.kind in ("init", "inval") and place in self.valid:
                 self._end(self.valid.pop(place))
             elif step.kind != "init" and place not in self.valid:
-                raise Unprovable("it is used before it is initialised")
+                raise Unprovable("it is used before it is initialised", "mbarrier-uninitialised")
             if step.kind == "init":
                 self._initialise(place, max(1, counts[threads[0]]), len(active))
             elif step.kind == "wait":

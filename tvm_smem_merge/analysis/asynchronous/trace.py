@@ -66,7 +66,7 @@ class Trace:
         outcomes: Mapping[Hashable, bool],
     ) -> None:
         if outline.threads is None:
-            raise Unprovable("the block's size is not constant")
+            raise Unprovable("the block's size is not constant", "trace-block-size")
         self.kernel, self.outline, self.indices, self.outcomes = kernel, outline, indices, outcomes
         self.wanted, self.ancestors = {*wanted}, {p[:i] for p in wanted for i in range(len(p))}
         self.barriers = {item.path for item in outline.body.walk() if item.event == model.Barrier()}
@@ -106,18 +106,20 @@ class Trace:
     def _statement(self, stmt: Stmt, path: Path, active: Mask) -> Steps:
         self.steps += 1
         if self.steps > MAX_STEPS:
-            raise Unprovable(f"its loops take more than {MAX_STEPS:,} steps to follow")
+            raise Unprovable(
+                f"its loops take more than {MAX_STEPS:,} steps to follow", "trace-too-long"
+            )
         if not (active := active & self.alive).any():
             return
         if path in self.wanted:
             if self.lost:
-                raise Unprovable(self.lost)
+                raise Unprovable(self.lost, "trace-lost-threads")
             yield path, active
         elif path in self.barriers and active.all():
             yield None, active
         elif path in self.exits:
             if self.exits[path] != "return":
-                raise Unprovable("its loop may be left early")
+                raise Unprovable("its loop may be left early", "trace-early-exit")
             self.alive &= ~active
         elif isinstance(stmt, tirx.Bind):
             value = self.outline.definitions.get(key(stmt.var))
@@ -173,7 +175,7 @@ class Trace:
             following = loop.loop_var + (1 if loop.step is None else loop.step)
         while (active := active & self.alive).any():
             if (going_on := self.values(test, active)) is None:
-                raise Unprovable(reason)
+                raise Unprovable(reason, "trace-loop-length")
             active = active & (going_on != 0)
             yield from self._statement(loop.body, (*path, 0), active)
             if isinstance(loop, tirx.For):
@@ -189,7 +191,7 @@ class Trace:
     ) -> None:
         """Forget what a statement may change, as it is not known whether or how often it runs."""
         if path in self.ancestors:
-            raise Unprovable(reason)
+            raise Unprovable(reason, "trace-control-flow")
         for local in self.stored(stmt):
             self._assign(local, None, active)
         if any(tree.is_within(at, path) and jump in jumps for at, jump in self.exits.items()):

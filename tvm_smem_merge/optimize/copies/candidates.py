@@ -14,7 +14,7 @@ import tvm_ffi
 from tvm import ir, tirx
 
 from ...analysis.points import Points
-from ...errors import Unprovable
+from ...errors import Unprovable, refusal
 from ...ir import tree
 from ...ir.dtypes import whole_bytes
 from ...ir.sizes import element_bytes
@@ -124,7 +124,7 @@ class Candidates:
                     break
         if not candidates:
             fallback = "its elements are not contiguous in both global and shared memory"
-            why_not = reasons[-1] if reasons else fallback
+            why_not = reasons[-1] if reasons else refusal(fallback, "copy-no-groups")
             if isinstance(form.portable, str):
                 why_not += f". It cannot be remapped, as {form.portable}"
             raise Unprovable(why_not)
@@ -135,9 +135,9 @@ class Candidates:
         nest = self.whole.nest
         scalar = whole_bytes(nest.value.ty.dtype.with_lanes(1))
         if nest.load is None:
-            raise Unprovable("it converts or computes its values")
+            raise Unprovable("it converts or computes its values", "copy-converts")
         if scalar > size:
-            raise Unprovable("its elements are wider than a direct copy")
+            raise Unprovable("its elements are wider than a direct copy", "copy-wide-elements")
         if not all(map(is_contiguous, (nest.index, *nest.load.source.indices))):
             return self._split(1)
         # An instruction copies a power of two of bytes, so six lanes go two at a time.

@@ -78,7 +78,10 @@ class ChunkProver:
         active = (firsts != IDLE) & self.active[firsts]
         offsets = self.destinations[firsts]
         if (offsets[active] % size).any() or any(t.factor % size for t in self.origin.terms):
-            raise Unprovable(f"its destination cannot be proved aligned to {size} bytes")
+            raise Unprovable(
+                f"its destination cannot be proved aligned to {size} bytes",
+                "copy-destination-alignment",
+            )
         alignment = self.instruction.source_alignment(size)
         parameters = self._parameters_to_test(self.sources[firsts][active], alignment)
         if not parameters and self._stock_alignment >= alignment:
@@ -96,17 +99,25 @@ class ChunkProver:
             return bool((values[rows] == values[rows[:, :1]]).all())
 
         if not all(agree(values, groups) for values in self._conditions):
-            raise Unprovable("its mask may differ between neighbouring elements")
+            raise Unprovable(
+                "its mask may differ between neighbouring elements", "copy-mask-varies"
+            )
         groups, steps = groups[self.active[groups[:, 0]]], np.arange(groups.shape[1])
         are_runs = (
             (offsets[groups] == offsets[groups[:, :1]] + steps * self.nest.width).all()
             for offsets in (self.destinations, self.sources)
         )
         if not all(are_runs) or not all(agree(values, groups) for values in self._inputs):
-            raise Unprovable("its elements are not contiguous in both global and shared memory")
+            raise Unprovable(
+                "its elements are not contiguous in both global and shared memory",
+                "copy-not-contiguous",
+            )
         loops = [axis.variable for axis in self.nest.loops]
         if not self.kernel.ranges.is_exact(self.nest.expressions, loops):
-            raise Unprovable("it computes on loop variables with arithmetic that wraps or rounds")
+            raise Unprovable(
+                "it computes on loop variables with arithmetic that wraps or rounds",
+                "copy-inexact-index",
+            )
 
     def _parameters_to_test(self, offsets: Any, alignment: int) -> tuple[Var, ...]:
         """Return parameters such that the source is aligned if its pointer and all of these are."""
@@ -124,7 +135,9 @@ class ChunkProver:
         candidates = self.kernel.parameters_in([term.part for term in unaligned])
         needed = set(candidates)
         if (offsets % alignment).any() or not is_enough(needed):
-            raise Unprovable(f"its source cannot be proved aligned to {alignment} bytes")
+            raise Unprovable(
+                f"its source cannot be proved aligned to {alignment} bytes", "copy-source-alignment"
+            )
         for spare in candidates:
             if is_enough(needed - {spare}):
                 needed.remove(spare)

@@ -113,19 +113,22 @@ class Nest:
         """Return the nest with a further loop over its vector, which takes ``lanes`` at a time."""
         step = Axis(ir.Var("lane", ir.PrimType("int32")), self.value.ty.dtype.lanes // lanes)
         if any(map(_may_outgrow_its_type, tree.find_all(self.value, Expr))):
-            raise Unprovable("it computes on vectors of narrow integers, which wrap unlike scalars")
+            raise Unprovable(
+                "it computes on vectors of narrow integers, which wrap unlike scalars",
+                "vector-narrow-integers",
+            )
         buffer, index, views = self.destination.source, self.index, self.views
         dtype = buffer.ty.dtype.dtype
         if dtype.lanes > 1:
             if tree.is_global(buffer) or backend.lacks_scalar_views or index.ty.dtype.lanes > 1:
-                raise Unprovable("its vectors cannot be taken apart")
+                raise Unprovable("its vectors cannot be taken apart", "vector-elements")
             size, scope = buffer.ty.shape[0] * dtype.lanes, buffer.ty.storage_scope
             scalars = tree.declared(buffer.name, size, dtype.with_lanes(1), scope)
             views += (tirx.DeclBuffer(scalars, data=buffer.data),)
             buffer, index = scalars, tirx.Ramp(index * dtype.lanes, 1, dtype.lanes)
         part, value = (lane(expr, step.variable * lanes, lanes) for expr in (index, self.value))
         if part is None or value is None:
-            raise Unprovable("its vectors cannot be taken apart")
+            raise Unprovable("its vectors cannot be taken apart", "vector-operation")
         destination, loops = tirx.BufferLoad(buffer, [part]), (*self.loops, step)
         return replace(self, destination=destination, value=value, loops=loops, views=views)
 

@@ -10,7 +10,7 @@ from functools import cache, cached_property, partial
 
 from ...analysis.outline import Access
 from ...analysis.table import Store
-from ...errors import Unprovable, warn
+from ...errors import Unprovable, refusal, warn
 from ...ir import tree
 from ...options import BANKS, COALESCE, DIRECT, PIPELINE, Options
 from .. import costs, layouts
@@ -89,13 +89,13 @@ class _Planner:
         if self.options.allows(COALESCE) and unchanged.sectors.excess:
             try:
                 choices.append(self._coalesced(candidates))
-                refusals[COALESCE] = "another way to make it is cheaper"
+                refusals[COALESCE] = ""
             except Unprovable as reason:
                 refusals[COALESCE] = str(reason)
         if self.options.allows(DIRECT) and not tree.is_global(copy.nest.destination.source):
             try:
                 choices += self._direct(candidates)
-                refusals[DIRECT] = "an ordinary copy is cheaper"
+                refusals[DIRECT] = ""
             except Unprovable as reason:
                 refusals[DIRECT] = str(reason)
         if copy.confined_by and len(choices) == 1 and (copy.nest.load or DIRECT not in refusals):
@@ -119,25 +119,30 @@ class _Planner:
     def _coalesced(self, candidates: Candidates) -> Candidate:
         """Return an ordinary copy that takes fewer sectors, or raise ``Unprovable``."""
         if not self.may_move:
-            raise Unprovable(f"the kernel has more than {MAX_COPIES} copies")
+            raise Unprovable(f"the kernel has more than {MAX_COPIES} copies", "too-many-copies")
         remapped, unchanged = candidates.remapped(), candidates.unchanged
         if not _saves_sectors(remapped, unchanged):
-            raise Unprovable("no order of its elements takes a fifth fewer sectors")
+            raise Unprovable(
+                "no order of its elements takes a fifth fewer sectors", "remap-no-gain"
+            )
         if self.conflicts.left_by(remapped).excess > self.conflicts.left_by(unchanged).excess:
-            raise Unprovable("it would make bank conflicts that no layout cures")
+            raise Unprovable("it would make bank conflicts that no layout cures", "remap-conflicts")
         return remapped
 
     def _direct(self, candidates: Candidates) -> list[Candidate]:
         """Return direct copies of each size, widest first, and stop at an ideal one."""
         copy, table = candidates.copy, self.kernel.table
-        if obstacle := self._kernel_obstacle() or table.obstacles.get(
-            self.kernel.buffer_at(copy.buffers[0])
-        ):
+        if obstacle := self._kernel_obstacle():
             raise Unprovable(obstacle)
+        if use := table.obstacles.get(self.kernel.buffer_at(copy.buffers[0])):
+            raise Unprovable(use, "copy-unknown-access")
         if copy.nest.load and table.root(copy.nest.load.source.source) in table.changing:
-            raise Unprovable("the kernel may write its source")
+            raise Unprovable("the kernel may write its source", "copy-source-written")
         if self._pays_only_if_prefetched(copy) and not self._may_be_prefetched(copy):
-            raise Unprovable("it is not prefetched, and its ordinary loads already overlap")
+            raise Unprovable(
+                "it is not prefetched, and its ordinary loads already overlap",
+                "copy-not-prefetched",
+            )
         assert self.instruction
         found, reason = list[Candidate](), ""
         for size in sorted(self.kernel.memory.direct_sizes, reverse=True):
@@ -173,9 +178,10 @@ class _Planner:
 
     def _kernel_obstacle(self) -> str:
         if self.instruction is None:
-            return "the target has no such instruction"
+            return refusal("the target has no such instruction", "copy-no-instruction")
         if self.kernel.table.has_async_copies:
-            return "the kernel has asynchronous copies of its own, which a wait would stall"
+            reason = "the kernel has asynchronous copies of its own, which a wait would stall"
+            return refusal(reason, "copy-beside-async")
         return ""
 
     def _is_ideal(self, candidate: Candidate) -> bool:
@@ -231,12 +237,16 @@ class _Planner:
                 done = "remapped, so that neighbouring threads take neighbouring addresses"
                 yield Verdict(COALESCE, True, done)
             elif not _saves_sectors(best, unchanged):
-                yield Verdict(COALESCE, False, refusals[COALESCE])
+                yield Verdict(COALESCE, False, refusals[COALESCE] or _costs_more())
         if mark := best.plan.mark:
             done = f"filled by {self.kernel.memory.direct_copy}, {mark.size} bytes at a time"
             yield Verdict(DIRECT, True, done)
         elif DIRECT in refusals:
-            yield Verdict(DIRECT, False, refusals[DIRECT])
+            yield Verdict(DIRECT, False, refusals[DIRECT] or _costs_more())
+
+
+def _costs_more() -> str:
+    return refusal("another way to make the copy is cheaper", "copy-costs-more")
 
 
 def _saves_sectors(candidate: Candidate, unchanged: Candidate) -> bool:

@@ -21,7 +21,7 @@ def portable(kernel: AnalyzedKernel, nest: Nest, root: Path) -> Nest:
     """Return a nest in terms of its axes and of uniform values, or raise ``Unprovable``."""
     invariance = kernel.invariance
     if root not in kernel.run_by_all:
-        raise Unprovable("not all threads are sure to run it together")
+        raise Unprovable("not all threads are sure to run it together", "remap-divergent")
     exprs = invariance.expanded(
         nest.expressions, root, lambda var, _: not invariance.is_uniform(var)
     )
@@ -31,9 +31,14 @@ def portable(kernel: AnalyzedKernel, nest: Nest, root: Path) -> Nest:
     for var in dict.fromkeys(tree.find_all(exprs, Var)):
         is_memory = tree.is_buffer(var) and not tree.is_local(var)
         if var not in own and not is_memory and not invariance.is_uniform(var):
-            raise Unprovable(f"it uses {var.name}, which may differ between threads")
+            raise Unprovable(
+                f"it uses {var.name}, which may differ between threads", "remap-private-value"
+            )
     if not kernel.ranges.is_exact(exprs, axes):
-        raise Unprovable("it computes on thread indices with arithmetic that wraps or rounds")
+        raise Unprovable(
+            "it computes on thread indices with arithmetic that wraps or rounds",
+            "remap-inexact-index",
+        )
     result = nest.with_expressions(exprs)
     _require_orderable(kernel, result, root)
     _require_no_handover(kernel, root)
@@ -66,7 +71,8 @@ def _require_no_handover(kernel: AnalyzedKernel, root: Path) -> None:
     for span in (Span(first, outermost), Span(root, min(later, default=()))):
         if span.holds_any(syncs):
             raise Unprovable(
-                "a thread may wait for, or signal, another block for its own part alone"
+                "a thread may wait for, or signal, another block for its own part alone",
+                "remap-handover",
             )
 
 
@@ -83,9 +89,17 @@ def _require_orderable(kernel: AnalyzedKernel, nest: Nest, root: Path) -> None:
     for position in kernel.shared_buffers_in([nest.destination, *nest.expressions]):
         allocation = kernel.outline.allocations[position]
         if allocation.pinned or allocation.volatile:
-            raise Unprovable(f"{allocation.buffer.name} is volatile, or its pointer escapes")
+            raise Unprovable(
+                f"{allocation.buffer.name} is volatile, or its pointer escapes",
+                "remap-escaping-buffer",
+            )
         if position in kernel.copied_asynchronously:
-            raise Unprovable(f"asynchronous copies fill {allocation.buffer.name}")
+            raise Unprovable(
+                f"asynchronous copies fill {allocation.buffer.name}", "remap-async-buffer"
+            )
     buffer, (block, _) = kernel.table.root(nest.destination.source), kernel.run_by_all[root]
     if tree.is_global(buffer) and not kernel.overlap.is_only_written(block, buffer):
-        raise Unprovable(f"the kernel may use the same elements of {buffer.name} elsewhere")
+        raise Unprovable(
+            f"the kernel may use the same elements of {buffer.name} elsewhere",
+            "remap-tensor-reused",
+        )

@@ -147,11 +147,17 @@ class _Recognizer:
         """Return all stores to a buffer in ``root`` as nests, if they can run after the rest."""
         kernel, table, span = self.kernel, self.table, Span.of(root)
         if span.holds_any(table.side_effects):
-            raise Unprovable("it is beside a barrier, a jump or a call with side effects")
+            raise Unprovable(
+                "it is beside a barrier, a jump or a call with side effects", "copy-beside-effect"
+            )
         if span.holds_any(table.unlisted) or buffer in table.partly_listed:
-            raise Unprovable("it is beside an access that cannot be analysed")
+            raise Unprovable(
+                "it is beside an access that cannot be analysed", "copy-beside-unknown-access"
+            )
         if not all(access.writes for access in table.within(buffer, root)):
-            raise Unprovable(f"{buffer.name} is also read where it is written")
+            raise Unprovable(
+                f"{buffer.name} is also read where it is written", "copy-reads-destination"
+            )
         stores = table.stores_in(buffer, span)
         found = self._nests(tree.at(kernel.stmt, root), root, root, stores)
         if stores[0].path != root:
@@ -159,15 +165,17 @@ class _Recognizer:
             self.invariance.require_invariant(expressions, span)
             destinations = [nest.destination for nest, _ in found]
             if kernel.declares_a_buffer_of(root, [*expressions, *destinations]):
-                raise Unprovable("it uses a buffer that is declared in its loop")
+                raise Unprovable(
+                    "it uses a buffer that is declared in its loop", "copy-inner-buffer"
+                )
         coverage = Coverage()
         if not all(self._covers_new_bytes(coverage, nest) for nest, _ in found):
-            raise Unprovable("it may write an element more than once")
+            raise Unprovable("it may write an element more than once", "copy-writes-twice")
         return found
 
     def _covers_new_bytes(self, coverage: Coverage, nest: Nest) -> bool:
         if not nest.width:
-            raise Unprovable("its elements do not fill whole bytes")
+            raise Unprovable("its elements do not fill whole bytes", "copy-packed-elements")
         index, axes, width = first_index(nest.index), nest.axes, nest.width
         if isinstance(index, tirx.Ramp):
             lane = Axis(Var("lane", index.base.ty), index.ty.dtype.lanes)
@@ -192,7 +200,7 @@ class _Recognizer:
             return self._in_branch(condition, inner.get(0, []), inner.get(1, []))
         if isinstance(stmt, tirx.SeqStmt) or _is_unroll_pragma(stmt):
             return nests
-        raise Unprovable("it is inside a `while` loop or an attribute")
+        raise Unprovable("it is inside a `while` loop or an attribute", "copy-in-while")
 
     def _leaf(self, store: Store, root: Path) -> Nest:
         value, staged = store.stmt.value, self.staged.get(store.path)

@@ -65,7 +65,7 @@ def _match_all(
 ) -> dict[Path, Staged]:
     """Pair each drain with the latest fill of its elements, in one pass over both."""
     if local not in kernel.invariance.plain_locals or kernel.load_counts[local] > len(drains):
-        raise Unprovable("that local has other uses")
+        raise Unprovable("that local has other uses", "local-other-uses")
     latest: dict[int, Store] = {}
     staged: dict[Path, Staged] = {}
     for store in sorted([*fills, *drains], key=lambda store: store.path):
@@ -75,7 +75,9 @@ def _match_all(
             continue
         fill = latest.get(elements[0])
         if fill is None or any(latest.get(element) is not fill for element in elements):
-            raise Unprovable("that local is not filled in the same order as it is read")
+            raise Unprovable(
+                "that local is not filled in the same order as it is read", "local-several-fills"
+            )
         staged[store.path] = Staged(local, fill.path, _forwarded(kernel, local, fill, store))
     return staged
 
@@ -94,19 +96,23 @@ def _forwarded(kernel: AnalyzedKernel, local: Buffer, fill: Store, drain: Store)
         or len(np.unique(read.elements)) < read.elements.size
         or not clobbered.isdisjoint(read.elements.ravel().tolist())
     ):
-        raise Unprovable("that local is not filled in the same order as it is read")
+        raise Unprovable("that local is not filled in the same order as it is read", "local-order")
     span = Span(filling, draining)
     if Span(fill.path, drain.path).holds_any(kernel.shared_reads):
-        raise Unprovable("the local prefetches it across other work")
+        raise Unprovable("the local prefetches it across other work", "local-prefetches")
     *given, value = _expanded(kernel, [*written.guards, fill.stmt.value], filling)
     kernel.invariance.require_invariant([*given, value], span)
     if kernel.declares_a_buffer_of(filling, [*given, value]):
-        raise Unprovable("it uses a view that is declared in the loop that fills the local")
+        raise Unprovable(
+            "it uses a view that is declared in the loop that fills the local", "local-inner-view"
+        )
     pairs = zip(written.loops, read.loops, strict=True)
     renamed = {old.variable: tree.cast(new.variable, old.variable.ty.dtype) for old, new in pairs}
     wanted = _expanded(kernel, read.guards, draining)
     if not tvm_ffi.structural_equal([tree.substituted(guard, renamed) for guard in given], wanted):
-        raise Unprovable("that local is filled and read under different conditions")
+        raise Unprovable(
+            "that local is filled and read under different conditions", "local-conditions"
+        )
     return tree.substituted(value, renamed)
 
 
@@ -129,7 +135,10 @@ def _context(kernel: AnalyzedKernel, store: Store, depth: int) -> _Context:
         else:
             is_simple &= isinstance(stmt, tirx.SeqStmt | tirx.AttrStmt)
     if not is_simple or Span.of(store.path[: depth + 1]).holds_any(kernel.table.side_effects):
-        raise Unprovable("that local is not filled and read by simple loops in one sequence")
+        raise Unprovable(
+            "that local is not filled and read by simple loops in one sequence",
+            "local-control-flow",
+        )
     return _Context(loops, guards, _elements(kernel, store, loops))
 
 
@@ -157,7 +166,10 @@ def _elements(kernel: AnalyzedKernel, store: Store, loops: list[Axis]) -> Any:
     first = first_index(index)
     firsts = Points(kernel.affine, loops).values(first) if first.ty.dtype.lanes == 1 else None
     if firsts is None:
-        raise Unprovable("the elements of that local that it uses are not known at build time")
+        raise Unprovable(
+            "the elements of that local that it uses are not known at build time",
+            "local-unknown-elements",
+        )
     return firsts[:, None] + np.arange(index.ty.dtype.lanes)
 
 

@@ -70,7 +70,7 @@ def propose_batches(kernel: AnalyzedKernel, request: Request) -> Iterator[Propos
         try:
             change = _batch(kernel, loop, path, copied, min(lengths))
             if not change.pitches.keys().isdisjoint(request.fixed):
-                raise Unprovable("that could exceed the shared memory limit")
+                raise Unprovable("that could exceed the shared memory limit", "batch-limit")
         except Unprovable as reason:
             why = f"its rows are shorter than a sector, and iterations cannot be batched: {reason}"
             yield Proposal(sorted(copied), [Verdict(COALESCE, False, why)])
@@ -101,10 +101,10 @@ def _batch(kernel: AnalyzedKernel, loop: tirx.For, path: Path, copied: set[int],
     """Prove that a loop's iterations can be fetched together, or raise ``Unprovable``."""
     memory, extent = kernel.memory, loop.extent
     if not isinstance(extent, tirx.IntImm) or not tree.counts_from_zero(loop):
-        raise Unprovable("the loop's length is not constant")
+        raise Unprovable("the loop's length is not constant", "batch-loop-length")
     counts = range(SECTORS_PER_ROW * memory.sector // row, 1, -1)
     if not (count := next((each for each in counts if extent.value % each == 0), 0)):
-        raise Unprovable(f"no batch divides its {extent.value} iterations")
+        raise Unprovable(f"no batch divides its {extent.value} iterations", "batch-no-divisor")
     buffers = ring_buffers(kernel, path, copied)
     _require_independent(kernel, loop, path, buffers)
     pitches = {}
@@ -125,16 +125,22 @@ def _require_independent(
     others = [stmt for i, stmt in enumerate(body.statements) if i not in body.barriers]
     calls = (call for call in tree.find_all(others, ir.Call) if not effects.is_function(call))
     if not all(effects.is_matrix_operation(effects.name_of(call)) for call in calls):
-        raise Unprovable("the loop makes a call with side effects")
+        raise Unprovable("the loop makes a call with side effects", "batch-side-effect")
     if Span.of(path).holds_any(table.unlisted):
-        raise Unprovable("the loop has an access that cannot be analysed")
+        raise Unprovable("the loop has an access that cannot be analysed", "batch-unknown-access")
     for access in table.accesses:
         is_read_only = tree.is_global(access.buffer) and access.buffer not in table.changing
         is_batched = kernel.positions.get(access.buffer) in buffers
         if tree.is_within(access.path, path) and not is_read_only and not is_batched:
-            raise Unprovable(f"the loop's barriers may also order its uses of {access.buffer.name}")
+            raise Unprovable(
+                f"the loop's barriers may also order its uses of {access.buffer.name}",
+                "batch-other-memory",
+            )
     if not kernel.ranges.is_exact(loop, [loop.loop_var]):
-        raise Unprovable("it computes on the loop's variable with arithmetic that wraps or rounds")
+        raise Unprovable(
+            "it computes on the loop's variable with arithmetic that wraps or rounds",
+            "batch-inexact-index",
+        )
 
 
 def apply_batches(kernel: AnalyzedKernel, batches: Sequence[Batch]) -> Stmt:

@@ -17,7 +17,7 @@ from tvm.tirx import Stmt
 from ...analysis.outline import Access
 from ...analysis.table import Span
 from ...errors import Unprovable
-from ...ir import tree
+from ...ir import effects, tree
 from ...ir.tree import Path
 from ...options import PIPELINE
 from ..analyzed import AnalyzedKernel
@@ -70,21 +70,24 @@ def _nest(kernel: AnalyzedKernel, nest: Sequence[tuple[Path, tirx.For | tirx.Whi
     root = nest[0][0]
     loops = [loop for _, loop in nest if isinstance(loop, tirx.For) and tree.counts_from_zero(loop)]
     if len(loops) < len(nest) or not all(_has_iterations(loop) for loop in loops[1:]):
-        raise Unprovable("an inner loop's length is not constant")
+        raise Unprovable("an inner loop's length is not constant", "flatten-loop-length")
     bindings: list[Stmt] = []
     for outer, inner in pairwise(loops):
         *before, last = tree.parts(outer.body)
         if not last.same_as(inner) or not all(isinstance(stmt, tirx.Bind) for stmt in before):
-            raise Unprovable("the nest is not perfect")
+            raise Unprovable("the nest is not perfect", "flatten-imperfect")
         bindings += before
     extents = (max(map(abs, kernel.ranges.bounds(loop.extent))) for loop in loops)
     if math.prod(extents) > _MAX_ITERATIONS:
-        raise Unprovable("the number of iterations may overflow")
-    if tree.find_all(loops[0], tirx.Break):
-        raise Unprovable("a `break` would leave the whole nest")
+        raise Unprovable("the number of iterations may overflow", "flatten-overflow")
+    if any(effects.jump_of(stmt) == "break" for _, stmt in tree.walk(loops[0])):
+        raise Unprovable("a `break` would leave the whole nest", "flatten-break")
     kernel.invariance.require_invariant([*bindings, loops[0].extent], Span.of(root))
     if not kernel.ranges.is_exact(loops[0], [loop.loop_var for loop in loops]):
-        raise Unprovable("it computes on loop variables with arithmetic that wraps or rounds")
+        raise Unprovable(
+            "it computes on loop variables with arithmetic that wraps or rounds",
+            "flatten-inexact-index",
+        )
     return Flattening(root, loops, bindings)
 
 

@@ -97,21 +97,27 @@ def propose_staging(kernel: AnalyzedKernel, request: Request) -> Iterator[Propos
 
 def _staging(kernel: AnalyzedKernel, copy: Copy) -> Staging:
     if not _follows_all_allocations(kernel, copy.root):
-        raise Unprovable("a shared buffer is allocated after the start of its loop")
+        raise Unprovable(
+            "a shared buffer is allocated after the start of its loop", "operand-late-allocation"
+        )
     nest = portable(kernel, copy.nest, copy.root)
     if nest.value.ty.dtype.lanes > 1:
         nest = nest.split(1, kernel.device.backend)
     loads = list(_data_loads(nest.value, ()))
     everywhere = Counter(map(StructuralKey, tree.find_all(nest.value, ir.TensorLoad)))
     alike = Counter((StructuralKey(load), StructuralKey(masks)) for load, masks in loads)
-    operands, reason = [], "it loads them only to compute conditions or indices"
+    operands, reason = [], ""
     for (load, masks), count in alike.items():
         try:
             if count < everywhere[load]:
-                raise Unprovable("it loads the same element under different conditions")
+                raise Unprovable(
+                    "it loads the same element under different conditions", "operand-masks"
+                )
             operands.append(_operand(kernel, nest, load.key, [*nest.guards, *masks.key]))
         except Unprovable as why_not:
             reason = str(why_not)
+    if not alike:
+        raise Unprovable("it loads them only to compute conditions or indices", "operand-not-data")
     if not operands:
         raise Unprovable(reason)
     return Staging(copy, nest, operands)
@@ -147,18 +153,18 @@ def _operand(
     """Return the copy that stages each element of a load once, however many points read it."""
     unit, points = element_bytes(load.source), Points(kernel.affine, nest.axes)
     if load.ty.dtype.lanes > 1 or not unit:
-        raise Unprovable("its operands are vectors, or do not fill whole bytes")
+        raise Unprovable("its operands are vectors, or do not fill whole bytes", "operand-type")
     offsets, unknown = points.split(load.indices[0])
     addresses = np.where(points.where(nest.guards), offsets - offsets.min(), IDLE)
     if _longest_run(addresses) * unit < min(kernel.memory.direct_sizes):
-        raise Unprovable("their rows are too short for a direct copy")
+        raise Unprovable("their rows are too short for a direct copy", "operand-short-rows")
     deciding = [*masks, *(term.part for term in unknown.terms)]
     inputs = [offsets, *(values for expr in deciding for values in points.inputs(expr))]
     for mapping in by_address(nest, addresses):
         if (firsts := mapping.without_repeats(nest, inputs)) is not None:
             break
     else:
-        raise Unprovable("the elements that it reads do not form a tile")
+        raise Unprovable("the elements that it reads do not form a tile", "operand-not-a-tile")
     name = f"{load.source.name}_staged"
     buffer = tree.declared(
         name, firsts.count, load.ty.dtype, nest.destination.source.ty.storage_scope

@@ -46,16 +46,18 @@ class Position(NamedTuple):
 def rows_of(kernel: AnalyzedKernel, buffer: Buffer, pitch: int) -> Rows:
     """Prove that no access crosses the end of a row of ``pitch`` bytes, or raise ``Unprovable``."""
     if obstacle := kernel.table.obstacles.get(buffer):
-        raise Unprovable(obstacle)
+        raise Unprovable(obstacle, "rows-unknown-access")
     used = 0
     for access in kernel.table.of(buffer):
         stride = constant_pitch(access, kernel.affine)
         if pitch % access.unit or stride is None or stride * access.unit % pitch:
-            raise Unprovable("an access to it does not step by whole rows")
+            raise Unprovable("an access to it does not step by whole rows", "rows-stride")
         least, most = position_of(kernel, access, pitch).column.bounds()
         used = max(used, most * access.unit + access.width)
         if least < 0 or used > pitch:
-            raise Unprovable("an access to it cannot be proved to stay within a row")
+            raise Unprovable(
+                "an access to it cannot be proved to stay within a row", "rows-crossed"
+            )
     return Rows(-(-kernel.size(buffer) // pitch), pitch, used)
 
 
@@ -69,7 +71,9 @@ def require_aligned(access: Access, new_index: Affine, width: int) -> None:
     needed = FRAGMENT_ALIGNMENT if access.form == "fragment" else width & -width
     step = math.gcd(new_index.constant, *(term.factor for term in new_index.terms))
     if step * access.unit % needed:
-        raise Unprovable("a vector or a fragment in it would no longer be aligned")
+        raise Unprovable(
+            "a vector or a fragment in it would no longer be aligned", "rows-alignment"
+        )
 
 
 def index_map(

@@ -65,13 +65,15 @@ def _sinking(
     first, last = block.positions[fills[0]], block.positions[fills[-1]]
     passed = block.items[first : block.positions[use]]
     if not any((item.reads | item.writes) - {position} for item in passed if item not in fills):
-        raise Unprovable("it would pass no other buffer's use")
+        raise Unprovable("it would pass no other buffer's use", "sink-no-gain")
     if any(item.jumps for item in passed):
-        raise Unprovable("not all threads that fill it are sure to come to its use together")
+        raise Unprovable(
+            "not all threads that fill it are sure to come to its use together", "sink-jump"
+        )
     if any(fill.path[:-1] != use.path[:-1] for fill in fills):
-        raise Unprovable("its fill and its use are in different scopes")
+        raise Unprovable("its fill and its use are in different scopes", "sink-scopes")
     if Span(block.items[first].path, block.items[last].path).holds_any(kernel.table.side_effects):
-        raise Unprovable("a barrier or a call may order its fills")
+        raise Unprovable("a barrier or a call may order its fills", "sink-ordered-fills")
     statements = [tree.at(kernel.stmt, fill.path) for fill in fills]
     filled = set[int]().union(*(fill.writes for fill in fills))
     _require_movable(kernel, statements, filled, Span(fills[0].path, (*use.path, -1)))
@@ -85,11 +87,9 @@ def _require_movable(
 ) -> None:
     """Check that some statements only fill buffers, and would do the same at the span's end."""
     if not rings.only_fill(kernel, statements, filled) or not effects.is_pure(statements):
-        raise Unprovable("the statements that fill it also do other work")
+        raise Unprovable("the statements that fill it also do other work", "sink-other-work")
     own_locals = rings.assigned_once_in(kernel, statements)
     loaded = [load.source for load in tree.find_all(statements, ir.TensorLoad)]
-    if any(loaded.count(local) < kernel.load_counts[local] for local in own_locals):
-        raise Unprovable("its fill assigns a local that is read elsewhere")
     for buffer in dict.fromkeys(loaded):
         root = kernel.table.root(buffer)
         if buffer not in own_locals and (reason := kernel.invariance.why_it_may_change(root, span)):

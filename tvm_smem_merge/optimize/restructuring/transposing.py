@@ -104,18 +104,25 @@ def _transposition(kernel: AnalyzedKernel, position: int, pitch: int) -> Transpo
     if any(name.ty.dtype.dtype.lanes > 1 for name in names) or any(
         a.unit != unit for a in accesses
     ):
-        raise Unprovable("its elements are vectors, or differ in size")
+        raise Unprovable("its elements are vectors, or differ in size", "transpose-element-types")
     for access in accesses:
         steps_by_one_row = constant_pitch(access, kernel.affine) == pitch // unit
         if access.form == "fragment":
             if access.writes or not steps_by_one_row or rows.height * unit % FRAGMENT_PITCH:
-                raise Unprovable("its fragments cannot be taken the other way round")
+                raise Unprovable(
+                    "its fragments cannot be taken the other way round", "transpose-fragment"
+                )
             if unit != _FRAGMENT_UNIT:
-                raise Unprovable("only fragments of 16-bit elements load as fast in either layout")
+                raise Unprovable(
+                    "only fragments of 16-bit elements load as fast in either layout",
+                    "transpose-fragment-width",
+                )
         elif access.form != "plain":
-            raise Unprovable("an instruction needs its rows as they are")
+            raise Unprovable("an instruction needs its rows as they are", "transpose-instruction")
         elif access.width > unit and (access.width > _MAX_STRIDED_LANES * unit or unit == 1):
-            raise Unprovable("TVM could not emit one of its vectors with a stride")
+            raise Unprovable(
+                "TVM could not emit one of its vectors with a stride", "transpose-wide-vector"
+            )
         if steps_by_one_row:  # it becomes contiguous
             new_index = position_of(kernel, access, pitch).linear(1, rows.height)
             require_aligned(access, new_index, access.rows * unit)
@@ -127,8 +134,6 @@ def _fragments_of(kernel: AnalyzedKernel, buffer: Buffer) -> frozenset[Var]:
     calls = [(effects.name_of(call), call) for call in tree.find_all(kernel.stmt, ir.Call)]
     loads = [call for name, call in calls if name == _LOAD and _loads_from(kernel, call, buffer)]
     fragments = frozenset(var for call in loads for var in tree.find_all(call.args[0], Var))
-    if not all(tree.is_buffer(var) and "matrix_" in var.ty.storage_scope for var in fragments):
-        raise Unprovable("an accumulator is loaded from it")
     attributes = [attr for attr in tree.find_all(kernel.stmt, tirx.AttrStmt) if _is_layout(attr)]
     uses = Counter(tree.find_all(kernel.stmt, Var))
     uses.subtract(tree.find_all([*loads, *(c for name, c in calls if name == _PRODUCT)], Var))
@@ -137,7 +142,9 @@ def _fragments_of(kernel: AnalyzedKernel, buffer: Buffer) -> frozenset[Var]:
     uses.subtract(node for node in named if isinstance(node, Var))
     have_layouts = {attr.node for attr in attributes}
     if any(uses[var] > 0 or var not in have_layouts for var in fragments):
-        raise Unprovable("its fragments are also filled or used in another way")
+        raise Unprovable(
+            "its fragments are also filled or used in another way", "transpose-fragment-uses"
+        )
     return fragments
 
 

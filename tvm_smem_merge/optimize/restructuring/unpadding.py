@@ -72,7 +72,7 @@ def _packed(kernel: AnalyzedKernel, position: int, rows: Rows) -> Unpadding:
         step = max(step, FRAGMENT_PITCH)
     pitch = rows.used + -rows.used % step
     if pitch >= rows.pitch or any(pitch % access.unit for access in accesses):
-        raise Unprovable("its rows have no padding")
+        raise Unprovable("its rows have no padding", "unpad-no-padding")
     for access in accesses:
         new_index = position_of(kernel, access, rows.pitch).linear(pitch // access.unit, 1)
         require_aligned(access, new_index, access.width)

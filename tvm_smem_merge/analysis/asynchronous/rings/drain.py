@@ -85,7 +85,9 @@ def events_of(
     """
     for call in uses:
         if call.mbarrier is None or call.offset is None:
-            raise Unprovable(f"the address that is given to {script_name(call.name)} is unknown")
+            raise Unprovable(
+                f"the address that is given to {script_name(call.name)} is unknown", "ring-address"
+            )
     loaded = {call.mbarrier for call in uses if is_load(call)}
     events = {}
     for call in uses:
@@ -97,7 +99,7 @@ def events_of(
         if call.tensor_map is not None:
             size = maps.get(call.tensor_map, TensorMap()).bytes
             if size is None:
-                raise Unprovable("the size of a box is not known")
+                raise Unprovable("the size of a box is not known", "ring-box-size")
         number = translator.of(step.number)
         if step.kind == "wait":
             number = Apply(tirx.FloorMod, (number, 2))

@@ -54,7 +54,10 @@ class Evaluator:
         """Return a term's value. Raise ``Split`` or ``Diverges`` if cases must be told apart."""
         if isinstance(term, int):
             if abs(term) > MAX_CONSTANT:
-                raise Unprovable("it depends on a constant so large that a counter may overflow")
+                raise Unprovable(
+                    "it depends on a constant so large that a counter may overflow",
+                    "ring-large-constant",
+                )
             return Linear(term)
         if isinstance(term, Apply):
             return self._apply(term)
@@ -66,7 +69,7 @@ class Evaluator:
                 raise Diverges(self.threads & threads)
             return Linear(number)
         if term is None or term not in self.variables:
-            raise Unprovable(NOT_FOLLOWED)
+            raise Unprovable(NOT_FOLLOWED, "ring-unknown-value")
         return self.variables[term]
 
     def holds(self, term: Term) -> bool:
@@ -103,7 +106,7 @@ class Evaluator:
         if op is tirx.BitwiseNot:
             return _wrapped(Linear(-1).plus(self.value(args[0]), -1), term.dtype)
         if len(args) != 2:
-            raise Unprovable(NOT_FOLLOWED)
+            raise Unprovable(NOT_FOLLOWED, "ring-unknown-value")
         left, right = self.value(args[0]), self.value(args[1])
         if op in COMPARISONS:
             return Linear(_compare(op, left.plus(right, -1)))
@@ -112,7 +115,7 @@ class Evaluator:
             return result
         # C widens narrow operands first, so the result depends on the back end if it is too large.
         if term.dtype not in ("uint32", "uint64") and _wrapped(result, term.dtype) != result:
-            raise Unprovable(f"a counter of type {term.dtype} may wrap")
+            raise Unprovable(f"a counter of type {term.dtype} may wrap", "ring-narrow-counter")
         return _wrapped(result, term.dtype)
 
 
@@ -144,9 +147,12 @@ def _arithmetic(op: type, left: Linear, right: Linear, dtype: str) -> Linear:
             return _wrapped(ZERO.plus(left, 1 << number), dtype)
         return quotient(left, 1 << number)
     if op not in (tirx.FloorDiv, tirx.FloorMod, tirx.Div, tirx.Mod) or number <= 0:
-        raise Unprovable(NOT_FOLLOWED)
+        raise Unprovable(NOT_FOLLOWED, "ring-unknown-value")
     if dtype.startswith("u") and left.bounds()[0] < 0 and number.bit_count() > 1:
-        raise Unprovable(f"an unsigned counter may wrap, and {number} does not divide its range")
+        raise Unprovable(
+            f"an unsigned counter may wrap, and {number} does not divide its range",
+            "ring-unsigned-counter",
+        )
     if op in (tirx.Div, tirx.Mod) and not dtype.startswith("u") and is_negative(left):
         whole = ZERO.plus(quotient(ZERO.plus(left, -1), number), -1)
     else:
@@ -159,7 +165,7 @@ def _limits(dtype: str) -> tuple[int, int]:
     if dtype == "bool":
         return 0, 1
     if dtype.removeprefix("u") not in ("int8", "int16", "int32", "int64"):
-        raise Unprovable(NOT_FOLLOWED)
+        raise Unprovable(NOT_FOLLOWED, "ring-unknown-value")
     return int(np.iinfo(dtype).min), int(np.iinfo(dtype).max)
 
 

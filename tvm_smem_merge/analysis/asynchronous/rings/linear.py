@@ -100,7 +100,9 @@ def exact(value: Linear) -> int:
         return value.constant
     symbol = max((symbol for symbol, _ in value.terms), key=lambda symbol: symbol.width)
     if symbol.width >= MAX_CASES:
-        raise Unprovable("a stage, a phase or a size is known only at run time")
+        raise Unprovable(
+            "a stage, a phase or a size is known only at run time", "ring-run-time-stage"
+        )
     raise Split(symbol, map(Linear, range(symbol.least, symbol.most + 1)))
 
 

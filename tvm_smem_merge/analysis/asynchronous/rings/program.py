@@ -151,7 +151,7 @@ class Program:
         if path not in self.kept and not isinstance(stmt, tirx.SeqStmt | tirx.AttrStmt):
             return
         if path in self.events and isinstance(stmt, tirx.For | tirx.While):
-            raise Unprovable("a loop's header reads the ring")
+            raise Unprovable("a loop's header reads the ring", "ring-read-in-header")
         for instruction in self._simple(path):
             if isinstance(instruction, Event) and instruction.predicate != 1:
                 self.code.append(Branch(instruction.predicate, len(self.code) + 2))

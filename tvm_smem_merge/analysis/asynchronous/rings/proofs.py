@@ -32,7 +32,7 @@ class Rings:
         indices: IndexExprs,
     ) -> None:
         if outline.threads is None:
-            raise Unprovable("the block's size is not constant")
+            raise Unprovable("the block's size is not constant", "ring-block-size")
         self.kernel, self.uses, self.threads = kernel, uses, outline.threads
         self.translator = Translator(outline, indices, scalar_locals(kernel))
         self.events = events_of(uses, maps, self.translator)

@@ -54,7 +54,7 @@ class Reads:
                     continue
                 access = effect.access()
                 if call or effect.kind != "read" or not access or access.rows != 1:
-                    raise Unprovable("it has a use whose bytes are not known")
+                    raise Unprovable("it has a use whose bytes are not known", "ring-unknown-use")
                 address = self.translator.offset((*access.base, (access.index, access.unit)))
                 if any(tree.find_all(count, ir.TensorLoad) for count, _ in access.base):
                     address = None  # the pointer was bound when a local may have been different
@@ -79,7 +79,7 @@ class Reads:
             or not tree.is_buffer(into.base)
             or not tree.is_constant(into.base.ty.shape[0], 1)
         ):
-            raise Unprovable("its descriptor is not kept in a scalar")
+            raise Unprovable("its descriptor is not kept in a scalar", "ring-descriptor-not-scalar")
         return into.base
 
     def _through(self, descriptor: Any, buffer: int) -> Iterator[tuple[Path, Event | Assign]]:
@@ -98,10 +98,10 @@ class Reads:
                 layouts.add(tuple(map(self.translator.of, list(self._call(call).args)[2:5])))
                 yield path, Assign(start, self.address(call))
             else:
-                raise Unprovable("its descriptor is copied or changed")
+                raise Unprovable("its descriptor is copied or changed", "ring-descriptor-changed")
         layout: Any = layouts.pop()
         if layouts or not all(isinstance(field, int) and field >= 0 for field in layout):
-            raise Unprovable("its descriptor has more than one layout")
+            raise Unprovable("its descriptor has more than one layout", "ring-descriptor-layouts")
         for call in readers:
             name = effects.name_of(self._call(call))
             instruction = ptx.decoded(name, list(self._call(call).args))
@@ -131,13 +131,11 @@ def _matrix(
     """Return the bytes that a wgmma reads of operand a or b, by the layouts in the PTX manual."""
     shape = re.fullmatch(r"m(\d+)n(\d+)k\d+", wgmma.modifiers["shape"])
     if not shape or "_sp" in wgmma.name or swizzle > 3:
-        raise Unprovable("the bytes that its wgmma reads are not known")
+        raise Unprovable("the bytes that its wgmma reads are not known", "ring-wgmma-shape")
     rows, line = int(shape[1 if side == "a" else 2]), _UNIT << swizzle
     leading, stride = leading * _UNIT, stride * _UNIT
     if not swizzle:  # two core matrices of 8 rows lie side by side, whichever way they are stored
         return Read(buffer, (rows // 8 - 1) * stride + leading + 8 * line)
     if tree.is_constant(wgmma.get(f"trans_{side}", tree.ZERO), 0):
         return Read(buffer, (rows // 8 - 1) * stride + 7 * line + 2 * _UNIT, line)
-    if not isinstance(wgmma.get(f"trans_{side}"), tirx.IntImm):
-        raise Unprovable("the bytes that its wgmma reads are not known")
     return Read(buffer, (2 * rows - 1) // line * leading + stride + 8 * line, line)

@@ -126,7 +126,10 @@ class _Search:
     def _cases(self, state: _State, split: Split) -> Iterator[_State]:
         values = state.values()
         if not any(symbol == split.symbol for value in values for symbol, _ in value.terms):
-            raise Unprovable("it depends on a product of unknowns, or on a counter that may wrap")
+            raise Unprovable(
+                "it depends on a product of unknowns, or on a counter that may wrap",
+                "ring-nonlinear",
+            )
         for case in split.cases:
             yield state.with_values([value.substituted(split.symbol, case) for value in values])
 
@@ -134,7 +137,10 @@ class _Search:
         """Run a group's next instruction. Nothing changes if that needs a split."""
         self.steps += 1
         if self.steps > MAX_STEPS:
-            raise Unprovable(f"its stages and phases are not seen to repeat in {MAX_STEPS:,} steps")
+            raise Unprovable(
+                f"its stages and phases are not seen to repeat in {MAX_STEPS:,} steps",
+                "ring-no-period",
+            )
         instruction = self._at(group)
         if instruction is None or isinstance(instruction, Head | Barrier):
             group.is_running = False

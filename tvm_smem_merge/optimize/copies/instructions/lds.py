@@ -48,7 +48,9 @@ class GlobalLoadLds(DirectCopyInstruction):
         # If the first lanes may be idle, the place that the wave names may be below the buffer.
         is_inside = is_whole or firsts.min(initial=0) + landing.origin.bounds()[0] >= 0
         if not is_inside or (active & (bases != firsts[:, None])).any():
-            raise Unprovable("the lanes of a wave cannot be made to land side by side")
+            raise Unprovable(
+                "the lanes of a wave cannot be made to land side by side", "copy-lanes-apart"
+            )
         factors = (term.factor for term in landing.origin.terms)
         return WaveSpan(wave * size, math.gcd(MAX_ALIGNMENT, *firsts.tolist(), *factors), is_whole)
 
