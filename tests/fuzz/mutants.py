@@ -211,8 +211,8 @@ class MutantTrial(TileTrial):
         func, arguments = parent(name := rng.choice(names))
         body, mutator = func.body, Mutator(rng, n)
         for _ in range(rng.randint(1, 4)):
-            edit = rng.choice(MUTATIONS)(mutator, rng.choice([*copies_in(body)]))
-            body = tree.edited(body, [edit])
+            if copies := [*copies_in(body)]:  # a store of a binding is no longer one
+                body = tree.edited(body, [rng.choice(MUTATIONS)(mutator, rng.choice(copies))])
         self.func = tirx.PrimFunc([*func.params, n], body, attrs=func.attrs)
         self.arguments, self.tally = [*arguments, N], [name]
 

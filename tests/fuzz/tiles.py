@@ -13,7 +13,7 @@ from benchmarks import amd
 from tvm_smem_merge.errors import MergeWarning
 
 from ..helpers.kit import config, under
-from .verdicts import fault_against_tvm, mostly_without_barriers
+from .verdicts import CANNOT_LOWER, fault_against_tvm, mostly_without_barriers, without_thread_sync
 
 SIDE, MAX_TILES = 128, 3
 
@@ -146,10 +146,18 @@ class TileTrial:
             return fault
         notes = (note for each in self.outcomes for note in each.version.notes if note.made)
         self.made = set(map(self.kind_of, notes))
-        if self.target.startswith("gfx"):
+        if self.target.startswith("gfx") and (error := self._compile_error(config(**options))):
+            with without_thread_sync():
+                return CANNOT_LOWER if self._compile_error({}) else error
+        return ""
+
+    def _compile_error(self, given):
+        try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", MergeWarning)  # they have been judged
-                amd.assembly(self.func, config(**options), self.target)
+                amd.assembly(self.func, given, self.target)
+        except tvm.error.InternalError as error:
+            return f"it does not compile: {error}"
         return ""
 
     def kind_of(self, note):

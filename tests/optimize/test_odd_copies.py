@@ -8,6 +8,7 @@ import tvm
 
 from benchmarks import amd
 from tvm_smem_merge import plan
+from tvm_smem_merge.pipeline.lowering import device_functions, lower
 
 from ..helpers.kit import assert_is_as_stock, config, kernel, script, source, under
 
@@ -100,6 +101,57 @@ def test_a_masked_copy_of_a_legalised_type_builds(dtype, target):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* stages")
         assert (amd.assembly if target == "gfx942" else source)(func, given, target)
+
+
+def test_seven_lanes_promise_no_alignment():
+    body = """
+        a: uint8[448]
+        flat = T.decl_buffer((512,), "uint8", data=A.data)
+        a[T.ramp(tx * 7, 1, 7)] = flat[T.ramp(tx * 7, 1, 7)]
+        X[0, tx] = a[flip * 7]
+    """
+    func = kernel(body, dtype="uint8")
+    (lowered,) = device_functions(lower(func, "gfx942", config(direct_copies=True))).values()
+    assert "ptrmask" in lowered.script(), "the pointer is not tested"
+
+
+@pytest.mark.parametrize("size", [320, 330, 350])
+def test_a_loop_of_unknown_length_stays_within_its_stage(size):
+    body = f"""
+        a: float32[{size}]
+        view = T.decl_buffer(({size},), "float32", data=a.data, scope="shared")
+        for k in range(n):
+            for i in range(n + 2):
+                view[i * 64 + tx] = A[k + i, tx]
+            sync()
+            X[k, tx] = a[flip * 5]
+            sync()
+    """
+    assert_is_as_stock(kernel(body), pipeline_stages=2)
+    assert "cp.async" in source(kernel(body), config(pipeline_stages=2))
+
+
+def test_a_vector_store_that_was_misaligned_may_be_remapped():
+    body = """
+        a: float32[516]
+        flat = T.decl_buffer((512,), "float32", data=A.data)
+        for i in range(4):
+            a[T.ramp(tx * 8 + i * 2 + 1, 1, 2)] = flat[T.ramp(tx * 8 + i * 2, 1, 2)]
+        X[0, tx] = a[flip * 8 + 1]
+    """
+    assert any(each.made for each in changes(kernel(body), coalesce_copies=True))
+
+
+def test_a_condition_for_each_lane_builds():
+    """TVM makes such a condition when it rounds a vector to fp8."""
+    body = """
+        a: float32[256]
+        for i in range(4):
+            a[i * 64 + tx] = T.Cast("float32", A[i, tx])
+        for v in T.vectorized(4):
+            X[tx // 16, tx % 16 * 4 + v] = T.Cast("float8_e4m3fn", a[flip * 4 + v])
+    """
+    assert lower(kernel(body, dtype="float8_e4m3fn"), "sm_80", config(optimize=True))
 
 
 def test_a_gather_of_vectors_builds_for_metal():

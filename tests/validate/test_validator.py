@@ -66,6 +66,7 @@ WRONG = {
     "an iteration gained": (loop(COALESCED, 7), STRIDED, "byte 1,792 is now written"),
     "an element written twice": ("a[tx] = flat[tx]", loop("a[tx] = flat[tx]"), "as often"),
     "another source": (STRIDED, loop("a[i * 64 + tx] = flat[tx * 8 + i]"), "another value"),
+    "small values": ("a[tx] = flat[tx] * 1e-6", "a[tx] = flat[flip] * 1e-6", "another value"),
     "another function": ("a[tx] = T.exp(flat[tx])", "a[tx] = T.log(flat[tx])", "another value"),
     "a mask lost": (MASKED, "a[tx] = flat[tx]", "another value"),
     "a mask wrong for none": (MASKED, MASKED.replace("< n", "< T.max(n, 1)"), "another value"),
@@ -105,7 +106,7 @@ WRONG = {
         copy("tx * 4", "tx * 4"),
         "source .* misaligned",
     ),
-    "a misaligned vector": (VECTOR, VECTOR.replace("tx * 4", "tx * 4 + 2"), "16 bytes is misal"),
+    "a misaligned vector": (VECTOR, VECTOR.replace("tx * 4", "tx * 4 + 2"), "no longer aligned"),
     "a store to a tensor": ("flat[tx] = a[tx]", "flat[tx] = a[flip]", "another value"),
 }
 
@@ -190,6 +191,22 @@ def test_a_layout_that_is_one_to_one_is_accepted_but_not_for_only_some_accesses(
 def test_a_layout_that_loses_elements_or_tears_a_vector_is_rejected(new, reason):
     with pytest.raises(InvalidRewrite, match=reason):
         validate_layouts(laid_out(*ROWS), laid_out(*new), CUDA)
+
+
+def test_a_local_that_is_still_read_must_still_be_written():
+    old = kernel(
+        f'flat = T.decl_buffer((512,), "float32", data=A.data)\n{STAGED}\nX[0, tx] = held[0]'
+    ).body
+    fills = [path for path, stmt in tree.walk(old) if isinstance(stmt, tirx.For)]
+    with pytest.raises(InvalidRewrite, match="still read"):
+        validate_stores(old, tree.edited(old, map(tree.replacing, fills)), CUDA)
+
+
+def test_an_access_that_a_layout_has_left_untouched_is_rejected():
+    old, new = laid_out(*ROWS), laid_out(*PADDED)
+    path, untouched = [*tree.walk(old)][-1]
+    with pytest.raises(InvalidRewrite, match="another number"):
+        validate_layouts(old, tree.edited(new, [tree.replacing(path, untouched)]), CUDA)
 
 
 def test_a_vector_store_must_stay_aligned():

@@ -247,9 +247,10 @@ class AccessFinder:
         if name != "prim.if_then_else":
             return self.call(call, name, args, result_is_used=True)
         self.visit(args[0])
-        outer = self.scope
+        # TVM gives a vector of fp8 a condition for each lane, which guards no access as a whole.
+        outer, is_guard = self.scope, tree.dtype_of(args[0]).lanes == 1
         for holds, arm in ((True, args[1]), (False, args[2])):
-            self.scope = outer.under(args[0], holds)
+            self.scope = outer.under(args[0], holds) if is_guard else outer
             self.visit(arm)
         self.scope = outer
 

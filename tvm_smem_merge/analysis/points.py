@@ -177,15 +177,33 @@ class OverlapAnalysis:
             raise Unprovable("its loop's extent is not known at build time", "loop-extent")
         return Axis(loop.loop_var, most)
 
+    def bounds_guards(self, loop: tirx.For, axis: Axis, buffer: Buffer, index: Expr) -> list[Expr]:
+        """Return a guard if the axis of a loop of unknown length ends partly outside the buffer.
+
+        No valid input gets there. But once the buffer has stages, nothing else would show that the
+        access stays out of the next one.
+        """
+        if isinstance(loop.extent, tirx.IntImm) or tree.is_global(buffer):
+            return []
+        step, rest, count = self._growth(loop, buffer, index)
+        is_outside = count <= step * (axis.extent - 1) + rest.bounds()[1] < math.inf
+        return [index < tirx.const(count, index.ty.dtype)] if is_outside else []
+
     def _iterations_in_bounds(self, loop: tirx.For, buffer: Buffer, index: Expr) -> float:
         """Return after how many iterations a growing index would leave its buffer."""
+        step, rest, count = self._growth(loop, buffer, index)
+        least = rest.bounds()[0]
+        return (
+            math.inf if step <= 0 or least < 0 or count == math.inf else -((least - count) // step)
+        )
+
+    def _growth(self, loop: tirx.For, buffer: Buffer, index: Expr) -> tuple[int, Affine, Any]:
+        """Return an index's step in a loop, its other terms, and the elements that there are."""
         total, counter = self.affine.for_proofs(index), self.affine.indices.of(loop.loop_var)
         step = sum(term.factor for term in total.terms if term.identity is counter)
         rest = Affine(tuple(t for t in total.terms if t.identity is not counter), total.constant)
         size = size_in_bytes(self.table.root(buffer), loop)  # a view's shape does not bound it
-        if step <= 0 or rest.bounds()[0] < 0 or not isinstance(size, int):
-            return math.inf
-        return -(-size // (step * element_bytes(buffer)))
+        return step, rest, -(-size // element_bytes(buffer)) if isinstance(size, int) else math.inf
 
     def are_disjoint(self, accesses: Sequence[tuple[Access, Path]]) -> bool:
         """Return whether no byte is touched twice as the block runs each statement at its path."""

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tvm.tirx import Stmt
 
-from ..errors import BUG, InvalidRewrite
+from ..errors import BUG, InvalidRewrite, Unverified
 from ..validate.layouts import validate_layouts
 from ..validate.stores import validate_stores
 from .analyzed import AnalyzedKernel
@@ -71,6 +71,8 @@ class Rejections:
         is_shared = any(buffer == each.name for each in step.before.positions)
         if change in self.changes or not is_shared:
             change = Rejected(step.name, EVERY_BUFFER)
+        if change in self.changes:  # the search would never end
+            raise Unverified(f"the step {step.name!r} was made again after it had failed")
         self.changes |= {change}
         subject = "" if buffer is EVERY_BUFFER else f" for {buffer!r}"
         self.warnings.append(

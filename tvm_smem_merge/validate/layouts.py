@@ -55,6 +55,10 @@ class _Layout:
         self.program, self.moved, self.memory = program, moved, memory
         self.evaluator = Evaluator(program, _is_unrolled, blank=moved)
 
+    def mentions_a_moved_buffer(self, site: Site) -> bool:
+        roots = map(self.program.root, tree.find_all(site.node, ir.Var))
+        return any(key(root) in self.moved for root in roots)
+
     def accesses(self, site: Site, skipped: Container[int]) -> dict[int, list[_Access]]:
         """Return a site's accesses by buffer, without its writes to the ``skipped`` buffers."""
         found, node = defaultdict(list), site.node
@@ -145,7 +149,7 @@ def validate_layouts(old: Stmt, new: Stmt, memory: MemoryModel) -> None:
     pairs: dict[int, list[tuple[_Access, _Access]]] = defaultdict(list)
     with np.errstate(all="ignore"):
         for one, other in zip(before.sites, after.sites, strict=False):
-            if not one.node.same_as(other.node):
+            if not one.node.same_as(other.node) or first.mentions_a_moved_buffer(one):
                 olds, news = first.accesses(one, by_value), second.accesses(other, by_value)
                 for a, b in moved:
                     pairs[key(a)] += _paired(a, olds[key(a)], news[key(b)])
@@ -180,19 +184,27 @@ def _new_places(
     """Return the bits of a cell that no access splits, and each cell's new place, or -1."""
     cell = math.gcd(*(access.bits for access, _ in pairs)) or 8
     count, new_count = (_bits_in(buffer) // cell for buffer in (old, new))
-    moves = [_moves(old, *pair, cell) for pair in pairs]
-    sources, targets = np.concatenate([np.zeros((2, 0), np.int64), *moves], axis=1)
-    if len(outside := sources[(targets < 0) | (targets >= new_count)]):
-        raise InvalidRewrite(old.name, f"byte {outside[0] * cell // 8:,} goes outside the buffer")
     places, origins = np.full(count, -1), np.full(new_count, -1)
-    places[sources], origins[targets] = targets, sources
-    for is_wrong, what in (
-        (places[sources] != targets, "is not at the same place for all accesses"),
-        (origins[targets] != sources, "shares its place with another"),
-    ):
-        if is_wrong.any():
-            raise InvalidRewrite(old.name, f"byte {sources[is_wrong][0] * cell // 8:,} {what}")
+
+    def require(is_right: Any, otherwise: str) -> None:
+        if not is_right.all():
+            raise InvalidRewrite(
+                old.name, f"byte {sources[~is_right][0] * cell // 8:,} {otherwise}"
+            )
+
+    for pair in pairs:
+        sources, targets = _moves(old, *pair, cell)
+        require((targets >= 0) & (targets < new_count), "goes outside the buffer")
+        require(_record(places, sources, targets), "is not at the same place for all accesses")
+        require(_record(origins, targets, sources), "shares its place with another")
     return cell, places
+
+
+def _record(table: Any, keys: Any, values: Any) -> Any:
+    """Enter pairs in a table, and return which of them agree with all that it has been given."""
+    earlier = table[keys]
+    table[keys] = values
+    return ((earlier < 0) | (earlier == values)) & (table[keys] == values)
 
 
 def _moves(buffer: Buffer, old: _Access, new: _Access, cell: int) -> Any:

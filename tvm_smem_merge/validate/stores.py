@@ -14,7 +14,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from tvm import tirx
+from tvm import ir, tirx
 from tvm.ir import Var
 from tvm.tirx import Buffer, Stmt
 
@@ -58,6 +58,8 @@ def validate_stores(old: Stmt, new: Stmt, memory: MemoryModel) -> None:
     for name in dict.fromkeys([*before.writes, *after.writes]):
         sites = before.writes.get(name, []), after.writes.get(name, [])
         root = _destination(*((before, sites[0][0]) if sites[0] else (after, sites[1][0])))
+        if not sites[1] and not tree.is_global(root) and root in _loaded_in(new):
+            raise InvalidRewrite(root.name, "it is still read, but no longer written")
         if name in temporaries or not (name in before.shared or tree.is_global(root)):
             continue
         removed, added = _without(*sites), _without(*reversed(sites))
@@ -68,7 +70,13 @@ def validate_stores(old: Stmt, new: Stmt, memory: MemoryModel) -> None:
                 expected = stored(first, removed, root, memory, is_new=False)
                 second = Evaluator(after, is_unrolled, temporaries, alignments=first.widest_loads)
                 actual = stored(second, added, root, memory, is_new=True)
+                if not _are_aligned(second, added, memory) and _are_aligned(first, removed, memory):
+                    raise InvalidRewrite(root.name, "a vector store is no longer aligned")
                 require_same(root, *_defined(first, removed, root, expected, actual))
+
+
+def _loaded_in(kernel: Stmt) -> set[Buffer]:
+    return {load.source for load in tree.find_all(kernel, ir.TensorLoad)}
 
 
 def _destination(program: Program, site: Site) -> Var:
@@ -114,34 +122,33 @@ def _unrolling(removed: Sequence[Site], added: Sequence[Site]) -> Callable[[Scop
 def stored(
     evaluator: Evaluator, sites: Sequence[Site], root: Var, memory: MemoryModel, is_new: bool
 ) -> Stored:
-    """Return what some sites store. If they are new, their accesses must also be legal."""
+    """Return what some sites store. If they are new, their async copies must be legal."""
     columns = [[np.zeros(0, np.int64)] * 2 + [np.zeros(0, np.bool_)]]
     for site in sites:
         active = evaluator.active(site.scope)
         if copy := async_copy(site.node):
             addresses, values, problem = _copied(evaluator, copy, site, memory)
+            if problem and is_new:
+                raise InvalidRewrite(root.name, problem)
         else:
             addresses = evaluator.elements(site.node, site).addresses
             values = evaluator.value(site.node.value, site)
-            problem = _misaligned_store(site.node, addresses, active, memory)
-        if problem and is_new:
-            raise InvalidRewrite(root.name, problem)
         loops = (evaluator.iterations(scope).numbers for scope in site.scope.chain() if scope.loop)
         everywhere = sum(loops, evaluator.ranks) >= 0  # an index need not use each loop
         columns.append(in_program_order(active & everywhere, samples.NUMBERS, addresses, values))
     return Stored(*map(np.concatenate, zip(*columns, strict=True)))
 
 
-def _misaligned_store(
-    store: tirx.BufferStore, addresses: Any, active: Any, memory: MemoryModel
-) -> str:
-    """Return a problem if a vector store to shared memory is misaligned. TVM does not split it."""
-    index = store.indices[0]
-    if not tree.is_shared(store.buffer) or index.ty.dtype.lanes == 1 or not is_contiguous(index):
-        return ""
-    width = element_bits(tree.dtype_of(store.value)) // 8
-    is_aligned = width & width - 1 or _is_aligned(addresses, active, min(width, memory.widest))
-    return "" if is_aligned else f"a store of {width} bytes is misaligned"
+def _are_aligned(evaluator: Evaluator, sites: Sequence[Site], memory: MemoryModel) -> bool:
+    """Return whether the vector stores to shared memory are aligned. TVM does not split them."""
+    for site in sites:
+        if type(store := site.node) is tirx.BufferStore and tree.is_shared(store.buffer):
+            width = element_bits(tree.dtype_of(store.value)) // 8
+            if is_contiguous(store.indices[0]) and width.bit_count() == 1:
+                addresses, active = evaluator.elements(store, site)[1], evaluator.active(site.scope)
+                if not _is_aligned(addresses, active, min(width, memory.widest)):
+                    return False
+    return True
 
 
 def _is_aligned(addresses: Any, active: Any, size: int) -> bool:
@@ -190,7 +197,7 @@ def _defined(
 ) -> tuple[Stored, Stored]:
     """Return both sets of stores without those about which the old kernel says nothing."""
     if tree.is_shared(root):
-        size = _bits_in(root, evaluator)
+        size = _sizes_in_bits(root, evaluator)
         overruns = np.zeros(len(samples.SAMPLES), bool)
         overruns[expected.samples[_is_outside(expected, size)]] = True
         if overruns.any():
@@ -205,7 +212,7 @@ def _defined(
     return expected, actual
 
 
-def _bits_in(buffer: Buffer, evaluator: Evaluator) -> Any:
+def _sizes_in_bits(buffer: Buffer, evaluator: Evaluator) -> Any:
     """Return a buffer's size in each sample."""
     last = evaluator.program.sites[-1]
     count = math.prod(evaluator.value(extent, last).astype(np.int64) for extent in buffer.ty.shape)
@@ -217,7 +224,7 @@ def _is_outside(stores: Stored, sizes: Any) -> Any:
 
 
 def require_same(root: Var, expected: Stored, actual: Stored) -> None:
-    """Raise ``InvalidRewrite`` unless each place gets the same values in the same order."""
+    """Raise ``InvalidRewrite`` unless each place gets the same values from both, in turn."""
     old, new = (each.where(np.argsort(each.places, kind="stable")) for each in (expected, actual))
     if not np.array_equal(old.places, new.places):
         for first, second, what in ((old, new, "no longer"), (new, old, "now")):
@@ -225,9 +232,12 @@ def require_same(root: Var, expected: Stored, actual: Stored) -> None:
                 raise InvalidRewrite(root.name, f"byte {lone[0] // 8:,} is {what} written")
         raise InvalidRewrite(root.name, "an element is not written as often as before")
     differs = np.flatnonzero(old.values != new.values)
-    if old.values.dtype.kind == "f":
+    if len(differs) and old.values.dtype.kind == "f":
+        # A sum that cancels has an error on the scale of the other values, not of its own.
+        sizes = np.abs(old.values[np.isfinite(old.values) & (old.values != 0)])
+        margin = _TOLERANCE * np.quantile(sizes, 0.1) if len(sizes) else 0
         pairs = old.values[differs], new.values[differs]
-        differs = differs[~np.isclose(*pairs, rtol=_TOLERANCE, atol=_TOLERANCE, equal_nan=True)]
+        differs = differs[~np.isclose(*pairs, rtol=_TOLERANCE, atol=margin, equal_nan=True)]
     if len(differs):
         raise InvalidRewrite(
             root.name, f"byte {old.addresses[differs[0]] // 8:,} gets another value"

@@ -162,7 +162,8 @@ class ChunkProver:
 
         known = tvm.sym.Analyzer().modular_set(inliner(visible_value)(first_index(index)))
         is_whole = known.coeff % lanes == 0 and known.base % lanes == 0
-        return self.source_unit * lanes if is_whole else self.source_unit
+        # A vector of six or seven lanes is aligned only to a power of two that divides it.
+        return self.source_unit * (lanes & -lanes) if is_whole else self.source_unit
 
     def _is_interchangeable(self, portable: Nest | str) -> bool:
         """Return whether any thread that takes part can do the work of another that does."""

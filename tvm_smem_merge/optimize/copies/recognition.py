@@ -218,11 +218,13 @@ class _Recognizer:
 
     def _in_loop(self, loop: tirx.For, nest: Nest, root: Path) -> Nest:
         index = nest.index.base if isinstance(nest.index, tirx.Ramp) else nest.index
-        axis = self.kernel.overlap.loop_axis(loop, nest.destination.source, index)
+        overlap, buffer = self.kernel.overlap, nest.destination.source
+        axis = overlap.loop_axis(loop, buffer, index)
+        own = self._expanded(iteration_guards([loop]), root)
         return replace(
             nest,
             loops=(axis, *nest.loops),
-            guards=(*self._expanded(iteration_guards([loop]), root), *nest.guards),
+            guards=(*own, *nest.guards, *overlap.bounds_guards(loop, axis, buffer, index)),
             is_unrolled=nest.is_unrolled or loop.kind == tirx.ForKind.UNROLLED,
         )
 
