@@ -150,7 +150,7 @@ def test_symbolic_sizes_have_the_users_names_and_can_be_set(run):
 def test_barriers_and_refusals_point_to_their_lines(run):
     out = run("plan --direct-copies", script(TWO_PHASES))[1]
     assert f"{line_of('b[tx] =')}: barrier at" in out
-    assert f"{line_of('b[tx] =')}: direct_copies, b: left alone" in out
+    assert f"{line_of('b[tx] =')}: direct_copies, b: left alone" in " ".join(out.split())
 
 
 def test_diff(run):

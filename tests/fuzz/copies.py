@@ -173,13 +173,14 @@ class CopyTrial(TileTrial):
         if fault := super().fault(**options):
             return fault
         for kernel, outcome in zip(self.kernels, self.outcomes[-len(self.kernels) :], strict=True):
-            moves = (
-                note for note in outcome.version.notes if note.made and "remapped" in note.reason
-            )
-            if kernel.handover and not kernel.is_parted and any(map(self._is_a_fill, moves)):
+            notes = outcome.version.notes
+            moves = [note for note in notes if note.made and "remapped" in note.reason]
+            if kernel.handover and not kernel.is_parted and self._include_the_fill(moves):
                 return "a copy moved to other warps, across a handover"
         return ""
 
-    def _is_a_fill(self, note):
-        line = self.script.splitlines()[int(note.location.rpartition(":")[2]) - 1]
-        return not line.lstrip().startswith("X[")
+    def _include_the_fill(self, notes):
+        # A kernel has two copies. TVM's legalisation of fp8 and bf16 may lose their lines.
+        numbers = (int(note.location.rpartition(":")[2]) for note in notes if note.location)
+        lines = (self.script.splitlines()[number - 1].lstrip() for number in numbers)
+        return len(notes) > 1 or any(not line.startswith("X[") for line in lines)

@@ -21,6 +21,10 @@ from ..helpers.kit import source, under
 from .verdicts import SYNC, fault_against_tvm, mostly_without_barriers
 
 THREADS, SIZE, ROWS, COLUMNS, TRIPS = 64, 256, 32, 512, 3
+THREAD_INDICES = [
+    f"tx = T.thread_id([{THREADS}])",
+    f"w = T.warp_id([{THREADS // 32}])\nlane = T.lane_id([32])\ntx = T.meta_var(w * 32 + lane)",
+]
 MAGIC = "T.float32(12582912)"  # adding 1.5 * 2 ** 23 rounds a float to a whole number
 
 
@@ -114,7 +118,7 @@ class Generator:
             self.head[:0] = ["pool = T.SMEMPool()", pool, "pool.commit()", "own[tx] = 1.0"]
         launch = f'tx = T.launch_thread("threadIdx.x", {THREADS})'
         if self.is_tirx:
-            launch = f"T.device_entry()\nT.cta_id([1])\ntx = T.thread_id([{THREADS}])"
+            launch = f"T.device_entry()\nT.cta_id([1])\n{self.pick(THREAD_INDICES)}"
         parameters = (
             f'A: T.Buffer(({ROWS}, {COLUMNS}), "{self.dtype}"), Ids: T.Buffer((64,), "int32"), '
             f'X: T.Buffer((2, {TRIPS}, {SIZE}), "{self.dtype}"), '

@@ -51,6 +51,7 @@ STRIDED, COALESCED = loop("a[tx * 8 + i] = flat[tx * 8 + i]"), "a[i * 64 + tx] =
 VECTOR = "a[T.ramp(tx * 4, 1, 4)] = flat[T.ramp(tx * 4, 1, 4)]"
 MASKED = "a[tx] = T.if_then_else(tx < n, flat[tx], 0.0)"
 STAGED = 'held = T.alloc_local((8,), "float32")\n' + loop("held[i] = flat[tx * 8 + i]")
+SHUFFLED = "T.tvm_warp_shuffle(T.uint32(4294967295), {}, 0, 32, 32)"
 RIGHT = {
     "another order": (STRIDED, loop(COALESCED)),
     "an async copy": (VECTOR, copy("tx * 4", "tx * 4")),
@@ -59,6 +60,7 @@ RIGHT = {
     "a local seen through": (STAGED + "\n" + loop("a[tx * 8 + i] = held[i]"), loop(COALESCED)),
     "a binding written out": ("r = T.bind(tx ^ 1)\na[tx] = flat[r]", "a[tx ^ 1] = flat[tx]"),
     "floats reassociated": ("a[tx] = flat[tx] + 0.1 + 0.2", "a[tx] = flat[tx] + 0.3"),
+    "a warp's index": (f"a[tx] = flat[{SHUFFLED.format('tx // 32')}]", "a[tx] = flat[tx // 32]"),
     "a function of the value": ("a[tx] = T.exp(flat[tx])", "a[flip] = T.exp(flat[flip])"),
 }
 WRONG = {
@@ -68,6 +70,7 @@ WRONG = {
     "another source": (STRIDED, loop("a[i * 64 + tx] = flat[tx * 8 + i]"), "another value"),
     "small values": ("a[tx] = flat[tx] * 1e-6", "a[tx] = flat[flip] * 1e-6", "another value"),
     "another function": ("a[tx] = T.exp(flat[tx])", "a[tx] = T.log(flat[tx])", "another value"),
+    "another lane's value": (f"a[tx] = flat[{SHUFFLED.format('tx')}]", "a[tx] = flat[tx]", "value"),
     "a mask lost": (MASKED, "a[tx] = flat[tx]", "another value"),
     "a mask wrong for none": (MASKED, MASKED.replace("< n", "< T.max(n, 1)"), "another value"),
     "a mask wrong for one": (MASKED, MASKED.replace("n,", "n and n != 1,"), "another value"),

@@ -181,8 +181,25 @@ class Evaluator:
                 vectors = [spread(of(each), tree.dtype_of(each).lanes) for each in expr.vectors]
                 return joined(vectors)[..., [int(index) for index in expr.indices]]
             case ir.Call():
-                return _call(expr, [*map(of, expr.args)], scalar, lanes)
+                return self._call(expr, [*map(of, expr.args)], scalar, lanes)
         return _unknown(kind.__name__, [], scalar, lanes)
+
+    def _call(self, call: ir.Call, args: list[Any], scalar: Any, lanes: int) -> Any:
+        match name := effects.name_of(call):
+            case "prim.if_then_else":
+                return np.where(*args)
+            case "tirx.isnullptr":
+                return args[0] == 0
+            case "tirx.cuda.thread_rank":
+                return self.ranks.astype(scalar)
+            case "tirx.tvm_warp_shuffle":
+                _, value, lane, width, _ = args
+                sources = np.minimum(self.ranks // width * width + lane % width, self.ranks[-1])
+                value, sources = np.broadcast_arrays(value, sources)
+                return np.take_along_axis(value, sources, axis=-2)
+        if name in _IDENTITIES or effects.foreign_name(call) in (effects.OPAQUE, "(uint64_t)"):
+            return args[-1].astype(scalar)
+        return _unknown(effects.foreign_name(call) or name, args, scalar, lanes)
 
     def _pointer(self, expr: Any, site: Site, of: Callable[[Expr], Any]) -> Any:
         """Return a pointer as a number of bytes, so that a test of its alignment can be run."""
@@ -263,17 +280,6 @@ def _operation(kind: type, a: Any, b: Any) -> Any:
         return a / b
     a = a.astype(np.int32) if a.dtype == bool else a
     return OPERATIONS[kind](a, b.astype(a.dtype, copy=False))
-
-
-def _call(call: ir.Call, args: list[Any], scalar: Any, lanes: int) -> Any:
-    name = effects.name_of(call)
-    if name == "prim.if_then_else":
-        return np.where(*args)
-    if name in _IDENTITIES or effects.foreign_name(call) in (effects.OPAQUE, "(uint64_t)"):
-        return args[-1].astype(scalar)
-    if name == "tirx.isnullptr":
-        return args[0] == 0
-    return _unknown(effects.foreign_name(call) or name, args, scalar, lanes)
 
 
 def _unknown(name: str, args: list[Any], scalar: Any, lanes: int) -> Any:
