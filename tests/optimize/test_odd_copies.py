@@ -103,6 +103,39 @@ def test_a_masked_copy_of_a_legalised_type_builds(dtype, target):
         assert (amd.assembly if target == "gfx942" else source)(func, given, target)
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        """
+        a: float8_e4m3fn[192]
+        flat = T.decl_buffer((512,), "float8_e4m3fn", data=A.data)
+        for k in range(2):
+            for v in range(3):
+                one, e = T.meta_var((T.Cast("float8_e4m3fn", 1), tx * 3 + v))
+                if n > 2:
+                    a[e] = T.if_then_else(k < n, flat[k * 192 + e], one)
+            X[k, tx] = a[flip * 3]
+        """,
+        """
+        a: float8_e4m3fn[512]
+        for i in range(8):
+            a[i * 64 + tx] = A[i, tx]
+        for i in range(8):
+            if tx < n:
+                X[tx // 8, tx % 8 * 8 + i] = a[flip * 8 + i]
+            else:
+                X[tx // 8, tx % 8 * 8 + i] = a[tx * 8 + i]
+        """,
+    ],
+    ids=["the fill of a staged operand", "two arms that are joined"],
+)
+def test_a_conditional_that_the_pass_makes_of_fp8_builds(body):
+    options = {"coalesce_copies": True, "pipeline_stages": 2}
+    func = kernel(body, dtype="float8_e4m3fn")
+    assert any(change.made for change in changes(func, **options))
+    assert source(func, config(**options))
+
+
 def test_seven_lanes_promise_no_alignment():
     body = """
         a: uint8[448]

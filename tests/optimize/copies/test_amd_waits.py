@@ -77,3 +77,14 @@ def test_a_load_waits_for_the_waves_earlier_accesses():
     (load,) = (i for i, line in enumerate(code) if "load_lds" in line)
     read = max(i for i, line in enumerate(code[:load]) if line.startswith("ds_read"))
     assert any("lgkmcnt(0)" in line for line in code[read:load]), "the wait is missing"
+
+
+def test_a_wait_for_more_loads_than_the_counter_holds_still_waits():
+    body = """
+        a: float32[2048]
+        for k in range(n + 2):
+            for i in range(32):
+                a[i * 64 + tx] = A[(k + i) % 8, tx]
+            X[k, tx] = a[k * 64 + flip]
+    """
+    assert "vmcnt(62)" in "\n".join(instructions(kernel(body), pipeline_stages=4))

@@ -17,7 +17,7 @@ from . import marks
 from .dependences import barrier_sites
 from .mappings import Mapping, counter
 from .marks import Mark
-from .nests import Nest
+from .nests import Nest, with_branches
 from .recognition import Copy, find_copies
 from .staging import staged_values
 
@@ -35,7 +35,8 @@ class CopyPlan(NamedTuple):
         number = counter("member")
         member = self.mapping.member(self.nest, number)
         if self.mark is None:
-            return [*self.nest.views, member.substituted({number: tree.ZERO}).statement()]
+            first = member.substituted({number: tree.ZERO})
+            return [*self.nest.views, with_branches(first.statement())]
         joined = marks.joined(member, Axis(number, self.mapping.group))
         return [*self.nest.views, self.mark.around(joined.statement())]
 

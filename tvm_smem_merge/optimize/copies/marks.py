@@ -23,7 +23,7 @@ from ...ir import tree
 from ...ir.effects import COMMIT, DIRECT_COPY, WAIT
 from ...ir.vectors import first_index, run_of
 from ..layouts import WaveSpan
-from .nests import Nest, masked_load
+from .nests import Nest, masked_load, with_branches
 
 
 class Mark(NamedTuple):
@@ -73,7 +73,7 @@ class Chunk(NamedTuple):
         assert load
         destination = tirx.BufferLoad(store.buffer, [first_index(store.indices[0])])
         source = tirx.BufferLoad(load.source.source, [first_index(load.source.indices[0])])
-        fill = None if load.fill is None else _fill(store, load.fill, mark.group)
+        fill = None if load.fill is None else with_branches(_fill(store, load.fill, mark.group))
         return cls(destination, source, load.mask, fill)
 
 

@@ -57,6 +57,22 @@ def masked_load(value: Expr) -> MaskedLoad | None:
     return None
 
 
+def with_branches(stmt: Stmt) -> Stmt:
+    """Return a statement in which each store of a conditional fp8 or bfloat16 is an ``if``.
+
+    On targets without those types TVM stores them as integers, but cannot retype a conditional.
+    """
+
+    def branched(store: tirx.BufferStore) -> Stmt:
+        parts, dtype = as_conditional(store.value), str(store.value.ty.dtype)
+        if not parts or parts[0].ty.dtype != "bool" or not dtype.startswith(("float8", "bfloat")):
+            return store
+        arms = (tirx.BufferStore(store.buffer, arm, store.indices, store.span) for arm in parts[1:])
+        return tirx.IfThenElse(parts[0], *map(branched, arms))
+
+    return tree.mapped(stmt, (tirx.BufferStore, branched))
+
+
 @dataclass(frozen=True, eq=False)
 class Nest:
     """Stores ``value`` to ``destination`` at each point of ``loops`` where the ``guards`` hold.

@@ -22,7 +22,8 @@ from ...layouts import WaveSpan
 from ..marks import Chunk, Mark
 from .base import DirectCopyInstruction, Landing, masked
 
-_MAX_LOADS_LEFT = 63
+# A count of 63 means that there is no wait.
+_MAX_LOADS_LEFT = 62
 # Operands of s_waitcnt on gfx9, by LLVM's AMDGPUBaseInfo: lgkmcnt(0), and vmcnt(0).
 _NO_LDS_ACCESS, _NO_LOAD = 0xC07F, 0x0F70
 
