@@ -9,7 +9,7 @@ import tvm.support.rocm  # noqa: F401  (registers the callbacks that are replace
 import tvm_ffi
 
 from tvm_smem_merge.config import FLAG
-from tvm_smem_merge.pipeline.lowering import as_target, build
+from tvm_smem_merge.passes.lowering import as_target, build
 
 from . import library
 

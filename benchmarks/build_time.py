@@ -12,7 +12,7 @@ import tvm
 
 from tvm_smem_merge import MergeSharedMemory, demo
 from tvm_smem_merge.config import FLAG, OPTIONS, STOCK_FLAG
-from tvm_smem_merge.pipeline.lowering import without_compiling
+from tvm_smem_merge.passes.lowering import without_compiling
 
 from . import gemm, library
 from .tilings import Tiling

@@ -15,9 +15,9 @@ import tvm
 from tvm.relax.frontend.nn.llm import kv_cache
 
 from tvm_smem_merge.config import FLAG, OPTIONS
-from tvm_smem_merge.pipeline import lowering
-from tvm_smem_merge.pipeline.job import Outcome
-from tvm_smem_merge.pipeline.passes import collecting
+from tvm_smem_merge.passes import lowering
+from tvm_smem_merge.passes.job import Outcome
+from tvm_smem_merge.passes.module import collecting
 from tvm_smem_merge.report.other_builds import stock_kernels
 
 from . import llama, vit

@@ -18,8 +18,8 @@ from tqdm import tqdm
 
 from tvm_smem_merge.config import FLAG, OPTIONS
 from tvm_smem_merge.optimize.costs import WEIGHTS, Estimate, Weights
-from tvm_smem_merge.pipeline.lowering import lower
-from tvm_smem_merge.pipeline.passes import collecting
+from tvm_smem_merge.passes.lowering import lower
+from tvm_smem_merge.passes.module import collecting
 
 from .simulation import JOBS, Figures, SetupError, Simulator, measure
 

@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import tvm
 
+from tvm_smem_merge.autotuner import search, timing
+from tvm_smem_merge.autotuner.gpu import CALLS_PER_ROUND, Gpu, Timer
+from tvm_smem_merge.autotuner.machine import require_gpu
 from tvm_smem_merge.config import OPTIONS
 from tvm_smem_merge.errors import SharedMemoryLimitError
-from tvm_smem_merge.pipeline import lowering
-from tvm_smem_merge.tuner import search, timing
-from tvm_smem_merge.tuner.gpu import CALLS_PER_ROUND, Gpu, Timer
-from tvm_smem_merge.tuner.machine import require_gpu
+from tvm_smem_merge.passes import lowering
 
 from . import gemm, llm
 from .comparison import ALONE, OPTIMIZE, by_hand, head, row

@@ -13,7 +13,7 @@ from multiprocessing import Pool
 from pathlib import Path
 from typing import Any
 
-from tvm_smem_merge.pipeline.lowering import build_source
+from tvm_smem_merge.passes.lowering import build_source
 
 from . import machine_code
 from .tilings import TILINGS, Tiling

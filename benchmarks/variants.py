@@ -11,7 +11,7 @@ from tvm_smem_merge import check, devices, plan
 from tvm_smem_merge.analysis.walk import outline_of
 from tvm_smem_merge.config import FLAG, OPTIONS, STOCK_FLAG
 from tvm_smem_merge.ir.sizes import declared_bytes
-from tvm_smem_merge.pipeline.lowering import build_source, device_functions, lower
+from tvm_smem_merge.passes.lowering import build_source, device_functions, lower
 
 from . import gemm
 from .tilings import Tiling

@@ -87,7 +87,7 @@ def pytest_runtest_makereport(item):
 @pytest.fixture
 def tune_on(monkeypatch):
     """Return a function that makes the tuner use a ``PretendGpu``."""
-    from tvm_smem_merge.tuner import search
+    from tvm_smem_merge.autotuner import search
 
     from .helpers.pretend import PretendWorker
 

@@ -13,7 +13,7 @@ from benchmarks import fit_model, library, llm, plots, speed, sweep
 from benchmarks.tilings import TILINGS, Tiling
 from tvm_smem_merge import check
 from tvm_smem_merge.optimize.costs import WEIGHTS, Cost, Estimate
-from tvm_smem_merge.pipeline.lowering import as_target
+from tvm_smem_merge.passes.lowering import as_target
 
 from .helpers.kit import kernel
 from .helpers.pretend import Built, PretendGpu

@@ -8,13 +8,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .autotuner.search import autotune
     from .errors import CheckError, MergeWarning, SharedMemoryLimitError, UnsafeKernelError
     from .plugin import MergeSharedMemory
     from .report.planning import plan
     from .report.report import Report
     from .simulate.check import check
     from .simulate.host.tensor_arguments import tensor_map
-    from .tuner.search import autotune
 
 __version__ = "0.2.0"
 
@@ -26,7 +26,7 @@ _HOMES = (
     ".report.planning",
     ".simulate.check",
     ".simulate.host.tensor_arguments",
-    ".tuner.search",
+    ".autotuner.search",
 )
 
 

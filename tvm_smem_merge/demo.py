@@ -8,7 +8,7 @@ import tvm
 from .config import FLAG
 from .devices import OPT_IN_BYTES
 from .ir.sizes import declared_bytes
-from .pipeline.lowering import build_source, device_functions, lower
+from .passes.lowering import build_source, device_functions, lower
 from .plugin import install
 
 install()

@@ -52,7 +52,7 @@ class Unprovable(Exception):
 
 
 class Unverified(RuntimeError):
-    """The verifier rejected an optimisation's barriers or waits, so the optimisation is dropped."""
+    """A change keeps failing its validation, so the kernel is not optimised at all."""
 
 
 class InvalidRewrite(Exception):

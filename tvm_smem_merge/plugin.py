@@ -63,7 +63,7 @@ def MergeSharedMemory(**options: Any) -> Any:
 
 
 def _merge_pass(options: Mapping[str, Any], stock: Any = None) -> Any:
-    from .pipeline.passes import merge_pass
+    from .passes.module import merge_pass
     from .report.diagnostics import diagnose
 
     return merge_pass(options, diagnose, stock)
@@ -181,7 +181,7 @@ def _local_stages(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         if (options := _options_in(context)) is None:
             return stock(mod)
-        from .pipeline.own_pipelines import with_pipelines_chosen
+        from .passes.own_pipelines import with_pipelines_chosen
 
         return stock(with_pipelines_chosen(mod, options))
 
@@ -195,7 +195,7 @@ def _software_pipeline(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         if (options := _options_in(context)) is None:
             return stock(mod)
-        from .pipeline.passes import with_enough_versions
+        from .passes.module import with_enough_versions
 
         return stock(with_enough_versions(mod, options))
 
@@ -212,7 +212,7 @@ def _thread_sync(make_stock: Callable[[str], Any], storage_scope: str) -> Any:
         options = _options_in(context)
         if options is None or _STOCK_MERGE in context.disabled_pass:
             return stock(mod)
-        from .pipeline.passes import synchronized_by_tvm
+        from .passes.module import synchronized_by_tvm
 
         return synchronized_by_tvm(mod, options, stock)
 
@@ -233,7 +233,7 @@ def _storage_rewrite(make_stock: Callable[[], Any]) -> Any:
         options = _options_in(context) if FLAG in context.config else when_made
         if options is None:
             return stock(mod)
-        from .pipeline.passes import without_shared_reuse
+        from .passes.module import without_shared_reuse
 
         return without_shared_reuse(mod, options, stock)
 
@@ -261,7 +261,7 @@ def _split(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         options = _options_in(context)
         if options is not None and _STOCK_MERGE not in context.disabled_pass:
-            from .pipeline.passes import is_all_merged
+            from .passes.module import is_all_merged
 
             mod = mod if is_all_merged(mod) else _merge_pass(options)(mod)
         return stock(mod)

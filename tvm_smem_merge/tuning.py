@@ -12,8 +12,8 @@ from tvm.s_tir import meta_schedule as ms
 from tvm.s_tir.meta_schedule.builder.local_builder import default_build
 
 from .config import FLAG, LOGGER, OPTIONS
-from .pipeline.lowering import as_local_target, lower
-from .pipeline.passes import collecting
+from .passes.lowering import as_local_target
+from .passes.trials import lowered_with_outcomes
 from .plugin import inheriting, install
 
 install()
@@ -111,8 +111,7 @@ class _FitsWhenMerged(ms.postproc.PyPostproc):  # type: ignore[misc]
 
     def apply(self, sch: Any) -> bool:
         try:
-            with collecting() as outcomes:
-                lower(sch, self.target, self.config)
+            _, outcomes = lowered_with_outcomes(sch, self.target, self.config)
         except (RuntimeError, ValueError):  # it would not build either
             return False
         return all(outcome.fits for outcome in outcomes)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tvm
 
-from tvm_smem_merge.pipeline import lowering
+from tvm_smem_merge.passes import lowering
 from tvm_smem_merge.recursion import deep_recursion
 from tvm_smem_merge.simulate.arguments import bind
 from tvm_smem_merge.simulate.block import Block, Run

@@ -9,7 +9,7 @@ from benchmarks import hopper
 from tvm_smem_merge import check
 from tvm_smem_merge.analysis.asynchronous import completion, mbarriers, trace
 from tvm_smem_merge.analysis.asynchronous.rings import proofs, search
-from tvm_smem_merge.pipeline.passes import collecting
+from tvm_smem_merge.passes.module import collecting
 
 from ..fuzz.bulk import BulkTrial, ring_trial
 from ..fuzz.rings import COUNTERS, FORMS, LENGTHS, TILINGS, Shape

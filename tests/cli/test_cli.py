@@ -10,7 +10,7 @@ from tvm import relax, te
 
 from tvm_smem_merge.cli import main
 from tvm_smem_merge.ir import tree
-from tvm_smem_merge.pipeline import emission
+from tvm_smem_merge.passes import emission
 
 from ..helpers.kit import TWO_PHASES, kernel, python, script
 from ..helpers.samples import IMPORTS

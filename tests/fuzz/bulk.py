@@ -14,7 +14,7 @@ import tvm
 
 from tvm_smem_merge import check
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.pipeline.passes import collecting
+from tvm_smem_merge.passes.module import collecting
 
 from ..helpers.kit import config, under
 from .rings import Ring, Shape

@@ -13,7 +13,7 @@ import tvm
 
 from benchmarks import amd
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower, source_of
+from tvm_smem_merge.passes.lowering import as_target, device_functions, lower, source_of
 
 from ..helpers.kit import config, script, under
 from .copies import DTYPES, constant, masked_store

@@ -7,10 +7,10 @@ that convert, and fills long before their use. Some differ by one thing that for
 import math
 import random
 import re
-from unittest import mock
 
-from tvm_smem_merge.optimize import driver
+import pytest
 
+from ..helpers import breakages
 from ..helpers.kit import under
 from .loops import SYNC
 from .tiles import TileTrial, function
@@ -182,7 +182,8 @@ class ShapeTrial(TileTrial):
         return script(seed, has_fragments=self.target.startswith("sm_"))
 
     def fault(self, **options):
-        with mock.patch.object(driver, "RESTRUCTURING_PAYS", math.inf):
+        with pytest.MonkeyPatch.context() as patch:
+            breakages.every_preparation_pays(patch)
             return super().fault(**options)
 
     def kind_of(self, note):

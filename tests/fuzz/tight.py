@@ -6,8 +6,8 @@ import warnings
 from tvm_ffi import structural_equal
 
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.pipeline.lowering import device_functions, lower
-from tvm_smem_merge.pipeline.passes import collecting
+from tvm_smem_merge.passes.lowering import device_functions, lower
+from tvm_smem_merge.passes.module import collecting
 
 from ..helpers.kit import config
 from .verdicts import CANNOT_LOWER, cannot_lower

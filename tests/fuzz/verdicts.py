@@ -8,8 +8,8 @@ import tvm
 
 from tvm_smem_merge import CheckError, check
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.pipeline.lowering import as_target, device_functions, lower, source_of
-from tvm_smem_merge.pipeline.passes import collecting
+from tvm_smem_merge.passes.lowering import as_target, device_functions, lower, source_of
+from tvm_smem_merge.passes.module import collecting
 
 from ..helpers.kit import config
 

@@ -1,12 +1,17 @@
 """Breaks the pass on purpose, to show that the generated kernels notice."""
 
+from tvm_smem_merge.optimize.search import Candidate
+from tvm_smem_merge.optimize.steps import PREPARATIONS
 from tvm_smem_merge.optimize.validation import Rejections
-from tvm_smem_merge.pipeline import ordering, verification
+from tvm_smem_merge.passes import ordering, verification
 from tvm_smem_merge.planner import barriers, verify
 
 
 def no_barriers(patch):
     patch.setattr(barriers, "place", lambda *_: {})
+
+
+_SCORE = Candidate.score.func
 
 
 def no_hazards(patch):
@@ -15,6 +20,16 @@ def no_hazards(patch):
 
 def no_plan_check(patch):
     patch.setattr(verify, "objections", lambda *_: [])
+
+
+def every_preparation_pays(patch):
+    """Make the cost model find each prepared kernel faster than the one before."""
+
+    def biased(self):
+        names = {move.step for move in self.version.recipe} & {s.name for s in PREPARATIONS}
+        return _SCORE(self)._replace(cycles=0.5 ** len(names))
+
+    patch.setattr(Candidate, "score", property(biased))
 
 
 def no_validator(patch):

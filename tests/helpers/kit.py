@@ -12,7 +12,7 @@ import tvm
 
 from tvm_smem_merge import check
 from tvm_smem_merge.ir.sizes import declared_bytes
-from tvm_smem_merge.pipeline.lowering import build, device_functions, lower, without_compiling
+from tvm_smem_merge.passes.lowering import build, device_functions, lower, without_compiling
 
 FLAG = "tir.merge_static_smem"
 OPTIONS = "tir.MergeSharedMemory"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tvm_smem_merge import check
-from tvm_smem_merge.pipeline.lowering import build, without_compiling
+from tvm_smem_merge.passes.lowering import build, without_compiling
 
 
 class Built(NamedTuple):

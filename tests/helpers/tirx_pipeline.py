@@ -4,7 +4,7 @@ import textwrap
 
 import tvm
 
-from tvm_smem_merge.pipeline.lowering import as_target
+from tvm_smem_merge.passes.lowering import as_target
 
 from .kit import ON
 

@@ -18,7 +18,7 @@ from tvm_smem_merge import MergeSharedMemory
 from tvm_smem_merge.analysis.walk import outline_of
 from tvm_smem_merge.optimize.early.unrolling import with_unrolling_deferred
 from tvm_smem_merge.optimize.normalize import normalized
-from tvm_smem_merge.pipeline.lowering import as_target
+from tvm_smem_merge.passes.lowering import as_target
 
 from ..helpers.kit import assert_is_as_stock
 

@@ -9,14 +9,14 @@ from benchmarks import gemm, library, movers
 from benchmarks.tilings import PLAIN_TILINGS, Tiling
 from tvm_smem_merge import check, plan
 from tvm_smem_merge.analysis.ranges import Ranges
-from tvm_smem_merge.optimize import layouts
-from tvm_smem_merge.optimize.copies import dependences, waits
-from tvm_smem_merge.pipeline import ordering
+from tvm_smem_merge.optimize.copies import waits
+from tvm_smem_merge.optimize.memory import banks
+from tvm_smem_merge.passes import ordering
 
 from ..fuzz.tiles import TileTrial
 from ..fuzz.trial import Trial
 from ..fuzz.verdicts import CANNOT_LOWER
-from ..helpers.breakages import no_hazards, no_validator, no_verifiers
+from ..helpers.breakages import no_validator, no_verifiers
 from ..helpers.kit import ON, config, kernel, needs, nvcc, source
 
 BANKS, COALESCE, DIRECT = "avoid_bank_conflicts", "coalesce_copies", "direct_copies"
@@ -239,7 +239,8 @@ def test_what_is_a_threads_own_stays_with_it(body):
     assert not any(c.made for c in plan(func, "sm_80", **{COALESCE: True}).kernels[0].changes)
 
 
-def test_copies_out_on_different_iterations_are_separated():
+def test_a_copy_out_whose_iterations_overlap_is_remapped_only_beside_a_barrier():
+    """[needs remap-tensor-rewritten]"""
     windows = """
     for k in range(3):
         if k < n:
@@ -247,8 +248,9 @@ def test_copies_out_on_different_iterations_are_separated():
                 X[tx // 8, tx % 8 * 8 + i + k] = a[i * 64 + tx]
             T.cuda.warp_sync()
     """
-    code = source(kernel(FILLED + windows), config(**{COALESCE: True}))
-    assert "__syncthreads()" in code.partition("for (int k")[2]
+    assert "another iteration" in is_left_alone(FILLED + windows, COALESCE)
+    parted = kernel(FILLED + windows.replace("T.cuda.warp_sync()", "sync()"))
+    assert source(parted, config(**{COALESCE: True})) != source(parted, config())
 
 
 def test_a_condition_may_be_an_integer():
@@ -355,24 +357,17 @@ def test_generated_kernels_keep_their_meaning(make, first):
 @pytest.mark.parametrize(
     ("owner", "name", "broken", "kind", "first"),
     [
-        (
-            dependences._Kind,
-            "conflicts_with",
-            lambda *_: False,
-            "read-after-write|write-after-",
-            16,
-        ),
+        (ordering, "with_hazards", lambda given, *_: given, "read-after-write|write-after-", 16),
         (waits.Placer, "_may_overtake", lambda *_: True, "pending-copy", 126),
-        (layouts.Padding, "suits", lambda *_: True, "undefined|wrong output", 50),
+        (banks, "_suits", lambda *_: True, "undefined|wrong output", 50),
         (Ranges, "alignment", lambda *_: 64, "misaligned", 46),
     ],
 )
 def test_generated_kernels_catch_a_broken_proof(owner, name, broken, kind, first, monkeypatch):
     """Scan from a seed that is known to catch it, and further on if the code has changed.
 
-    The later steps would make up for a missing barrier, so they are taken out.
+    The later checks would drop the faulty change, so they are taken out.
     """
-    no_hazards(monkeypatch)
     no_verifiers(monkeypatch)
     no_validator(monkeypatch)
     monkeypatch.setattr(ordering, "with_aligned_stores", lambda *_: None)

@@ -8,7 +8,7 @@ import tvm
 
 from benchmarks import amd
 from tvm_smem_merge import plan
-from tvm_smem_merge.pipeline.lowering import device_functions, lower
+from tvm_smem_merge.passes.lowering import device_functions, lower
 
 from ..helpers.kit import assert_is_as_stock, config, kernel, script, source, under
 
@@ -108,13 +108,14 @@ def test_a_masked_copy_of_a_legalised_type_builds(dtype, target):
     [
         """
         a: float8_e4m3fn[192]
-        flat = T.decl_buffer((512,), "float8_e4m3fn", data=A.data)
+        rows = T.decl_buffer((2, 192), "float8_e4m3fn", data=A.data)
         for k in range(2):
+            for i, v in T.grid(n - 2, 3):
+                row, e = T.meta_var(((i * 64 + tx) // 64, (i * 64 + tx) % 64 * 3 + v))
+                one = T.meta_var(T.Cast("float8_e4m3fn", 1))
+                a[row * 192 + e] = T.if_then_else(row + k < n, rows[row + k, e], one)
             for v in range(3):
-                one, e = T.meta_var((T.Cast("float8_e4m3fn", 1), tx * 3 + v))
-                if n > 2:
-                    a[e] = T.if_then_else(k < n, flat[k * 192 + e], one)
-            X[k, tx] = a[flip * 3]
+                X[k * 3 + v, tx] = a[tx * 3 + v]
         """,
         """
         a: float8_e4m3fn[512]

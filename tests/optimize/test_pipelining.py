@@ -10,13 +10,13 @@ from tvm import te
 from benchmarks import gemm, library
 from benchmarks.tilings import PLAIN_TILINGS, Tiling
 from tvm_smem_merge import check, plan
-from tvm_smem_merge.analysis.invariance import Invariance
+from tvm_smem_merge.analysis.dependences import Dependences
 from tvm_smem_merge.analysis.kills import KillAnalysis
-from tvm_smem_merge.optimize import rings
+from tvm_smem_merge.passes import ordering
 
 from ..fuzz.loops import LoopTrial
 from ..fuzz.verdicts import CANNOT_LOWER
-from ..helpers.breakages import no_hazards, no_verifiers
+from ..helpers.breakages import no_verifiers
 from ..helpers.kit import ON, assert_is_as_stock, config, kernel, needs, nvcc, source
 
 A = (np.arange(512).reshape(8, 64) * 7 % 101).astype("float32")
@@ -340,17 +340,15 @@ def test_generated_loops_keep_their_meaning(options):
     ("owner", "name", "broken", "kind", "first"),
     [
         (KillAnalysis, "is_dead_before", lambda *_: True, "undefined|wrong output", 163),
-        (Invariance, "why_it_may_change", lambda *_: "", "wrong output", 6),
-        (rings._Builder, "_is_private", lambda *_: True, "read-after-write", 3),
-        (rings._Builder, "_surrounded", lambda _, nodes: nodes, "write-after-read", 39),
+        (Dependences, "why_not_commute", lambda *_: "", "wrong output", 6),
+        (ordering, "with_hazards", lambda given, *_: given, "write-after-read", 39),
     ],
 )
 def test_generated_loops_catch_a_broken_proof(owner, name, broken, kind, first, monkeypatch):
     """Scan from a seed that is known to catch it, and further on if the code has changed.
 
-    The later steps would make up for a missing barrier, so they are taken out.
+    The verifier would drop a change that lacks a barrier, so it is taken out.
     """
-    no_hazards(monkeypatch)
     no_verifiers(monkeypatch)
 
     def is_caught(trial):

@@ -11,10 +11,9 @@ import warnings
 import pytest
 
 from tvm_smem_merge import MergeWarning
-from tvm_smem_merge.pipeline.passes import collecting
-from tvm_smem_merge.planner import barriers
+from tvm_smem_merge.passes.module import collecting
 
-from ..helpers import refusals
+from ..helpers import breakages, refusals
 from ..helpers.kit import assert_is_as_stock, config, kernel, source, tirx_kernel, within
 
 
@@ -807,7 +806,7 @@ LOOPS = {
             flat[k * 64 + 64 + tx] = a[flip]
     """,
     # The atomic would run for the fetch, and again in its iteration.
-    "a fill from a row that an atomic picks [reaches pipeline-impure-fill]": """
+    "a fill from a row that an atomic picks [reaches impure-call]": """
         for k in range(n):
             r = T.bind(T.Cast("int32", T.cuda.atomic_add(X.data, 1.0)) % 8)
             a[tx] = A[r, tx]
@@ -1133,7 +1132,7 @@ def test_no_element_is_left_to_a_lane_that_the_last_wave_lacks():
 
 def test_the_verifier_stops_a_change_that_lacks_its_barriers(monkeypatch):
     func = kernel("a: float32[64]\na[tx] = A[tx % 8, tx // 8]\nX[0, tx] = a[tx] * 2.0")
-    monkeypatch.setattr(barriers, "order", lambda _: [])
+    breakages.no_hazards(monkeypatch)
     with warnings.catch_warnings(record=True) as given:
         warnings.simplefilter("always")
         assert_is_as_stock(func, coalesce_copies=True)

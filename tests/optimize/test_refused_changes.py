@@ -3,17 +3,17 @@
 Each kernel must be right, and the change, which is known by a phrase in the report, not be made.
 """
 
-import math
 from typing import NamedTuple
 
 import pytest
 
 from tvm_smem_merge import MergeWarning, plan
-from tvm_smem_merge.optimize import driver
+from tvm_smem_merge.optimize import search
 from tvm_smem_merge.optimize.copies import planner
-from tvm_smem_merge.pipeline.lowering import lower
-from tvm_smem_merge.pipeline.passes import collecting
+from tvm_smem_merge.passes.lowering import lower
+from tvm_smem_merge.passes.module import collecting
 
+from ..helpers import breakages
 from ..helpers.kit import assert_is_as_stock, config, kernel, tirx_kernel, under
 
 FORCED = {"optimize": True, "direct_copies": True, "pipeline_stages": 2}
@@ -244,7 +244,7 @@ CASES = {
     "a row that wraps [needs pipeline-inexact-index]": pipelined(
         f"a[tx] = A[{wrapped('k * 100 + 100')} % 8, tx]", USE
     ),
-    "a row from a shuffle [needs pipeline-impure-fill]": pipelined(
+    "a row from a shuffle [needs impure-call]": pipelined(
         f"r = T.bind({SHUFFLED.format('k')})", "a[tx] = A[r, tx]", USE
     ),
     "a fill that also counts [reaches pipeline-other-work]": pipelined(
@@ -268,8 +268,8 @@ CASES = {
     "a counter that wraps [needs batch-inexact-index]": batched(
         f'total[0] = total[0] + T.Cast("float32", {wrapped("k * 100")})'
     ),
-    "a barrier of the warp [needs batch-side-effect]": batched('T.tvm_storage_sync("warp")'),
-    "an exchange through a view [needs batch-unknown-access]": batched(
+    "a barrier of the warp [needs barrier-orders-call]": batched('T.tvm_storage_sync("warp")'),
+    "an exchange through a view [needs barrier-orders-memory]": batched(
         "upper[tx] = total[0]\nsync()\ntotal[0] = upper[flip]\nsync()",
         before=lines(
             "b: float32[128]\nb[tx] = 0.0\nb[64 + tx] = 0.0\nX[7, tx] = b[flip * 2]\nsync()",
@@ -349,8 +349,8 @@ CASES = {
 @pytest.mark.parametrize("name", CASES)
 def test_a_change_is_refused(name, monkeypatch):
     """Neither the cost model nor a later step may be what stops it."""
-    monkeypatch.setattr(driver, "RESTRUCTURING_PAYS", math.inf)
-    monkeypatch.setattr(driver._Attempt, "why_not_reached", lambda *_: "")
+    breakages.every_preparation_pays(monkeypatch)
+    monkeypatch.setattr(search.Candidate, "why_not_reached", lambda *_: "")
     body, phrase, options, dtype, target, is_tirx = CASES[name]
     func = tirx_kernel(body) if is_tirx else kernel(body, dtype=dtype)
     (planned,) = plan(func, target, **options).kernels
@@ -375,7 +375,7 @@ LATE = {
 @pytest.mark.parametrize("name", LATE)
 def test_a_buffer_that_is_not_in_scope_gets_no_stages(name, monkeypatch):
     """TVM's StorageRewrite would move each allocation to the top of the kernel."""
-    monkeypatch.setattr(driver, "RESTRUCTURING_PAYS", math.inf)
+    breakages.every_preparation_pays(monkeypatch)
     body, phrase, options, dtype, *_ = LATE[name]
     given = config(**options) | {"tirx.disable_storage_rewrite": True}
     with collecting() as outcomes:

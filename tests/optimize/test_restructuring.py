@@ -1,16 +1,15 @@
 """Each restructuring is made where it should be, and no kernel comes out wrong where it is not."""
 
-import math
 import warnings
 from itertools import islice
 
 import pytest
 
 from tvm_smem_merge import MergeWarning, plan
-from tvm_smem_merge.optimize import driver
 
 from ..fuzz.shapes import ShapeTrial
 from ..fuzz.verdicts import CANNOT_LOWER
+from ..helpers import breakages
 from ..helpers.kit import assert_is_as_stock, config, kernel, source, within
 
 FORCED = {"optimize": True, "direct_copies": True, "pipeline_stages": 2}
@@ -18,7 +17,7 @@ FORCED = {"optimize": True, "direct_copies": True, "pipeline_stages": 2}
 
 @pytest.fixture(autouse=True)
 def _whatever_the_model_thinks(monkeypatch):
-    monkeypatch.setattr(driver, "RESTRUCTURING_PAYS", math.inf)
+    breakages.every_preparation_pays(monkeypatch)
 
 
 def made(func, target="sm_80", **options):
@@ -79,7 +78,7 @@ BATCHES = {
     "a length from the launch [needs batch-loop-length]": ("n", ""),
     # The batch would drop the barriers that order these accesses.
     "an exchange": (8, "b[tx] = total[0]\n            total[0] = b[flip]"),
-    "a global exchange [needs batch-other-memory]": (
+    "a global exchange [needs barrier-orders-memory]": (
         8,
         "\n            ".join(["X[1, tx] = total[0]", "sync()", "total[0] = X[1, flip]", "sync()"]),
     ),

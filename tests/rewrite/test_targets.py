@@ -13,7 +13,7 @@ from tvm import te
 from benchmarks import library
 from tvm_smem_merge import SharedMemoryLimitError, check, plan
 from tvm_smem_merge.errors import MergeWarning
-from tvm_smem_merge.pipeline.lowering import as_target, lower
+from tvm_smem_merge.passes.lowering import as_target, lower
 
 from ..fuzz.trial import Trial
 from ..fuzz.verdicts import CANNOT_LOWER

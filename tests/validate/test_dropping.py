@@ -9,11 +9,10 @@ import pytest
 from tvm_smem_merge import MergeWarning, plan
 from tvm_smem_merge.analysis import points
 from tvm_smem_merge.ir.sizes import size_in_bytes
-from tvm_smem_merge.optimize import layouts
-from tvm_smem_merge.optimize.copies import candidates, chunks, staging
+from tvm_smem_merge.optimize.copies import candidates, chunks, forwarding
 from tvm_smem_merge.optimize.copies.instructions import lds
 from tvm_smem_merge.optimize.copies.mappings import Mapping
-from tvm_smem_merge.optimize.restructuring import rows
+from tvm_smem_merge.optimize.layout import Packed, Swizzle
 from tvm_smem_merge.validate.evaluation import Evaluator
 
 from ..helpers import breakages
@@ -92,7 +91,7 @@ def a_mask_is_tested_once_for_a_chunk(patch):
 
 
 def a_local_is_forwarded_backwards(patch):
-    patch.setattr(staging, "np", SimpleNamespace(**vars(np) | {"array_equal": lambda *_: True}))
+    patch.setattr(forwarding, "np", SimpleNamespace(**vars(np) | {"array_equal": lambda *_: True}))
     body = """
         a: float32[128]
         held = T.alloc_local((2,), "float32")
@@ -106,21 +105,21 @@ def a_local_is_forwarded_backwards(patch):
 
 
 def a_swizzle_is_not_one_to_one(patch):
-    moved = layouts.Swizzle.moved
+    moved = Swizzle.offset
 
     def lossy(self, index, unit=1):
         new = moved(self, index, unit)
         return new if hasattr(index, "shape") else new // 2 * 2
 
-    patch.setattr(layouts.Swizzle, "moved", lossy)
+    patch.setattr(Swizzle, "offset", lossy)
     return kernel(COLUMNS), {"avoid_bank_conflicts": True}
 
 
 def a_wave_keeps_its_sources_under_a_swizzle(patch):
-    def unswizzled(store, mark, threads, _, swizzled):
-        return lds.swizzle_sources(store, mark, threads, lambda index, _: index, swizzled)
+    def unswizzled(store, mark, threads, _):
+        return lds.swizzle_sources(store, mark, threads, lambda index, _: index)
 
-    patch.setattr("tvm_smem_merge.optimize.banks.swizzle_sources", unswizzled)
+    patch.setattr("tvm_smem_merge.optimize.steps.bank_conflicts.swizzle_sources", unswizzled)
     return kernel(COLUMNS), {
         "target": "gfx942",
         "direct_copies": True,
@@ -195,9 +194,6 @@ def test_fit_does_without_a_remedy_that_fails(monkeypatch):
     """
     func, options = kernel(body), {"fit": True, "limit_bytes": 3000}
     assert plan(func, "sm_80", **options).kernels[0].fits
-    linear = rows.Position.linear
-    monkeypatch.setattr(
-        rows.Position, "linear", lambda self, row, column: linear(self, row - 1, column)
-    )
+    monkeypatch.setattr(Packed, "steps", lambda self, unit: (self.new_pitch // unit - 1, 1))
     with pytest.warns(MergeWarning, match="'unpadding' failed its validation"):
         assert not plan(func, "sm_80", **options).kernels[0].fits

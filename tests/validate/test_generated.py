@@ -6,7 +6,7 @@ from itertools import islice
 import pytest
 
 from tvm_smem_merge.optimize.copies import portability
-from tvm_smem_merge.pipeline import emission
+from tvm_smem_merge.passes import emission
 
 from ..fuzz.copies import CopyTrial
 from ..fuzz.matrix import MatrixTrial

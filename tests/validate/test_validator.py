@@ -6,7 +6,7 @@ from tvm import tirx
 from tvm_smem_merge.devices import device
 from tvm_smem_merge.errors import InvalidRewrite
 from tvm_smem_merge.ir import tree
-from tvm_smem_merge.pipeline.lowering import as_target
+from tvm_smem_merge.passes.lowering import as_target
 from tvm_smem_merge.validate.layouts import validate_layouts
 from tvm_smem_merge.validate.stores import validate_stores
 

@@ -11,7 +11,7 @@ from tvm_smem_merge.analysis import kills
 from tvm_smem_merge.errors import MergeWarning
 from tvm_smem_merge.ir.labels import Labels
 from tvm_smem_merge.optimize.copies.instructions import cp_async, lds
-from tvm_smem_merge.pipeline import emission, planning
+from tvm_smem_merge.passes import emission, planning
 from tvm_smem_merge.rewrite import indexing, pointers
 from tvm_smem_merge.verify.program import Checks
 from tvm_smem_merge.verify.running import faults_in

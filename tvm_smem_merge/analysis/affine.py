@@ -44,6 +44,10 @@ class Affine(NamedTuple):
         rest = tuple(term for term in self.terms if term.factor % step)
         return Affine(whole, self.constant // step * step), Affine(rest, self.constant % step)
 
+    def plus(self, other: Affine) -> Affine:
+        """Return the sum of two sums that share no term."""
+        return Affine(self.terms + other.terms, self.constant + other.constant)
+
     def scaled(self, times: int, over: int = 1) -> Affine:
         """Multiply the sum by a fraction. ``over`` must divide every factor, and the constant."""
         terms = tuple(term._replace(factor=term.factor // over * times) for term in self.terms)

@@ -1,73 +1,34 @@
-"""Decides whether a value may be computed at another time, or by another thread.
+"""Decides whether another thread may compute a value, and writes values out in place of names.
 
-    for k in range(length[0]):        the loop does not write length: invariant in the loop
-        a[tx] = A[k, tx]              the kernel never writes A: invariant, unless the loop may wait
-                                      for another block, which may write A
-        b[tx] = A[row[0], tx]         the loop writes row: not invariant
-        row[0] = row[0] + 2           every thread stores the same value: row[0] is uniform
-
-Every optimisation that moves a computation asks here, and gets the reason if it may not.
+row[0] = row[0] + 2           every thread stores the same value, so row[0] is uniform
+r = T.bind(Ids[tx // 8])      r is not, so code that moves to another thread needs its value
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from itertools import count
 
 from tvm import ir
 from tvm.ir import Expr, Var
-from tvm.tirx import Buffer, Stmt
+from tvm.tirx import Buffer
 
-from ..errors import Unprovable, refusal, warn
+from ..errors import Unprovable, warn
 from ..ir import effects, tree
 from ..ir.bindings import MAX_INLINED_NODES
 from ..ir.opaque import can_wrap, opaque, with_bare_loads, wrapped_value
 from ..ir.tree import Path, key
+from .dependences import Dependences
 from .indices import LaunchVariable, LoopVariable
-from .locals import plain_locals
-from .outline import Outline, Scope
-from .table import AccessTable, Span
+from .outline import Scope
+from .table import Span
 
 
 class Invariance:
     """Answers these questions for one kernel."""
 
-    def __init__(self, kernel: Stmt, outline: Outline, table: AccessTable) -> None:
-        self.kernel, self.outline, self.table = kernel, outline, table
+    def __init__(self, dependences: Dependences) -> None:
+        self.dependences = dependences
+        self.outline, self.table = dependences.outline, dependences.table
         self._uniform: dict[Var, bool] = {}
-
-    @cached_property
-    def plain_locals(self) -> set[Buffer]:
-        """The locals that only their own loads and stores reach."""
-        return plain_locals(self.kernel)
-
-    def require_invariant(self, node: ir.Node | Sequence[ir.Node], span: Span) -> None:
-        """Raise ``Unprovable`` unless ``node`` loads the same values throughout ``span``."""
-        if not effects.is_pure(node):
-            raise Unprovable("it makes a call that may have side effects", "impure-call")
-        for buffer in dict.fromkeys(load.source for load in tree.find_all(node, ir.TensorLoad)):
-            if reason := self.why_it_may_change(self.table.root(buffer), span):
-                raise Unprovable(reason)
-
-    def why_it_may_change(self, buffer: Buffer, span: Span) -> str:
-        """Return why a buffer's contents may change during ``span``, or "" if they cannot."""
-        table, name = self.table, buffer.name
-        if tree.is_global(buffer):
-            if buffer in table.changing:
-                return refusal(f"it reads {name}, which the kernel may write", "tensor-written")
-            if span.holds_any(table.external_syncs):
-                cause = "another block may write while this one synchronises"
-                return refusal(f"it reads {name}, which {cause}", "tensor-handed-over")
-            return ""
-        if tree.is_shared(buffer):
-            if span.holds_any(table.side_effects) or span.holds_any(table.unlisted):
-                return refusal(
-                    f"it reads {name}, which other threads may write meanwhile", "shared-written"
-                )
-        elif buffer not in self.plain_locals:
-            return refusal(f"it reads {name}, whose address is taken", "local-escapes")
-        if table.stores_in(buffer, span):
-            return refusal(f"it reads {name}, which is written meanwhile", "written-meanwhile")
-        return ""
 
     def is_uniform(self, expr: Expr) -> bool:
         """Return whether all threads that evaluate ``expr`` together get the same value."""
@@ -95,7 +56,8 @@ class Invariance:
             root = self.table.root(var)
             if tree.is_global(root):
                 return None if root in self.table.changing else []
-            return list(self._inputs_of_local(root)) if root in self.plain_locals else None
+            is_plain = root in self.dependences.plain_locals
+            return list(self._inputs_of_local(root)) if is_plain else None
         if key(var) not in self.outline.definitions:
             return []
         match self.outline.definitions[key(var)]:
@@ -152,7 +114,8 @@ class Invariance:
         """Return a variable's value, for a use that takes it whole and so needs no wrapper."""
         value = self.outline.definitions[key(var)]
         assert isinstance(value, Expr)
-        self.require_invariant(value, Span.between(self.outline.defined_at[key(var)], use))
+        span = Span.between(self.outline.defined_at[key(var)], use)
+        self.dependences.require_commute(value, span)
         return value
 
     def _stand_in(
@@ -172,7 +135,7 @@ class Invariance:
                 f"{var.name} expands to more than {MAX_INLINED_NODES} operations",
                 "expansion-too-large",
             )
-        self.require_invariant(expansion, span)
+        self.dependences.require_commute(expansion, span)
         is_seen_through = not tree.is_buffer(var) and not tree.find_all(value, ir.TensorLoad)
         is_float = "float" in str(value.ty.dtype)
         if is_seen_through or (

@@ -24,7 +24,7 @@ from ..ir.effects import Event, Jump
 from ..ir.pointers import Offset
 from ..ir.ptx import Operation
 from ..ir.tree import ZERO, Path
-from ..planner.model import WarpBarrier
+from ..planner.model import Barrier, WarpBarrier
 from .indices import Definition
 
 Kind = Literal["read", "write", "copy", "bulk"]
@@ -224,6 +224,10 @@ class Block:
             else:
                 companions = companions.union(*(block.companions(buffer) for block in item.blocks))
         return companions
+
+    @cached_property
+    def has_barrier(self) -> bool:
+        return any(isinstance(item.event, Barrier) for item in self.items)
 
     @cached_property
     def positions(self) -> dict[Statement, int]:

@@ -105,7 +105,9 @@ def model_of(
     if sizes is not None and len(sizes) > 1:
         constant = [size if isinstance(size, int) else None for size in sizes]
         analysis = KillAnalysis(outline, constant, indices)
-    builder = _ModelBuilder(Uniformity(indices, doubted), analysis, fine)
+    builder = _ModelBuilder(
+        Uniformity(indices, doubted), analysis, fine, bool(outline.direct_copies)
+    )
     return builder.body(outline.body, _Context(together=True))
 
 
@@ -142,7 +144,10 @@ class _Context(NamedTuple):
 
 
 class _ModelBuilder:
-    def __init__(self, uniformity: Uniformity, analysis: KillAnalysis | None, fine: bool) -> None:
+    def __init__(
+        self, uniformity: Uniformity, analysis: KillAnalysis | None, fine: bool, has_our_waits: bool
+    ) -> None:
+        self.has_our_waits = has_our_waits
         self.uniformity, self.analysis, self.fine = uniformity, analysis, fine
         self.numbers = count(1)
         # Threads that skip the rest of an iteration meet again at the next. WGSL does not see that.
@@ -169,7 +174,13 @@ class _ModelBuilder:
                 last.origin.append(item)  # a site between the two is of no use for reuse
                 continue
             if all_arrive and not context.may_deadlock and not first_sync < position <= last_sync:
-                nodes.append(model.BarrierSite(Site(item.path)))
+                # In a pipeline, one barrier here orders both the last reads and the next ones.
+                follows_wait = position > 0 and isinstance(
+                    block.items[position - 1].event, model.Wait
+                )
+                nodes.append(
+                    model.BarrierSite(Site(item.path), follows_wait and self.has_our_waits)
+                )
             may_deadlock = context.may_deadlock or first_sync <= position <= last_sync
             nodes += self._nodes(item, _Context(all_arrive, all_alive, may_deadlock, context.depth))
             all_alive &= "return" not in self.uniformity.divergent_exits(item)

@@ -92,7 +92,11 @@ class AccessTable:
 
     def within(self, buffer: Buffer, path: Path) -> list[Access]:
         """Return the accesses to a buffer in one statement."""
-        accesses, ends = self.of(buffer), (path, Span.of(path).end)
+        return self.during(buffer, Span.of(path))
+
+    def during(self, buffer: Buffer, span: Span) -> list[Access]:
+        """Return the accesses to a buffer in a span."""
+        accesses, ends = self.of(buffer), (span.first, span.end)
         first, last = (bisect_left(accesses, end, key=lambda access: access.path) for end in ends)
         return accesses[first:last]
 

@@ -11,20 +11,21 @@ from typing import Any
 
 import tvm
 
+from ..autotuner import search
+from ..autotuner.table import table
 from ..config import FLAG, FOR_CHECKING, FOR_SAMPLING, FOR_TIMING, OPTIONS, STOCK_FLAG
 from ..demo import text as demo_text
 from ..errors import MergeWarning, SharedMemoryLimitError, UnsafeKernelError, nearest
 from ..inputs import seeded_arguments
 from ..ir.parameters import require_known
 from ..options import Options, matches
-from ..pipeline.lowering import as_local_target, as_module, as_target, functions_of, is_model, lower
-from ..pipeline.passes import check_globs, collecting, unoptimized
+from ..passes.lowering import as_local_target, as_module, as_target, functions_of, is_model
+from ..passes.module import check_globs, unoptimized
+from ..passes.trials import lowered_with_outcomes
 from ..report.diff import Severity, diff_text, differences
 from ..report.planning import plan as make_report
 from ..report.report import NO_KERNELS, Report
 from ..simulate.check import check as run_check
-from ..tuner import search
-from ..tuner.table import table
 from .arrays import inputs_by_function
 from .load import load, read_bytes
 from .verdicts import Verdict, as_json, check_function
@@ -165,13 +166,11 @@ def _shared_buffers(
     all_names: list[str] = []
     kernel_names: list[str] = []
     for name, func in functions.items():
-        with collecting() as outcomes, warnings.catch_warnings():
-            warnings.simplefilter("ignore", MergeWarning)  # the real runs will warn
-            try:
-                lower(func, target, unoptimized(config))
-                is_refused = False
-            except (RuntimeError, ValueError):
-                is_refused = True  # checking it will report the error
+        try:
+            _, outcomes = lowered_with_outcomes(func, target, unoptimized(config))
+            is_refused = False
+        except (RuntimeError, ValueError):
+            outcomes, is_refused = [], True  # checking it will report the error
         kernels = [outcome.given.kernel for outcome in outcomes]
         names = [name, *(kernel.name for kernel in kernels)]
         all_names += names

@@ -15,7 +15,7 @@ from typing import Any
 import tvm
 
 from ..errors import nearest
-from ..pipeline.lowering import with_helpers
+from ..passes.lowering import with_helpers
 
 MAX_BYTES = 16 << 20
 # TVM prints a script's imports as comments, so they are uncommented before it is executed.

@@ -8,7 +8,7 @@ import numpy as np
 import tvm
 
 from ..config import FLAG, STOCK_FLAG
-from ..pipeline.passes import unoptimized
+from ..passes.module import unoptimized
 from ..report.text import counted
 from ..simulate.findings import Finding, Result, Unreached
 from ..simulate.host.lowering import plain_reason

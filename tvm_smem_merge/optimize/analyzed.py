@@ -12,6 +12,7 @@ from tvm.tirx import Buffer, Stmt
 
 from ..analysis.affine import AffineAnalysis
 from ..analysis.aliases import Aliases
+from ..analysis.dependences import Dependences
 from ..analysis.indices import IndexExprs, defining_value
 from ..analysis.invariance import Invariance
 from ..analysis.outline import Access, Block, Outline, Statement
@@ -24,9 +25,8 @@ from ..devices import Device
 from ..ir import tree
 from ..ir.sizes import size_in_bytes
 from ..ir.tree import Path
-from . import layouts
 from .copies.nests import masked_load
-from .memory import traffic
+from .memory import banks, traffic
 from .memory.fusion import Compiler
 from .memory.sampling import Sampler
 from .memory.traffic import Count, Phases
@@ -73,8 +73,12 @@ class AnalyzedKernel:
         return OverlapAnalysis(self.outline, self.table, self.affine)
 
     @cached_property
+    def dependences(self) -> Dependences:
+        return Dependences(self.stmt, self.outline, self.table)
+
+    @cached_property
     def invariance(self) -> Invariance:
-        return Invariance(self.stmt, self.outline, self.table)
+        return Invariance(self.dependences)
 
     @cached_property
     def uniformity(self) -> Uniformity:
@@ -150,6 +154,10 @@ class AnalyzedKernel:
     def buffer_at(self, position: int) -> Buffer:
         """Return the shared buffer at a position."""
         return self.outline.allocations[position].buffer
+
+    def has_barrier_beside(self, path: Path) -> bool:
+        """Return whether a statement that all threads run has a barrier in the same block."""
+        return self.run_by_all[path][0].has_barrier
 
     def consuming_loop(self, fill: Access) -> Path | None:
         """Return the innermost loop around a fill that also reads its buffer."""
@@ -227,8 +235,8 @@ class AnalyzedKernel:
         buffer: Buffer,
         accesses: Sequence[Access],
         phases: Phases,
-        waves: Collection[layouts.WaveSpan],
-    ) -> layouts.Problem:
+        waves: Collection[banks.WaveSpan],
+    ) -> banks.Problem:
         """Return all that the choice of a layout depends on, if a buffer had these accesses."""
         obstacle = self.table.obstacles.get(buffer, "")
-        return layouts.Problem(accesses, phases, waves, self.size(buffer), obstacle, self.affine)
+        return banks.Problem(accesses, phases, waves, self.size(buffer), obstacle, self.affine)

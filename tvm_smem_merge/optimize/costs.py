@@ -55,6 +55,8 @@ WEIGHTS = Weights(
     dependency=0.92,
     overlap=3.3,
 )
+PIPELINED = 0.96
+"""Scales the time of a pipelined kernel, as the simulator undervalues prefetching."""
 INSTRUCTIONS_PER_ACCESS = 2
 """A load or a store, with the arithmetic for its address."""
 TYPICAL_SMS = 108
@@ -72,7 +74,8 @@ class Cost:
     """What one block takes, or what a change adds to that. A saving is negative.
 
     ``instructions``, tensor-core ``products`` and ``registers`` are a thread's. ``round_trips`` are
-    the block's waits for global memory. ``bytes`` go by the position of the buffer that grows.
+    the block's waits for global memory, and ``pipelines`` the loops that prefetch all their fills.
+    ``bytes`` go by the position of the buffer that grows.
     """
 
     wavefronts: float = 0
@@ -82,12 +85,15 @@ class Cost:
     round_trips: float = 0
     registers: float = 0
     barriers: float = 0
+    pipelines: float = 0
     bytes: Mapping[int, int] = field(default_factory=dict)
 
     def __add__(self, other: Cost) -> Cost:
         *counts, _ = (each.name for each in fields(self))
         sums = {name: getattr(self, name) + getattr(other, name) for name in counts}
-        return Cost(**sums, bytes=Counter(self.bytes) + Counter(other.bytes))
+        growth = Counter(self.bytes)
+        growth.update(other.bytes)
+        return Cost(**sums, bytes=growth)
 
     def busy_cycles(self, warps: int, weights: Weights = WEIGHTS) -> list[float]:
         """Return the cycles for which a block of so many warps keeps each unit of its SM busy."""
@@ -118,7 +124,8 @@ class Estimate(NamedTuple):
         busy = sum(cycles**weights.overlap for cycles in units) ** (1 / weights.overlap)
         busy = max(busy, 1) * (1 + self.spilled / ADDRESS_REGISTERS)
         waiting = max(0, self.cost.waiting_cycles(weights))
-        return float(busy / (1 - (waiting / (waiting + busy)) ** self.blocks))
+        cycles = float(busy / (1 - (waiting / (waiting + busy)) ** self.blocks))
+        return cycles * PIPELINED if self.cost.pipelines else cycles
 
 
 class SizeOracle:
@@ -129,7 +136,7 @@ class SizeOracle:
     ) -> None:
         """Take functions that build the planner's model, and that give the planned pool's size."""
         self.budget, self._build_kernel, self._plan = budget, kernel, plan
-        self._pool = cache(self._estimate)
+        self._pool = cache(lambda growth: self._sizer(growth))
 
     def pool(self, growth: Mapping[int, int]) -> int:
         """Return an estimate of the pool, if the buffers at some positions gain so many bytes."""
@@ -139,9 +146,6 @@ class SizeOracle:
     def planned(self) -> int:
         """The size of the planner's best pool, with no growth."""
         return self._plan()
-
-    def _estimate(self, growth: tuple[int, ...]) -> int:
-        return self._sizer(growth)
 
     @cached_property
     def _kernel(self) -> model.Kernel:
@@ -159,11 +163,6 @@ class Model:
         # If layouts are demanded, count conflicts as written, without a compiler's fusing of reads.
         self.is_literal = sizes.budget.options.demands(BANKS)
         self.kernel, self.sizes, self.budget, self.warps = kernel, sizes, sizes.budget, kernel.warps
-
-    def cycles(self, added: Cost) -> float:
-        """Return the SM's time for each block, which is infinite if the pool does not fit."""
-        fits = self.sizes.pool(added.bytes) <= self.budget.launch_limit
-        return self.estimate(added).cycles() if fits else math.inf
 
     def estimate(self, added: Cost) -> Estimate:
         """Return all that the time depends on. A pool over the limit gets one block to an SM."""

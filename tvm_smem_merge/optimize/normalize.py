@@ -13,18 +13,14 @@ from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Stmt
 
+from ..analysis.dependences import is_constant
 from ..analysis.outline import Outline
 from ..ir import effects, pointers, tree
 
 
 def normalized(kernel: Stmt, outline: Outline) -> Stmt:
     """Return a kernel that does the same, with loops that count from 0 and no needless pointers."""
-
-    def is_fixed(expr: Expr) -> bool:
-        """Return whether an expression keeps its value while its variables are in scope."""
-        sources = (load.source for load in tree.find_all(expr, ir.TensorLoad))
-        return effects.is_pure(expr) and all(tree.key(s) in outline.defined_at for s in sources)
-
+    is_fixed = partial(is_constant, outline=outline)
     kernel = tree.mapped(kernel, (tirx.For, partial(_counting_from_zero, is_fixed)))
     return _without_pointers(kernel, is_fixed) if outline.binds_pointers else kernel
 

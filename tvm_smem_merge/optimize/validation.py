@@ -1,8 +1,5 @@
 """Hands each step that a kernel is to keep to the validator, and says which change to drop."""
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
-
 from tvm.tirx import Stmt
 
 from ..errors import BUG, InvalidRewrite, Unverified
@@ -11,19 +8,8 @@ from ..validate.stores import validate_stores
 from .analyzed import AnalyzedKernel
 from .copies.instructions import instruction_for
 from .copies.marks import marks_in
-from .protocol import EVERY_BUFFER, Rejected
-
-Validator = Callable[[AnalyzedKernel, Stmt], None]
-"""Takes a kernel and what a step made of it, and raises ``InvalidRewrite`` if they differ."""
-
-
-class Step(NamedTuple):
-    """One rewrite of a kernel. It is trusted if it has no ``validator``."""
-
-    name: str
-    before: AnalyzedKernel
-    after: Stmt
-    validator: Validator | None
+from .step import EVERY_BUFFER, Rejected
+from .versions import Version
 
 
 def same_stores(before: AnalyzedKernel, after: Stmt) -> None:
@@ -51,31 +37,32 @@ class Rejections:
         self.changes: frozenset[Rejected] = frozenset()
         self.warnings: list[str] = []
 
-    def accept(self, steps: Iterable[Step]) -> bool:
+    def accept(self, result: Version) -> bool:
         """Return whether all steps are valid. If not, record the first change that is not."""
-        for step in steps:
-            try:
-                if step.validator:
-                    step.validator(step.before, step.after)
-            except InvalidRewrite as objection:
-                self._reject(step, *objection.args)
-                return False
-            except Exception as error:  # a change that cannot be judged must not fail the build
-                self._reject(step, EVERY_BUFFER, f"it cannot be evaluated: {error!r}")
-                return False
+        for version in result.history():
+            if version.parent and version.step and version.step.validator:
+                name, before = version.step.name, version.parent.kernel
+                try:
+                    version.step.validator(before, version.kernel.stmt)
+                except InvalidRewrite as objection:
+                    self._reject(name, before, *objection.args)
+                    return False
+                except Exception as error:  # a change that cannot be judged must not fail the build
+                    self._reject(name, before, EVERY_BUFFER, f"it cannot be evaluated: {error!r}")
+                    return False
         return True
 
-    def _reject(self, step: Step, buffer: str | None, reason: str) -> None:
+    def _reject(self, step: str, before: AnalyzedKernel, buffer: str | None, reason: str) -> None:
         """Reject a step for a shared buffer, or for all if that is not known to be enough."""
-        change = Rejected(step.name, buffer)
-        is_shared = any(buffer == each.name for each in step.before.positions)
+        change = Rejected(step, buffer)
+        is_shared = any(buffer == each.name for each in before.positions)
         if change in self.changes or not is_shared:
-            change = Rejected(step.name, EVERY_BUFFER)
+            change = Rejected(step, EVERY_BUFFER)
         if change in self.changes:  # the search would never end
-            raise Unverified(f"the step {step.name!r} was made again after it had failed")
+            raise Unverified(f"the step {step!r} was made again after it had failed")
         self.changes |= {change}
         subject = "" if buffer is EVERY_BUFFER else f" for {buffer!r}"
         self.warnings.append(
-            f"the step {step.name!r} failed its validation{subject} ({reason}), "
+            f"the step {step!r} failed its validation{subject} ({reason}), "
             f"so that change is dropped. {BUG}"
         )

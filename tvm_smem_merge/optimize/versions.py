@@ -1,4 +1,4 @@
-"""Records the steps from a kernel to an optimised version, with a note on each change or refusal.
+"""Records how each version of a kernel was made. Its recipe names the changes, as plain data.
 
 The logger ``tvm_smem_merge`` shows the kernel after each step, at the level DEBUG.
 """
@@ -7,126 +7,102 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tvm.tirx import Stmt
+from tvm import tirx
 
 from ..config import LOGGER
 from ..ir import tree
+from ..ir.tree import Path
 from .analyzed import AnalyzedKernel
-from .costs import Estimate, Model
-from .protocol import Optimization, Proposal
-from .validation import Step, Validator
+from .layout import Layout
+from .step import Proposal, Step
 
 _log = logging.getLogger(LOGGER)
 
 
-@dataclass(frozen=True)
-class Note:
-    """What an option did to the shared buffer at position ``buffer``, or why it did nothing."""
+class Move(NamedTuple):
+    """One change in a recipe: what a step does to some buffers, in the statement at ``path``."""
 
-    option: str
-    buffer: int
-    made: bool
-    reason: str
-    location: str | None = None
-
-
-class Remedy(NamedTuple):
-    """A change that ``fit`` made to the buffer at position ``buffer``, or that was not enough."""
-
-    buffer: int
+    step: str
+    buffers: tuple[int, ...]
+    path: Path | None
     description: str
 
-
-@dataclass(frozen=True)
-class Optimized:
-    """A version of a kernel, as the merge takes it. The ``notes`` are for the report alone."""
-
-    stmt: Stmt
-    notes: Sequence[Note] = ()
-    pipelined: frozenset[int] = frozenset()
-    """The shared buffers whose contents are prefetched."""
-    unpipelined: AnalyzedKernel | None = None
-    """The version before its pipelines, which change when a copy runs, but not how often."""
-    warnings: Sequence[str] = ()
-    estimate: Callable[[], Estimate] | None = None
-    """Asks the cost model about this version, if the kernel was modelled."""
-    unchanged: Model | None = None
-    """The cost model of the kernel as it came."""
-    is_fitted: bool = False
-    """Whether ``fit`` changed the kernel."""
-    nearest: int | None = None
-    """The fewest bytes that ``fit`` could reach, if that was not enough."""
-    remedies: Sequence[Remedy] = ()
-    """The changes that made the kernel fit, or else those that would reach ``nearest``."""
+    @classmethod
+    def of(cls, step: Step[Any], proposal: Proposal[Any]) -> Move:
+        done = "; ".join(verdict.reason for verdict in proposal.verdicts if verdict.made)
+        return cls(step.name, tuple(sorted(proposal.buffers)), proposal.path, done)
 
 
-@dataclass(frozen=True)
+Recipe = tuple[Move, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Version:
-    """A kernel, and the proposals that were taken or refused on the way to it."""
+    """A kernel that ``step`` made of ``parent``, by the proposals that were ``taken``."""
 
     kernel: AnalyzedKernel
-    decisions: tuple[Proposal[Any], ...] = ()
-    notes: tuple[Note, ...] = ()
-    growth: Mapping[int, int] = field(default_factory=dict)
-    """The bytes that each shared buffer has gained."""
-    nearest: int | None = None
-    remedies: Sequence[Remedy] = ()
-    steps: tuple[Step, ...] = ()
+    recipe: Recipe = ()
+    parent: Version | None = None
+    step: Step[Any] | None = None
+    taken: Sequence[Proposal[Any]] = ()
 
-    def after(self, optimization: Optimization[Any], chosen: Sequence[Proposal[Any]]) -> Version:
-        """Return the version with the chosen changes made, and with the refusals noted."""
-        version = self.noting(chosen)
-        if changes := [proposal.change for proposal in chosen if proposal.change is not None]:
-            stmt = optimization.apply(self.kernel, changes)
-            return version.changed_to(stmt, optimization.name, optimization.validator)
-        return version
-
-    def noting(self, proposals: Sequence[Proposal[Any]]) -> Version:
-        """Return the same kernel with notes on some proposals."""
-        taken = (proposal for proposal in proposals if proposal.change is not None)
-        growth = sum((Counter(proposal.cost.bytes) for proposal in taken), Counter(self.growth))
-        notes = {replace(note, location=None): note for note in self.notes}
-        for proposal in proposals:
-            for note in _notes(proposal):
-                if note not in notes:
-                    notes[note] = replace(note, location=self._location(note.buffer, proposal))
-        decisions = (*self.decisions, *proposals)
-        return replace(self, decisions=decisions, notes=tuple(notes.values()), growth=growth)
-
-    def changed_to(self, stmt: Stmt, name: str, validator: Validator | None = None) -> Version:
-        """Return the version that a step made, and log it if it is new."""
-        if stmt.same_as(self.kernel.stmt):
-            return self
+    def after(self, step: Step[Any], taken: Sequence[Proposal[Any]], recipe: Recipe) -> Version:
+        """Return the version that some of a step's changes make of this one."""
+        stmt = step.apply(self.kernel, [proposal.change for proposal in taken])
         if _log.isEnabledFor(logging.DEBUG):
-            _log.debug("after %s:\n%s", name, stmt.script())
-        steps = (*self.steps, Step(name, self.kernel, stmt, validator))
-        return replace(self, kernel=self.kernel.changed_to(stmt), steps=steps)
+            _log.debug("after %s:\n%s", step.name, stmt.script())
+        return Version(self.kernel.changed_to(stmt), recipe, self, step, taken)
+
+    def history(self) -> list[Version]:
+        """Return the versions from the original to this one."""
+        return [*(self.parent.history() if self.parent else ()), self]
+
+    def changes(self) -> Iterator[Proposal[Any]]:
+        """Yield every proposal that was taken on the way to this version."""
+        return (proposal for version in self.history() for proposal in version.taken)
+
+    def before(self, step: Step[Any]) -> Version:
+        """Return the version to which a step was applied, or this one if it was not."""
+        return next((v.parent for v in self.history() if v.parent and v.step is step), self)
+
+    def changed_by(self, step: Step[Any]) -> frozenset[int]:
+        """Return the buffers that a step has changed."""
+        return frozenset(i for move in self.recipe if move.step == step.name for i in move.buffers)
 
     @property
     def needs_layout(self) -> frozenset[int]:
-        """The buffers in which the changes so far make bank conflicts."""
-        return frozenset().union(*(proposal.needs_layout for proposal in self.decisions))
+        """The buffers in which the changes make bank conflicts."""
+        return frozenset().union(*(proposal.needs_layout for proposal in self.changes()))
 
-    def changed_by(self, option: str) -> frozenset[int]:
-        """Return the buffers that an option has changed."""
-        return frozenset(
-            buffer
-            for proposal in self.decisions
-            for verdict in proposal.verdicts
-            for buffer in proposal.buffers
-            if verdict.made and verdict.option == option
-        )
+    @property
+    def growth(self) -> Counter[int]:
+        """The bytes that each shared buffer has gained, if it has."""
+        return sum((Counter(proposal.cost.bytes) for proposal in self.changes()), Counter())
 
-    def _location(self, position: int, proposal: Proposal[Any]) -> str | None:
-        accesses = self.kernel.table.of(self.kernel.buffer_at(position))
-        path = proposal.path or (accesses[0].path if accesses else None)
-        return tree.location(tree.at(self.kernel.stmt, path)) if path else None
+    @property
+    def layouts(self) -> dict[int, Layout]:
+        """The map from the author's bytes to the present ones, for each buffer that has moved."""
+        layouts: dict[int, Layout] = {}
+        for position, new in (pair for each in self.changes() for pair in each.layouts.items()):
+            layouts[position] = layouts[position].then(new) if position in layouts else new
+        return layouts
 
+    @property
+    def moved_lines(self) -> frozenset[str | None]:
+        """The source lines of the stores that were moved. Every rewrite keeps a store's line."""
+        moved = [stmt for proposal in self.changes() for stmt in proposal.moves]
+        return frozenset(map(tree.location, tree.find_all(moved, tirx.BufferStore)))
 
-def _notes(proposal: Proposal[Any]) -> Iterator[Note]:
-    for option, made, reason in proposal.verdicts:
-        yield from (Note(option, buffer, made, reason) for buffer in sorted(proposal.buffers))
+    def log_recipe(self) -> None:
+        """Show the recipe in the debug log, with a line for each change."""
+        if self.recipe and _log.isEnabledFor(logging.DEBUG):
+            names = [buffer.name for buffer in self.kernel.positions]
+            lines = (
+                f"  {step}({', '.join(names[i] for i in buffers)}) {description}".rstrip()
+                for step, buffers, _, description in self.recipe
+            )
+            _log.debug("recipe:\n%s", "\n".join(lines))

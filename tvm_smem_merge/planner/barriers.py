@@ -57,13 +57,14 @@ def place(
 
     The choice is greedy: start with every candidate, and drop each that is not needed. The most
     deeply nested are tried first, which moves barriers out of loops. Among those the earliest are
-    tried first, because one late barrier can serve many pairs.
+    tried first, because one late barrier can serve many pairs. Preferred sites come last.
     """
     if not any(overlaps) and not graph.hazards:
         return {}
     flow = _Unordered(graph, liveness, overlaps, _stops(graph, candidates))
     placed: Placement = {}
-    for site in sorted(candidates, key=lambda site: (-graph.depths[site], site)):
+    preferred = {site for site in candidates if getattr(graph.points[site], "is_preferred", False)}
+    for site in sorted(candidates, key=lambda at: (-graph.depths[at], at in preferred, at)):
         if barrier := flow.try_without(site):
             placed[site] = barrier
     return dict(sorted(placed.items()))

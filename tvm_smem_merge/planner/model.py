@@ -73,9 +73,13 @@ class WarpBarrier:
 
 @dataclass(frozen=True)
 class BarrierSite:
-    """A place that the whole block reaches, so a barrier may be added. ``site`` is unique."""
+    """A place that the whole block reaches, so a barrier may be added. ``site`` is unique.
+
+    Among sites that serve as well, one that ``is_preferred`` gets the barrier.
+    """
 
     site: Hashable
+    is_preferred: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from ..optimize.versions import Note
+from ..optimize.results import Note
 from ..options import FIT
-from ..pipeline.job import Outcome
-from ..pipeline.own_pipelines import with_fit
-from ..pipeline.planning import VOLATILE
+from ..passes.job import Outcome
+from ..passes.own_pipelines import with_fit
+from ..passes.planning import VOLATILE
 from ..planner.explain import explain
 from .ordering import added_barriers, if_editable, unordered_hazards
 from .ptxas import Usage
-from .records import BufferReport, Change, KernelReport, Separation
+from .records import BufferReport, Change, KernelReport, LayoutReport, Separation
 from .symbolic import readable
 from .traffic import traffic_of
 
@@ -43,6 +43,7 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
             else tuple(explanation.live[i]),
             (drawn[i], drawn[i] + (int(given.sizes[i]) if is_exact else buffer.size)),
             buffer.pinned or None,
+            _layout_of(outcome, i),
         )
         for i, buffer in enumerate(kernel.buffers)
     ]
@@ -100,6 +101,12 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
             for buffer, description, location in outcome.repairs
         ),
     )
+
+
+def _layout_of(outcome: Outcome, position: int) -> tuple[LayoutReport, ...]:
+    layout = outcome.version.layouts.get(position)
+    parts = layout.parts if layout else ()
+    return tuple(LayoutReport(type(part).__name__.lower(), part.parameters) for part in parts)
 
 
 def _preview_of_fit(outcome: Outcome) -> tuple[int | None, tuple[str, ...]]:

@@ -5,7 +5,7 @@ import logging
 from ..config import LOGGER
 from ..devices import BROWSER_BYTES
 from ..errors import SharedMemoryLimitError, warn
-from ..pipeline.job import Outcome
+from ..passes.job import Outcome
 from . import text
 from .describe import describe
 

@@ -10,8 +10,8 @@ from tvm.ir import Expr, Var
 from ..analysis.hazards.finder import Race, SharedAccess, accesses_in, races_of
 from ..analysis.indices import Definition, defining_value
 from ..ir import tree
-from ..pipeline.job import Outcome
-from ..pipeline.ordering import unordered_races
+from ..passes.job import Outcome
+from ..passes.ordering import unordered_races
 from ..planner.explain import Explanation
 from ..planner.model import AddedBarrier, Use
 from .records import AccessReport, BarrierReport, HazardReport

@@ -1,6 +1,5 @@
 """Lowers a module in other ways for comparison: as stock TVM does, and under ``optimize``."""
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,13 +10,12 @@ from tvm.tirx import Evaluate, Stmt
 
 from ..config import FLAG, OPTIONS, STOCK_FLAG
 from ..devices import Backend
-from ..errors import MergeWarning
 from ..ir import tree
 from ..ir.effects import control_effects, name_of
 from ..ir.sizes import declared_bytes
-from ..pipeline.job import Outcome
-from ..pipeline.lowering import device_functions, lower
-from ..pipeline.passes import collecting
+from ..passes.job import Outcome
+from ..passes.lowering import device_functions
+from ..passes.trials import lowered_with_outcomes
 from ..planner.model import Barrier
 from ..rewrite.retype import bools_as_words
 
@@ -72,12 +70,10 @@ def lowerings(
     are left out.
     """
     try:
-        with collecting() as outcomes, warnings.catch_warnings():
-            warnings.simplefilter("ignore", MergeWarning)  # the user did not ask for this build
-            lowered = lower(mod, target, config)
+        result = lowered_with_outcomes(mod, target, config)
     except (RuntimeError, ValueError):
         if len(mod.functions) > 1:
             for var, func in mod.functions.items():
                 yield from lowerings(tvm.IRModule({var: func}), target, config)
     else:
-        yield lowered, outcomes
+        yield result

@@ -10,9 +10,9 @@ from typing import Any
 
 import tvm
 
-from ..pipeline.job import Outcome
-from ..pipeline.own_pools import Part, left_to_the_planner
-from ..pipeline.passes import unoptimized
+from ..passes.job import Outcome
+from ..passes.module import unoptimized
+from ..passes.own_pools import Part, left_to_the_planner
 from .describe import describe
 from .other_builds import lowerings
 from .records import OwnPool

@@ -10,9 +10,9 @@ from tvm.ir import Expr
 from ..config import FLAG, OPTIONS
 from ..ir.parameters import require_known
 from ..options import FIT, OPTIMIZATIONS
-from ..pipeline import lowering
-from ..pipeline.job import Outcome
-from ..pipeline.passes import collecting
+from ..passes import lowering
+from ..passes.job import Outcome
+from ..passes.trials import lowered_with_outcomes
 from ..planner.budget import Budget
 from ..recursion import deep_recursion
 from . import other_builds
@@ -50,8 +50,7 @@ def plan(
         config, is_model = {**context.config}, lowering.is_model(mod)
         mod = lowering.prim_funcs_of_model(mod, target) if is_model else mod
     _require_sizes(sizes, mod)
-    with collecting() as collected:
-        lowered = lowering.lower(mod, target, config)
+    lowered, collected = lowered_with_outcomes(mod, target, config, warns=True)
     outcomes = {outcome.given.kernel.name: _at_sizes(outcome, sizes) for outcome in collected}
     names = sorted(name for name, outcome in outcomes.items() if ptxas and outcome.builds)
     usage_by_kernel = usages(lowered, names, target)

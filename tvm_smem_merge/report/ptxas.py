@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..devices import GUESSED_ARCH
-from ..pipeline.lowering import source_of
+from ..passes.lowering import source_of
 
 # These are TVM's flags, so that the counts are those of a real build.
 _FLAGS = "-cubin", "--use_fast_math", "-Xptxas=-v,--register-usage-level=10"

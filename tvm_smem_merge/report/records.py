@@ -2,11 +2,19 @@
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 Bytes = int | str
 """A number, or an expression where sizes are symbolic."""
+
+
+@dataclass(frozen=True)
+class LayoutReport:
+    """One map in a buffer's layout. docs/format.md gives each ``kind``'s formula."""
+
+    kind: str
+    parameters: dict[str, int] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -15,6 +23,7 @@ class BufferReport:
 
     ``drawn_at`` is its byte range on the map, which is numeric even if sizes are symbolic.
     ``pinned`` is the reason why it stays live throughout the kernel, if it does.
+    ``layout`` has the maps that take a byte of the author's buffer to its place in this one.
     """
 
     name: str
@@ -25,6 +34,7 @@ class BufferReport:
     live: tuple[tuple[int, int], ...]
     drawn_at: tuple[int, int]
     pinned: str | None
+    layout: tuple[LayoutReport, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from tvm.tirx import Buffer
 from ..analysis.walk import outline_of
 from ..optimize.analyzed import AnalyzedKernel
 from ..optimize.normalize import normalized
-from ..pipeline.job import Outcome
-from ..pipeline.merge import why_not_modelled
+from ..passes.job import Outcome
+from ..passes.merge import why_not_modelled
 from .records import Traffic
 
 

@@ -17,9 +17,9 @@ from .. import devices
 from ..config import OPTIONS
 from ..errors import CheckError
 from ..ir.tree import find_all
-from ..options import BANKS, Options
-from ..pipeline.lowering import as_module, as_target, entry_name
-from ..pipeline.own_pools import owners
+from ..options import Options
+from ..passes.lowering import as_module, as_target, entry_name
+from ..passes.own_pools import owners
 from ..recursion import deep_recursion
 from .arguments import bind
 from .block import Block, Run
@@ -67,7 +67,7 @@ def check(
     name, target = entry_name(mod), as_target(target)
     given = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
     options = Options.parse(given)
-    kernels, functions, unflattened = lowered(mod, target, config)
+    kernels, functions, unflattened, layouts = lowered(mod, target, config)
     host = functions[name]
     device = devices.device(target.kind.name, target.attrs)
     run = Run(lockstep, target.kind.name != "cuda", device.memory.direct_sizes if device else ())
@@ -81,10 +81,10 @@ def check(
 
     @cache
     def compiled(kernel: str) -> _Kernel:
-        chosen = options.of_kernel(kernel)
-        # A swizzle moves elements within their buffer, so the old shape would name the wrong one.
-        known = replace(scene, shapes={}) if chosen.allows(BANKS) else scene
-        return _Kernel(kernel, kernels[kernel], chosen.limit_bytes, views, functions, known)
+        limit, own = options.of_kernel(kernel).limit_bytes, layouts.get(kernel, {})
+        return _Kernel(
+            kernel, kernels[kernel], limit, views, functions, replace(scene, layouts=own)
+        )
 
     def launch(_: Block, kernel: str, values: list[Any]) -> None:
         compiled(kernel).launch(run, values, blocks)

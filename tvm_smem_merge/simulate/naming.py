@@ -1,7 +1,7 @@
 """Turns offsets and thread numbers into the author's terms, such as ``tile[3, 16]``."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -37,18 +37,26 @@ class Placement(NamedTuple):
     bits: int
 
 
+class Relayout(NamedTuple):
+    """A buffer of ``size`` bytes with a new layout. ``inverse`` gives a byte's old place."""
+
+    size: int
+    inverse: Callable[[int], int]
+
+
 @dataclass
 class Scene:
     """The block in which a fault is found: its index, its extents, and where its buffers lie.
 
     ``block`` and ``extents`` are in the order x, y, z, and are empty on the host. ``shapes`` has
     the shapes that each buffer has had while the function was lowered, and ``arrays`` has those of
-    the arguments.
+    the arguments. ``layouts`` has None for a name that is shared with a buffer that has moved.
     """
 
     shapes: Mapping[str, Sequence[Shape]] = field(default_factory=dict)
     placements: dict[str, list[Placement]] = field(default_factory=dict)
     arrays: dict[str, Sequence[Shape]] = field(default_factory=dict)
+    layouts: Mapping[str, Relayout | None] = field(default_factory=dict)
     block: tuple[int, ...] = ()
     extents: tuple[int, ...] = ()
 
@@ -78,8 +86,15 @@ class Scene:
         if not buffer or len(around) != 1:
             return buffer or "an unnamed buffer"
         start, size, bits = around[0]
-        indices = [(offset - start) * 8 // bits]
-        for shape in self.arrays.get(buffer) or self.shapes.get(buffer, ()):
+        byte, shapes = offset - start, self.arrays.get(buffer) or self.shapes.get(buffer, ())
+        if buffer in self.layouts:
+            layout = self.layouts[buffer]
+            if layout and 0 <= byte < size:
+                byte, size = layout.inverse(byte), layout.size
+            else:
+                shapes = ()
+        indices = [byte * 8 // bits]
+        for shape in shapes:
             if size and shape.extents and shape.extents[0] * shape.strides[0] == size * 8 // bits:
                 indices = shape.indices(indices[0])
                 break

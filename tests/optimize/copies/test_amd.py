@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import amd
 from tvm_smem_merge import check, plan
-from tvm_smem_merge.pipeline.lowering import lower
+from tvm_smem_merge.passes.lowering import lower
 
 from ...fuzz.loops import LoopTrial
 from ...fuzz.tiles import TileTrial

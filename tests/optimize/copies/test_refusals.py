@@ -8,7 +8,7 @@ import tvm
 from tvm import tirx
 
 from tvm_smem_merge import MergeSharedMemory
-from tvm_smem_merge.pipeline.lowering import as_target
+from tvm_smem_merge.passes.lowering import as_target
 
 from ...helpers.kit import assert_is_as_stock, kernel, tirx_kernel, within
 

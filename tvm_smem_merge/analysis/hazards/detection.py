@@ -1,6 +1,6 @@
 """Adds a kernel's hazards to the planner's model of it."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -8,11 +8,12 @@ from tvm.tirx import Stmt
 
 from ...ir.tree import Path
 from ...planner import barriers
+from ...planner.bits import mask_of, members
 from ...planner.model import Body, Buffer, Hazard, Kernel
 from ..aliases import Aliases
 from ..indices import IndexExprs
 from ..planner_input import PlannerInput, model_of
-from .finder import Race, hazards_of, races_of
+from .finder import Race, SharedAccess, hazards_of, races_of
 from .regions import Regions
 from .uniform_values import UniformValues
 
@@ -26,12 +27,18 @@ class SingleStatements(NamedTuple):
 
 
 def with_hazards(
-    given: PlannerInput, regions: Regions, stmt: Stmt, aliases: Callable[[], Aliases], reuse: bool
+    given: PlannerInput,
+    regions: Regions,
+    stmt: Stmt,
+    aliases: Callable[[], Aliases],
+    reuse: bool,
+    is_ours: Callable[[SharedAccess], bool] | None = None,
 ) -> PlannerInput:
     """Return the model with the hazards that barriers must order, and list those that none can.
 
     Most kernels have none, which the given model is enough to prove. Only the others pay for a
     model of single statements, and only some of those for finding which loaded values are uniform.
+    With ``is_ours``, only the hazards in which such an access takes part are kept.
     """
     if next(hazards_of(given.kernel, regions), None) is None:
         return given
@@ -39,6 +46,8 @@ def with_hazards(
     if unordered or any(_has_loaded_index(race, regions) for race in races_of(orderable)):
         regions = with_uniform_loads(stmt, regions, aliases)
         body, orderable, unordered = single_statements(regions)
+    if is_ours:
+        orderable, unordered = [*_involving(is_ours, orderable)], []
     given = replace(given, indices=regions.indices, unordered=unordered)
     if not orderable:
         return given
@@ -63,6 +72,15 @@ def with_uniform_loads(stmt: Stmt, regions: Regions, aliases: Callable[[], Alias
     return Regions(
         outline, IndexExprs(outline.definitions, trusting, values.is_uniform), regions.warp
     )
+
+
+def _involving(is_ours: Callable[[SharedAccess], bool], hazards: list[Hazard]) -> Iterator[Hazard]:
+    for hazard in hazards:
+        origin, earlier = hazard.origin, hazard.earlier
+        if not is_ours(origin.later):
+            earlier = mask_of(use for use in members(earlier) if is_ours(origin.earlier[use]))
+        if earlier:
+            yield hazard._replace(earlier=earlier)
 
 
 def _has_loaded_index(race: Race, regions: Regions) -> bool:

@@ -1,25 +1,25 @@
 """Takes each planned copy out of its root, and writes its new nest after what is left there."""
 
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
 from tvm import tirx
 from tvm.tirx import Stmt
 
-from ...analysis.planner_input import Site
 from ...analysis.points import Axis
 from ...ir import tree
 from ...ir.tree import Edit, Path, key
 from ..analyzed import AnalyzedKernel
+from ..step import Proposal, Request, Step
+from ..validation import same_stores
 from . import marks
-from .dependences import barrier_sites
+from .forwarding import staged_values
 from .mappings import Mapping, counter
 from .marks import Mark
 from .nests import Nest, with_branches
 from .recognition import Copy, find_copies
-from .staging import staged_values
 
 
 class CopyPlan(NamedTuple):
@@ -42,26 +42,26 @@ class CopyPlan(NamedTuple):
 
 
 def emit_copies(kernel: AnalyzedKernel, plans: Sequence[CopyPlan]) -> Stmt:
-    """Return the kernel with the planned copies in place of the old ones, and their barriers."""
-    remapped = [(plan.copy, plan.nest) for plan in plans if plan.mapping.moves_points]
-    sites = barrier_sites(kernel, remapped)
+    """Return the kernel with the planned copies in place of the old ones."""
     by_root: dict[Path, list[CopyPlan]] = {}
     for plan in plans:
         by_root.setdefault(plan.copy.root, []).append(plan)
     edits = [tree.replacing(store.path) for plan in plans for store in plan.copy.stores]
     edits += _without_staging(kernel, plans)
     for root, its_plans in by_root.items():
-        edits.append((root, partial(_after_the_rest, kernel, root, its_plans, sites)))
+        edits.append((root, partial(_after_the_rest, kernel, its_plans)))
     return tree.edited(kernel.stmt, edits)
 
 
-def with_staging_removed(kernel: AnalyzedKernel) -> Stmt:
-    """Return the kernel with each copy that passes through a local made without it."""
-    if not staged_values(kernel):
-        return kernel.stmt
-    copies = (each for each in find_copies(kernel, lambda _: False) if isinstance(each, Copy))
-    plans = [CopyPlan(copy, copy.nest, Mapping(), None) for copy in copies if copy.staged]
-    return emit_copies(kernel, plans) if plans else kernel.stmt
+def propose_forwarding(kernel: AnalyzedKernel, _: Request) -> Iterator[Proposal[CopyPlan]]:
+    """Offer to make each copy that passes through a local without that local."""
+    for copy in find_copies(kernel, lambda _: False) if staged_values(kernel) else ():
+        if isinstance(copy, Copy) and copy.staged:
+            plan = CopyPlan(copy, copy.nest, Mapping(), None)
+            yield Proposal(copy.buffers, [], plan, path=copy.stores[0].path)
+
+
+FORWARDING = Step("forwarding", propose_forwarding, emit_copies, same_stores)
 
 
 def _without_staging(
@@ -74,20 +74,9 @@ def _without_staging(
             yield from (tree.replacing(store.path) for store in kernel.table.stores[local])
 
 
-def _after_the_rest(
-    kernel: AnalyzedKernel,
-    root: Path,
-    plans: Sequence[CopyPlan],
-    sites: Collection[Hashable],
-    rest: Stmt,
-) -> list[Stmt]:
-    statements = [rest] if does_work(kernel, rest) else []
-    statements += (stmt for plan in plans for stmt in plan.statements())
-    if Site(root) in sites:
-        statements.insert(0, tree.barrier())
-    if Site(root, after=True) in sites:
-        statements.append(tree.barrier())
-    return statements
+def _after_the_rest(kernel: AnalyzedKernel, plans: Sequence[CopyPlan], rest: Stmt) -> list[Stmt]:
+    copies = [stmt for plan in plans for stmt in plan.statements()]
+    return [rest, *copies] if does_work(kernel, rest) else copies
 
 
 def does_work(kernel: AnalyzedKernel, rest: Stmt) -> bool:

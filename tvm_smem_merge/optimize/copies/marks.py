@@ -22,7 +22,7 @@ from ...analysis.points import Axis
 from ...ir import tree
 from ...ir.effects import COMMIT, DIRECT_COPY, WAIT
 from ...ir.vectors import first_index, run_of
-from ..layouts import WaveSpan
+from ..memory.banks import WaveSpan
 from .nests import Nest, masked_load, with_branches
 
 

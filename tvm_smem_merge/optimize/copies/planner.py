@@ -4,30 +4,30 @@ The options decide which candidates are considered. An option that is True also 
 by ruling out the candidates that lack it. The cheapest of the rest is taken.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 
 from ...analysis.outline import Access
 from ...analysis.table import Store
 from ...errors import Unprovable, refusal, warn
 from ...ir import tree
 from ...options import BANKS, COALESCE, DIRECT, PIPELINE, Options
-from .. import costs, layouts
+from .. import costs
 from ..analyzed import AnalyzedKernel
+from ..choice import Score, choose
 from ..costs import Cost
-from ..memory import traffic
+from ..memory import banks, traffic
 from ..memory.traffic import Count, Phases
-from ..protocol import Goal, Optimization, Proposal, Request, Verdict
+from ..step import Goal, Proposal, Request, Step, Verdict
 from ..validation import same_stores
 from .candidates import Candidate, Candidates
-from .dependences import needing_barriers
 from .emission import CopyPlan, emit_copies
 from .instructions import instruction_for
 from .recognition import Copy, NotACopy, find_copies
 
-# A gather's addresses are guessed, so a smaller gain in sectors may be chance.
-WORTHWHILE = 0.8
+# A gather's addresses are guessed, so a remapping counts only below this fraction of the sectors.
+FEWER_SECTORS = 0.8
 # An ordinary copy's instructions cost this much more, as they hold the data in registers.
 THROUGH_REGISTERS = 1.25
 MAX_COPIES = 512
@@ -42,12 +42,11 @@ def propose_copies(kernel: AnalyzedKernel, request: Request) -> Iterator[Proposa
     found = find_copies(kernel, partial(_may_gain, kernel, request.options))
     planner = _Planner(kernel, request, [copy for copy in found if isinstance(copy, Copy)])
     for copy in found:
-        proposal = planner.plan(copy) if isinstance(copy, Copy) else planner.refuse(copy)
-        if proposal.verdicts:
-            yield proposal
+        proposals = planner.plan(copy) if isinstance(copy, Copy) else [planner.refuse(copy)]
+        yield from (proposal for proposal in proposals if proposal.verdicts)
 
 
-COPIES = Optimization("copies", propose_copies, emit_copies, same_stores)
+COPIES = Step("copies", propose_copies, emit_copies, same_stores)
 
 
 def _may_gain(kernel: AnalyzedKernel, options: Options, store: Store) -> bool:
@@ -81,8 +80,8 @@ class _Planner:
             verdicts.append(Verdict(DIRECT, False, reason))
         return Proposal(store.buffers, verdicts, path=store.store.path)
 
-    def plan(self, copy: Copy) -> Proposal[CopyPlan]:
-        """Choose among the ways to make a copy."""
+    def plan(self, copy: Copy) -> Iterator[Proposal[CopyPlan]]:
+        """Yield the best way to make a copy, and the next best if that needs a pipeline to pay."""
         candidates = Candidates(self.kernel, copy)
         unchanged, refusals = candidates.unchanged, dict[str, str]()
         choices = [unchanged]
@@ -101,19 +100,33 @@ class _Planner:
         if copy.confined_by and len(choices) == 1 and (copy.nest.load or DIRECT not in refusals):
             cause = f"It cannot be taken out of the statement around it, as {copy.confined_by}"
             refusals = {option: f"{reason}. {cause}" for option, reason in refusals.items()}
-        best = min(self._as_forced(choices), key=self._cycles) if len(choices) > 1 else unchanged
-        verdicts = list(self._verdicts(best, unchanged, refusals))
-        if best is unchanged:
-            return Proposal(copy.buffers, verdicts, path=copy.stores[0].path)
-        self.conflicts.record(best)
-        is_for_a_pipeline = best.plan.mark and self._pays_only_if_prefetched(copy)
+        best = choose(choices, partial(self._score, choices))
+        proposal = self._proposal(best, unchanged, refusals)
+        if best is not unchanged:
+            self.conflicts.record(best)
+        if not best.plan.mark or not self._pays_only_if_prefetched(copy):
+            yield proposal
+            return
+        yield replace(proposal, goal=Goal(PIPELINE, frozenset(copy.buffers)))
+        ordinary = [choice for choice in choices if not choice.plan.mark]
+        best = choose(ordinary, partial(self._score, ordinary))
+        refusals[DIRECT] = _not_prefetched()
+        yield replace(self._proposal(best, unchanged, refusals), fallback=1)
+
+    def _proposal(
+        self, best: Candidate, unchanged: Candidate, refusals: dict[str, str]
+    ) -> Proposal[CopyPlan]:
+        plan, verdicts = best.plan, list(self._verdicts(best, unchanged, refusals))
+        copy = plan.copy
         return Proposal(
             copy.buffers,
             verdicts,
-            best.plan,
-            goal=Goal(PIPELINE, frozenset(copy.buffers)) if is_for_a_pipeline else None,
-            needs_layout=self.conflicts.made_by(best, unchanged),
+            None if best is unchanged else plan,
             path=copy.stores[0].path,
+            moves=[store.stmt for store in copy.stores] if plan.mapping.moves_points else (),
+            needs_layout=self.conflicts.made_by(best, unchanged),
+            subject=copy,
+            is_forced=True,
         )
 
     def _coalesced(self, candidates: Candidates) -> Candidate:
@@ -139,10 +152,7 @@ class _Planner:
         if copy.nest.load and table.root(copy.nest.load.source.source) in table.changing:
             raise Unprovable("the kernel may write its source", "copy-source-written")
         if self._pays_only_if_prefetched(copy) and not self._may_be_prefetched(copy):
-            raise Unprovable(
-                "it is not prefetched, and its ordinary loads already overlap",
-                "copy-not-prefetched",
-            )
+            raise Unprovable(_not_prefetched())
         assert self.instruction
         found, reason = list[Candidate](), ""
         for size in sorted(self.kernel.memory.direct_sizes, reverse=True):
@@ -161,7 +171,7 @@ class _Planner:
         return found
 
     def _pays_only_if_prefetched(self, copy: Copy) -> bool:
-        """Return whether a direct copy that is waited for at once is in doubt, and not demanded.
+        """Return whether this copy should be async only when it is pipelined.
 
         Loads under conditions wait for each other, which direct copies do not. Without conditions,
         such a copy was as often slower as faster in simulation.
@@ -172,9 +182,8 @@ class _Planner:
         return all(self.kernel.indices.of(guard).exact for guard in guards)
 
     def _may_be_prefetched(self, copy: Copy) -> bool:
-        if not self.options.allows(PIPELINE) or copy.buffers[0] in self.request.unpipelined:
-            return False
-        return self.kernel.consuming_loop(copy.stores[0].accesses[0]) is not None
+        fill = copy.stores[0].accesses[0]
+        return self.options.allows(PIPELINE) and self.kernel.consuming_loop(fill) is not None
 
     def _kernel_obstacle(self) -> str:
         if self.instruction is None:
@@ -191,21 +200,17 @@ class _Planner:
             or self.conflicts.left_by(candidate).excess
         )
 
-    def _as_forced(self, choices: list[Candidate]) -> list[Candidate]:
-        """Keep the candidates that do what the options demand, as far as any does."""
-
-        def prefer(is_wanted: Callable[[Candidate], bool]) -> list[Candidate]:
-            return [choice for choice in choices if is_wanted(choice)] or choices
-
-        if self.options.demands(COALESCE):
-            fewest = min(choice.sectors.actual for choice in choices)
-            choices = prefer(lambda choice: WORTHWHILE * choice.sectors.actual <= fewest)
-        if self.options.demands(DIRECT):
-            choices = prefer(lambda choice: choice.plan.mark is not None)
-        if self.options.demands(BANKS) and len(choices) > 1:
-            least = min(self.conflicts.left_by(choice).excess for choice in choices)
-            choices = prefer(lambda choice: self.conflicts.left_by(choice).excess == least)
-        return choices
+    def _score(self, choices: list[Candidate], choice: Candidate) -> Score:
+        """Rank one of some candidates by what the options demand, and then by its time."""
+        demands, fewest = self.options.demands, min(each.sectors.actual for each in choices)
+        unmet = (
+            demands(COALESCE) and FEWER_SECTORS * choice.sectors.actual > fewest,
+            demands(DIRECT) and choice.plan.mark is None,
+            demands(BANKS) and self.conflicts.left_by(choice).excess,
+        )
+        # The other accesses to the buffer count only by what this copy adds to them.
+        common = min(self.conflicts.left_by(each).actual for each in choices)
+        return Score(unmet=unmet, cycles=self._cycles(choice) - common)
 
     def _cycles(self, candidate: Candidate) -> float:
         """Return the modelled time of the copy, and of all other accesses to its shared buffer."""
@@ -220,14 +225,9 @@ class _Planner:
         return sum(cost.busy_cycles(self.kernel.warps)) + cost.barriers * costs.WEIGHTS.barrier
 
     def _needs_barrier(self, candidate: Candidate) -> bool:
+        """Guess whether the planner will add a barrier for a candidate."""
         plan = candidate.plan
-        return plan.mapping.moves_points and not self._with_barriers.isdisjoint(plan.copy.buffers)
-
-    @cached_property
-    def _with_barriers(self) -> set[int]:
-        """The buffers that would need a barrier if all movable copies were remapped."""
-        copies = (copy for copy in self.copies if copy.root in self.kernel.run_by_all)
-        return needing_barriers(self.kernel, [(copy, copy.nest) for copy in copies])
+        return plan.mapping.moves_points and not self.kernel.has_barrier_beside(plan.copy.root)
 
     def _verdicts(
         self, best: Candidate, unchanged: Candidate, refusals: dict[str, str]
@@ -245,12 +245,17 @@ class _Planner:
             yield Verdict(DIRECT, False, refusals[DIRECT] or _costs_more())
 
 
+def _not_prefetched() -> str:
+    reason = "it is not prefetched, and its ordinary loads already overlap"
+    return refusal(reason, "copy-not-prefetched")
+
+
 def _costs_more() -> str:
     return refusal("another way to make the copy is cheaper", "copy-costs-more")
 
 
 def _saves_sectors(candidate: Candidate, unchanged: Candidate) -> bool:
-    return candidate.sectors.actual < WORTHWHILE * unchanged.sectors.actual
+    return candidate.sectors.actual < FEWER_SECTORS * unchanged.sectors.actual
 
 
 class _Conflicts:
@@ -310,7 +315,7 @@ class _Conflicts:
         accesses = [*others, *unplanned, *(replace(example, width=each.width) for each in planned)]
         waves = {each.plan.mark.wave for each in planned if each.plan.mark and each.plan.mark.wave}
         problem = kernel.layout_problem(buffer, accesses, phases + copied, waves)
-        laid_out = layouts.choose(problem, may_grow=position not in self.request.fixed)
+        laid_out = banks.choose(problem, may_grow=position not in self.request.fixed)
         return min(as_it_is, laid_out.wavefronts)
 
     def _neighbours(self, copy: Copy) -> list[Copy]:

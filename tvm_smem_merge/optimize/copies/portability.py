@@ -25,7 +25,7 @@ def portable(kernel: AnalyzedKernel, nest: Nest, root: Path) -> Nest:
     exprs = invariance.expanded(
         nest.expressions, root, lambda var, _: not invariance.is_uniform(var)
     )
-    invariance.require_invariant(exprs, Span.of(root))
+    kernel.dependences.require_commute(exprs, Span.of(root))
     axes = {axis.variable for axis in nest.axes}
     own = axes | {let.var for let in tree.find_all(exprs, tirx.Let)}
     for var in dict.fromkeys(tree.find_all(exprs, Var)):
@@ -98,8 +98,19 @@ def _require_orderable(kernel: AnalyzedKernel, nest: Nest, root: Path) -> None:
                 f"asynchronous copies fill {allocation.buffer.name}", "remap-async-buffer"
             )
     buffer, (block, _) = kernel.table.root(nest.destination.source), kernel.run_by_all[root]
-    if tree.is_global(buffer) and not kernel.overlap.is_only_written(block, buffer):
+    if not tree.is_global(buffer):
+        return
+    # The planner orders only shared memory, so the writes to a tensor must need no order.
+    if not kernel.overlap.is_only_written(block, buffer):
         raise Unprovable(
             f"the kernel may use the same elements of {buffer.name} elsewhere",
             "remap-tensor-reused",
+        )
+    writes = kernel.table.of(buffer)
+    loops = [path for path, _ in writes[0].scope.loops if tree.is_within(block.path, path)]
+    is_ordered = not loops or kernel.has_barrier_beside(root)
+    if not is_ordered and not kernel.overlap.are_disjoint([(each, loops[0]) for each in writes]):
+        raise Unprovable(
+            f"another iteration may write the same elements of {buffer.name}",
+            "remap-tensor-rewritten",
         )

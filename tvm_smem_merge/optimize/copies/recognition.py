@@ -24,6 +24,7 @@ from tvm import ir, tirx
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer, Stmt
 
+from ...analysis.dependences import Effects
 from ...analysis.indices import defining_value
 from ...analysis.outline import as_guard
 from ...analysis.points import Axis, Coverage, Points, iteration_guards
@@ -35,8 +36,8 @@ from ...ir.tree import Path
 from ...ir.vectors import first_index
 from ..analyzed import AnalyzedKernel
 from ..costs import iterations
+from .forwarding import Staged, staged_values
 from .nests import Nest, masked_load
-from .staging import Staged, staged_values
 
 
 @dataclass(frozen=True, eq=False)
@@ -146,23 +147,12 @@ class _Recognizer:
     def _take_out(self, root: Path, buffer: Buffer) -> list[_Found]:
         """Return all stores to a buffer in ``root`` as nests, if they can run after the rest."""
         kernel, table, span = self.kernel, self.table, Span.of(root)
-        if span.holds_any(table.side_effects):
-            raise Unprovable(
-                "it is beside a barrier, a jump or a call with side effects", "copy-beside-effect"
-            )
-        if span.holds_any(table.unlisted) or buffer in table.partly_listed:
-            raise Unprovable(
-                "it is beside an access that cannot be analysed", "copy-beside-unknown-access"
-            )
-        if not all(access.writes for access in table.within(buffer, root)):
-            raise Unprovable(
-                f"{buffer.name} is also read where it is written", "copy-reads-destination"
-            )
+        kernel.dependences.require_commute(Effects(writes=[buffer]), span)
         stores = table.stores_in(buffer, span)
         found = self._nests(tree.at(kernel.stmt, root), root, root, stores)
         if stores[0].path != root:
             expressions = [expr for nest, _ in found for expr in nest.expressions]
-            self.invariance.require_invariant(expressions, span)
+            kernel.dependences.require_commute(expressions, span)
             destinations = [nest.destination for nest, _ in found]
             if kernel.declares_a_buffer_of(root, [*expressions, *destinations]):
                 raise Unprovable(
@@ -208,7 +198,7 @@ class _Recognizer:
             raise Unprovable(staged)
         if staged:
             value = staged.value
-            self.invariance.require_invariant(value, Span.between(staged.origin, root))
+            self.kernel.dependences.require_commute(value, Span.between(staged.origin, root))
         elif (carrier := self._carried_load(store)) is not None:
             value = self.invariance.bound_value(carrier, root)
         index, value = self._expanded([store.stmt.indices[0], value], root)

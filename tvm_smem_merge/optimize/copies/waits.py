@@ -4,11 +4,12 @@ A copy is waited for before its thread next uses the buffer or may synchronise. 
 then looks just as the ordinary copy did, so the kernel's own barriers are enough.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from tvm import tirx
 from tvm.tirx import Stmt
 
+from ...analysis.dependences import Effects
 from ...analysis.outline import Block, IfStatement, Statement
 from ...analysis.planner_input import Site
 from ...analysis.points import Coverage, Extent
@@ -16,15 +17,22 @@ from ...analysis.table import Span
 from ...ir import tree
 from ...ir.tree import Path
 from ..analyzed import AnalyzedKernel
+from ..step import Proposal, Request, Step
 from . import marks
 
 
-def with_waits(kernel: AnalyzedKernel) -> Stmt:
-    """Return the kernel with those commits and waits."""
-    if all(marks.Mark.of(attr).is_prefetch for attr in marks.marks_in(kernel.stmt)):
-        return kernel.stmt
-    sites = Placer(kernel).sites(kernel.outline.body)
+def propose_waits(kernel: AnalyzedKernel, _: Request) -> Iterator[Proposal[Site]]:
+    """Offer the places for those commits and waits. None may be left out."""
+    if not all(marks.Mark.of(attr).is_prefetch for attr in marks.marks_in(kernel.stmt)):
+        for site in Placer(kernel).sites(kernel.outline.body):
+            yield Proposal((), [], site, path=site.path)
+
+
+def apply_waits(kernel: AnalyzedKernel, sites: Sequence[Site]) -> Stmt:
     return tree.edited(kernel.stmt, [s.inserting(marks.commit(), marks.wait()) for s in sites])
+
+
+WAITS = Step("waits", propose_waits, apply_waits)
 
 
 class Placer:
@@ -46,7 +54,7 @@ class Placer:
         last = block.path
         for item in block.items:
             # A call may synchronise, as within a warp, although it has no item of its own.
-            if in_flight and self._has_side_effects_between(last, item.path):
+            if in_flight and not self._commute(in_flight, Span(last, (*item.path, -1))):
                 yield Site(last, after=True)
                 in_flight = {}
             if in_flight and not self._may_overtake(item, in_flight):
@@ -64,12 +72,10 @@ class Placer:
         if in_flight:
             yield Site(last, after=True)
 
-    def _has_side_effects_between(self, first: Path, following: Path) -> bool:
-        return Span(first, (*following, -1)).holds_any(self.kernel.table.side_effects)
-
-    def _only_accesses_memory(self, item: Statement) -> bool:
-        has_side_effects = Span.of(item.path).holds_any(self.kernel.table.side_effects)
-        return item.only_accesses and not has_side_effects
+    def _commute(self, copied: Iterable[int], span: Span) -> bool:
+        """Return whether copies into some buffers may as well land after a span as before it."""
+        writes = Effects(writes=[*map(self.kernel.buffer_at, copied)])
+        return not self.kernel.dependences.why_not_commute(writes, span)
 
     def can_wait_after(self, item: Statement) -> bool:
         """Return whether the copies in an item can stay in flight until its end.
@@ -78,7 +84,7 @@ class Placer:
         """
         if self.is_mark(item.path):
             return True
-        if not self._only_accesses_memory(item) or item.reads & item.copies:
+        if not item.only_accesses or not self._commute(item.copies, Span.of(item.path)):
             return False
         # A thread takes only one arm of a branch, so the two may write the same bytes.
         is_branch = isinstance(item, IfStatement)
@@ -87,7 +93,7 @@ class Placer:
 
     def _may_overtake(self, item: Statement, in_flight: dict[int, Coverage]) -> bool:
         """Return whether an item can run before the copies in flight have landed."""
-        if not self._only_accesses_memory(item) or item.reads & in_flight.keys():
+        if not item.only_accesses or not self._commute(in_flight, Span.of(item.path)):
             return False
         return all(self._cover(in_flight[b], b, item.path) for b in item.writes & in_flight.keys())
 

@@ -8,8 +8,12 @@ import tvm
 from tvm import tirx
 
 from ...config import FLAG, OPTIONS, STOCK_FLAG
-from ...errors import CheckError, SharedMemoryLimitError, UnsafeKernelError
-from ...pipeline.lowering import context, device_functions, lower
+from ...errors import CheckError, UnsafeKernelError
+from ...passes.job import Outcome
+from ...passes.lowering import context, device_functions, lower
+from ...passes.module import collecting, deliver
+from ...report.diagnostics import diagnose
+from ..naming import Relayout
 
 
 class Lowered(NamedTuple):
@@ -21,6 +25,8 @@ class Lowered(NamedTuple):
     kernels: dict[str, Any]
     hosts: dict[str, Any]
     unflattened: dict[str, Any]
+    layouts: dict[str, dict[str, Relayout | None]]
+    """For each kernel, the buffers whose elements the pass has moved."""
 
 
 @tvm.ir.instrument.pass_instrument
@@ -44,8 +50,9 @@ def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
     """Lower a module as a build would. Raise CheckError if TVM fails with no merge at all."""
     keeper = _Keeper()
     try:
-        kernels = _kernels(mod, target, config, keeper)
-    except (SharedMemoryLimitError, UnsafeKernelError):
+        with collecting() as outcomes:
+            kernels = _kernels(mod, target, config, keeper)
+    except UnsafeKernelError:
         raise
     except Exception as error:  # TVM refuses a kernel with errors of any class
         is_ours = not keeper.running or OPTIONS.endswith(f".{keeper.running[-1]}")
@@ -55,7 +62,21 @@ def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
             "TVM itself cannot lower this function, even with no merge. "
             f"Its pass {keeper.running[-1]} stopped with: {plain_reason(error)}"
         ) from error
-    return Lowered(kernels, keeper.before["MakePackedAPI"], keeper.before["FlattenBuffer"])
+    with context(config):  # a kernel that does not fit is lowered again, under fit
+        deliver(outcomes, diagnose)
+    layouts = {outcome.job.name: _layouts_of(outcome) for outcome in outcomes}
+    return Lowered(kernels, keeper.before["MakePackedAPI"], keeper.before["FlattenBuffer"], layouts)
+
+
+def _layouts_of(outcome: Outcome) -> dict[str, Relayout | None]:
+    names, original = [b.name for b in outcome.given.kernel.buffers], outcome.version.unchanged
+    layouts: dict[str, Relayout | None] = {}
+    for position, layout in outcome.version.layouts.items():
+        if original and position < len(original.kernel.positions):
+            size = original.kernel.size(original.kernel.buffer_at(position))
+            is_unique = names.count(names[position]) == 1
+            layouts[names[position]] = Relayout(size, layout.inverse) if is_unique else None
+    return layouts
 
 
 def _kernels(

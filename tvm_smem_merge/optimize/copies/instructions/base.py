@@ -18,7 +18,7 @@ from ....ir.dtypes import whole_bytes
 from ....ir.effects import COMMIT, WAIT
 from ....ir.sizes import element_bytes
 from ....ir.vectors import run_of
-from ...layouts import WaveSpan
+from ...memory.banks import WaveSpan
 from ..marks import Chunk, Mark, is_mark, map_marks, marks_in, rolled_loop
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from tvm import ir, tirx
 from tvm.ir import Expr
-from tvm.tirx import Buffer, Stmt
+from tvm.tirx import Stmt
 
 from ....analysis.points import Axis
 from ....analysis.ranges import MAX_ALIGNMENT
@@ -18,7 +18,7 @@ from ....errors import Unprovable
 from ....ir import tree
 from ....ir.sizes import element_bytes
 from ....ir.vectors import first_index
-from ...layouts import WaveSpan
+from ...memory.banks import WaveSpan
 from ..marks import Chunk, Mark
 from .base import DirectCopyInstruction, Landing, masked
 
@@ -90,9 +90,8 @@ def swizzle_sources(
     mark: Mark,
     threads: Sequence[Axis],
     swizzle: Callable[[Expr, int], Expr],
-    swizzled: Buffer,
 ) -> Stmt:
-    """Return a marked store as a store into the ``swizzled`` buffer, with its lanes side by side.
+    """Return a marked store as it must be in a swizzled buffer, with its lanes side by side.
 
     A swizzle is its own inverse. So each lane keeps its place, and does the work of the lane whose
     element now lies there.
@@ -104,7 +103,7 @@ def swizzle_sources(
         indices[variable] = tree.cast(partner % extent, variable.ty.dtype)
         partner //= extent
     value = tree.substituted(store.value, indices)
-    return tirx.BufferStore(swizzled, value, store.indices, store.span)
+    return tirx.BufferStore(store.buffer, value, store.indices, store.span)
 
 
 def _wait_for_loads(loads_left: int) -> Stmt:
