@@ -9,13 +9,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from benchmarks import fit_model, library, llm, plots, speed, sweep
+from benchmarks import fit_model, gemm, library, llm, plots, speed, steps, sweep
 from benchmarks.tilings import TILINGS, Tiling
 from tvm_smem_merge import check
 from tvm_smem_merge.optimize.costs import WEIGHTS, Cost, Estimate
 from tvm_smem_merge.passes.lowering import as_target
 
-from .helpers.kit import kernel
+from .helpers.kit import kernel, source
 from .helpers.pretend import Built, PretendGpu
 
 TARGET = as_target(library.TARGET)
@@ -95,6 +95,18 @@ def test_with_no_gpu_the_benchmark_says_so_in_one_line():
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | hidden)
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr.startswith("No GPU") and done.stderr.count("\n") == 1
+
+
+def test_each_step_is_turned_off_in_turn():
+    tiling = Tiling("int8", "mma", k=64, layout="plain", epilogue="direct")
+    func = gemm.gemm(tiling, (4096, 4096, 1024))
+
+    def cycles(_):
+        return 2 if "wait_group" in source(func, gemm.CONFIG | speed.OPTIMIZE) else 3
+
+    rows = {line.split()[1]: line for line in steps.gains({"draft": None}, cycles)}
+    assert rows["pipelines"] == "| pipelines | 1 | 1.50 | 1.50 (draft) | 1.50 (draft) |"
+    assert rows["layouts"] == "| layouts | 0 |  |  |  |"
 
 
 def test_the_fit_recovers_the_weights_that_made_its_figures():

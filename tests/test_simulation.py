@@ -25,7 +25,7 @@ needs_tools = pytest.mark.skipif(
 )
 LANES = np.arange(32)
 
-# It logs what it was given, and takes 1,000 cycles, or 500 if the kernel has direct copies.
+# It logs what it was given, and takes 1,000 cycles, or 500 if the kernel has async copies.
 FAKE = f"""#!{sys.executable}
 import json, pathlib, sys
 trace = pathlib.Path("kernel-1.traceg").read_text()

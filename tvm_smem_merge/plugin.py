@@ -181,7 +181,7 @@ def _local_stages(make_stock: Callable[[], Any]) -> Any:
     def run(mod: Any, context: Any) -> Any:
         if (options := _options_in(context)) is None:
             return stock(mod)
-        from .passes.own_pipelines import with_pipelines_chosen
+        from .passes.scheduled_pipelines import with_pipelines_chosen
 
         return stock(with_pipelines_chosen(mod, options))
 

@@ -81,7 +81,7 @@ class Trace:
             emit(opcode, _masks(issue.lanes), [f"0 {immediate}"] * count)
         for access in issue.accesses:
             if access.space == "shared":
-                # n wavefronts become n lanes in one bank. A direct copy's write is a store.
+                # n wavefronts become n lanes in one bank. An async copy's write is a store.
                 counts = banks.wavefronts(access).tolist()
                 self.wavefronts += sum(counts)
                 opcode = "LDS" if name in ("LDS", "LDSM") else "STS"
@@ -109,7 +109,7 @@ def _opcode(issue: Issue) -> tuple[str, int]:
     instruction = issue.instruction
     if not issue.lanes.any():
         return "NOP", 0
-    if instruction.name == "DEPBAR":  # only the first scoreboard counts groups of direct copies
+    if instruction.name == "DEPBAR":  # only the first scoreboard counts groups of async copies
         scoreboard, groups = instruction.operands[:2]
         return ("DEPBAR", int(groups, 16)) if scoreboard == "SB0" else ("NOP", 0)
     if instruction.name in ("I2F", "F2I", "F2F"):  # these run on the special function unit

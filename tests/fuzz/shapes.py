@@ -187,5 +187,5 @@ class ShapeTrial(TileTrial):
             return super().fault(**options)
 
     def kind_of(self, note):
-        kinds = "transposed|run as one|iterations at a time|converted|packed"
+        kinds = "transposed|iterations at a time|converted|packed"
         return found[0] if (found := re.search(kinds, note.reason)) else note.option

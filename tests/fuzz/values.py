@@ -267,7 +267,7 @@ class ValueTrial:
         return is_misaligned and not self._is_new(finding)
 
     def _is_new(self, finding):
-        """Return whether a direct copy demands an alignment that stock TVM's source does not."""
+        """Return whether an async copy demands an alignment that stock TVM's source does not."""
         if not any("cp_async" in statement for statement in finding.statements):
             return False
         try:

@@ -14,7 +14,7 @@ def change(func, option, value):
     return note
 
 
-# One half is too narrow for a direct copy, so the copy must be taken out of its loop.
+# One half is too narrow for an async copy, so the copy must be taken out of its loop.
 BESIDE_OTHER_WORK = """
         a: float16[512]
         row = T.alloc_local((1,), "int32")

@@ -121,5 +121,14 @@ def test_the_debug_log_shows_the_ir_after_each_change(name, options, steps, capl
     assert all("T.launch_thread" in printed for printed in versions)
 
 
+def test_the_debug_log_ends_with_the_recipe(caplog):
+    logged_steps(Case("pipeline"), caplog)
+    recipe = next(text for text in caplog.messages if text.startswith("recipe:"))
+    assert recipe.splitlines()[1:] == [
+        "  copies(a) filled by cp.async, 4 bytes at a time",
+        "  pipelines(a) prefetched through 3 stages",
+    ]
+
+
 def test_the_log_shows_no_ir_above_the_debug_level(caplog):
     assert logged_steps(Case("widened_copy"), caplog, logging.INFO) == []

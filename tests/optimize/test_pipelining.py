@@ -105,7 +105,7 @@ def test_each_form_of_copy_is_pipelined(body):
     ("body", "reason"),
     [
         (with_fill("if tx < 64 - k:", f"    {FILL}"), "may carry a value"),
-        (with_fill("a[tx] = X[k + 1, tx]"), "no direct copy"),
+        (with_fill("a[tx] = X[k + 1, tx]"), "no async copy"),
         (RING + "    X[1, tx] = a[flip]", "also used outside"),
         (with_fill(FILL, "a[tx] = a[tx] + 1.0"), "not filled once"),
         (with_fill(FILL, "if tx == k:", "    a[tx] = -5.0"), "written twice"),

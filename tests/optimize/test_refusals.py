@@ -315,7 +315,7 @@ def test_a_copy_through_a_local_or_a_variable_stays_right(name):
     assert_is_as_stock(kernel(within(CARRIED, CARRIERS[name])), direct_copies=True)
 
 
-# A direct copy moves one aligned, contiguous chunk, and lands at some time before its wait.
+# An async copy moves one aligned, contiguous chunk, and lands at some time before its wait.
 COPIED = """
         a: float32[512]
         for i in range(8):
@@ -842,7 +842,7 @@ LOOPS = {
         X[0, tx] = b[flip]
     """,
     # The next prologue would overwrite a stage that is still being read.
-    "a loop within another [reaches flatten-loop-length]": """
+    "a loop within another": """
         for tile in range(2):
             for k in range(n + 1):
                 a[tx] = A[k + tile, tx]

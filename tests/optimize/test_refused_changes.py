@@ -91,12 +91,6 @@ def batched(other="", before=""):
     return Case(text, "iterations at a time", FORCED)
 
 
-def flattened(trips="2", between="", inside=""):
-    inner = loop("x in range(2)", "a[tx] = A[y + x, tx]", "X[y * 2 + x, tx] = a[flip]", inside)
-    body = lines("a: float32[64]", loop(f"y in range({trips})", between, inner))
-    return Case(body, "nested loops", FORCED)
-
-
 def staged(value, before="", dtype="int32"):
     fill = loop("i in range(4)", "e = T.meta_var(i * 64 + tx)", f"a[e] = {value}")
     body = loop("k in range(4)", fill, "X[k, tx] = a[flip * 4] + a[flip * 4 + 3]")
@@ -277,12 +271,6 @@ CASES = {
         ),
     ),
     "a batch beside a symbolic size [needs batch-limit]": batched(before=SYMBOLIC),
-    "a store between the loops [needs flatten-imperfect]": flattened(between="X[7, tx] = 1.0"),
-    "too many iterations [needs flatten-overflow]": flattened(trips="n"),
-    "a break [needs flatten-break]": flattened(inside=under("if x == n - 3:", "break")),
-    "an outer counter that wraps [needs flatten-inexact-index]": flattened(
-        inside=f'X[7, tx] = T.Cast("float32", {wrapped("y * 200 + 100")})'
-    ),
     "a load for a condition alone [reaches operand-not-data]": staged(
         f"T.if_then_else({WORD} > 50, 1, 0)"
     ),

@@ -25,40 +25,6 @@ def made(func, target="sm_80", **options):
     return " ".join(change.reason for change in planned.changes if change.made)
 
 
-NEST = """
-        a: float32[64]
-        row = T.alloc_local((1,), "int32")
-        row[0] = 0
-        for y in range(2):
-            {}
-                a[tx] = A[first + x, tx]
-                X[y * 3 + x, tx] = a[flip]
-"""
-NESTS = {
-    "perfect": "first = T.bind(y * 2)\n            for x in range(3):",
-    # The store between the loops would be lost.
-    "imperfect": "first = T.bind(y)\n            X[7, tx] += 1.0\n            for x in range(3):",
-    # The binding would be loaded anew in each inner iteration.
-    "changing binding": """first = T.bind(row[0])
-            for x in range(3):
-                row[0] = row[0] + 1""",
-    "varying length [needs flatten-loop-length]": """first = T.bind(y)
-            for x in range(y + 2):""",
-    # A break would leave the outer loop too.
-    "break": """first = T.bind(y)
-            for x in range(3):
-                if x == n - 1:
-                    break""",
-}
-
-
-@pytest.mark.parametrize("name", NESTS)
-def test_only_a_perfect_nest_is_pipelined_as_one_loop(name):
-    func = kernel(within(NEST, NESTS[name]))
-    assert_is_as_stock(func, **FORCED)
-    assert ("2 nested loops" in made(func, **FORCED)) == (name == "perfect")
-
-
 SHORT_ROWS = """
         a: float32[32]
         b: float32[64]

@@ -1,4 +1,4 @@
-"""What check finds in AMD's direct loads, when they are written by hand."""
+"""What check finds in AMD's direct-to-LDS loads, when they are written by hand."""
 
 import pytest
 import tvm
@@ -40,5 +40,5 @@ def test_check_finds_a_missing_wait_and_a_wrong_place(how, kind):
 def test_check_runs_a_load_and_refuses_a_size_that_the_chip_lacks():
     result = by_hand()
     assert not result.findings and (result.outputs[1][0] == arguments()[0][0, ::-1]).all()
-    with pytest.raises(CheckError, match="no direct load of 16 bytes"):
+    with pytest.raises(CheckError, match="no direct-to-LDS load of 16 bytes"):
         by_hand(size=16)

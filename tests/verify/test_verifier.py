@@ -110,7 +110,7 @@ def test_offsets_that_move_after_the_plan_is_checked(monkeypatch):
         right = pool(given, planned, budget)
         if max(right.offsets) > 256:
             return right
-        return replace(right, offsets=[0] * 3, homes=[0] * 3)
+        return replace(right, offsets=[0] * 3, array_of=[0] * 3)
 
     monkeypatch.setattr(planning, "_pool", moved)
     body = TWO_PHASES + "    c: float32[64]\n    c[tx] = A[2, tx]\n    X[2, tx] = c[flip] + a[tx]\n"

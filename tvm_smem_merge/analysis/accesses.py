@@ -247,10 +247,10 @@ class AccessFinder:
         if name != "prim.if_then_else":
             return self.call(call, name, args, result_is_used=True)
         self.visit(args[0])
-        # TVM gives a vector of fp8 a condition for each lane, which guards no access as a whole.
-        outer, is_guard = self.scope, tree.dtype_of(args[0]).lanes == 1
+        # TVM gives a vector of fp8 a condition for each lane. That is no predicate of an access.
+        outer, is_predicate = self.scope, tree.dtype_of(args[0]).lanes == 1
         for holds, arm in ((True, args[1]), (False, args[2])):
-            self.scope = outer.under(args[0], holds) if is_guard else outer
+            self.scope = outer.under(args[0], holds) if is_predicate else outer
             self.visit(arm)
         self.scope = outer
 
@@ -373,4 +373,4 @@ def _call_access(
     while base and base[-1][1] == unit:
         base, index = base[:-1], base[-1][0] + index
     form: Any = "call" if op.stride is None else "fragment"
-    return Access(*where, base, index, unit, op.width, op.rows, pitch, form, op.lanes, op.guard)
+    return Access(*where, base, index, unit, op.width, op.rows, pitch, form, op.lanes, op.predicate)

@@ -5,7 +5,7 @@ p = T.bind(T.address_of(A[0, 0]))             a pointer is kept, so A may be wri
 """
 
 from collections.abc import Collection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tvm import ir, tirx
 from tvm.ir import Var
@@ -20,12 +20,14 @@ class Aliases(NamedTuple):
 
     ``roots`` has, for each view, the buffer at whose start it lies. The ``unknown`` buffers may
     overlap others in any way.
-    The foreign functions in ``noescape`` keep no pointer once they return.
+    The foreign functions in ``noescape`` keep no pointer once they return. ``completions``
+    remembers where each kernel's asynchronous operations complete, as that proof can take seconds.
     """
 
     roots: dict[Buffer, Buffer]
     unknown: set[Buffer]
     tensor_maps: dict[Var, TensorMap]
+    completions: dict[Stmt, Any]
     noescape: Collection[str] = ()
 
 
@@ -40,7 +42,7 @@ def aliases_in(func: tirx.PrimFunc) -> Aliases:
         elif tree.is_global(view.buffer):
             unknown |= {view.buffer, *filter(tree.is_buffer, tree.find_all(view.data, Var))}
     unknown = {roots.get(buffer, buffer) for buffer in unknown}
-    return Aliases(roots, unknown, tensor_maps_in(func.body))
+    return Aliases(roots, unknown, tensor_maps_in(func.body), {})
 
 
 def _addressed_on_host(stmt: Stmt) -> set[Buffer]:

@@ -30,35 +30,35 @@ MAX_POINTS = 1 << 18
 class Footprint(NamedTuple):
     """A set of bytes: ``width`` of them at each value of ``start``, or unknown if that is None.
 
-    The access happens only where all ``guards`` hold. ``loops`` has the counters of the enclosing
-    loops that may not run at all.
+    The access happens only where all ``predicates`` hold. ``loops`` has the counters of the
+    enclosing loops that may not run at all.
     """
 
     start: IndexExpr | None
     width: int = 0
-    guards: frozenset[IndexExpr] = frozenset()
+    predicates: frozenset[IndexExpr] = frozenset()
     loops: frozenset[IndexExpr] = frozenset()
 
     def variables(self) -> frozenset[IndexExpr]:
-        parts = (self.start, *self.guards, *self.loops)
+        parts = (self.start, *self.predicates, *self.loops)
         return frozenset().union(*(part.variables for part in parts if part))
 
     def includes(self, other: Footprint) -> bool:
         """Return whether this covers ``other`` whenever that happens, without evaluating either."""
         same_bytes = (self.start, self.width) == (other.start, other.width)
-        return same_bytes and self.guards <= other.guards and self.loops <= other.loops
+        return same_bytes and self.predicates <= other.predicates and self.loops <= other.loops
 
 
 def starts_on(grid: Grid, footprint: Footprint, every_point: bool = False) -> Any:
-    """Return where a footprint starts, at the points of a grid where its guards hold.
+    """Return where a footprint starts, at the points of a grid where its predicates hold.
 
     With ``every_point``, a start is repeated for each point that has it.
     """
     assert footprint.start is not None
     starts = grid.at(footprint.start)
     happens = np.ones(grid.shape if every_point else starts.shape, bool)
-    for guard in footprint.guards:
-        happens = np.logical_and(happens, grid.at(guard))
+    for predicate in footprint.predicates:
+        happens = np.logical_and(happens, grid.at(predicate))
     return np.broadcast_to(starts, np.shape(happens))[happens]
 
 
@@ -72,7 +72,7 @@ class FootprintAnalysis:
         self._masks: dict[tuple[Footprint, int, Iteration], Mask | None] = {}
 
     def of(self, item: Statement, buffer: int, writing: bool) -> set[Footprint]:
-        """Return the item's writes or reads of a buffer, under the guards within the item."""
+        """Return the item's writes or reads of a buffer, under the predicates within the item."""
         if buffer not in (item.writes if writing else item.reads):
             return set()
         if (item, buffer, writing) not in self._footprints:
@@ -93,10 +93,10 @@ class FootprintAnalysis:
             in_both = set.intersection(*blocks) if len(blocks) > 1 else set()
             yield from in_both
             condition = self.indices.of(item.condition)
-            guards = condition, self.indices.make(np.logical_not, condition)
-            for guard, arm in zip(guards, blocks, strict=False):
+            predicates = condition, self.indices.make(np.logical_not, condition)
+            for predicate, arm in zip(predicates, blocks, strict=False):
                 for footprint in arm - in_both:
-                    yield footprint._replace(guards=footprint.guards | {guard})
+                    yield footprint._replace(predicates=footprint.predicates | {predicate})
         elif isinstance(item, LoopStatement):
             if item.variable is None or any(inner.jumps for inner in item.blocks[0].items):
                 counter = self.indices.unknown()
@@ -109,7 +109,7 @@ class FootprintAnalysis:
                     yield footprint._replace(loops=footprint.loops | {counter})
 
     def of_access(self, access: Access | None) -> Footprint:
-        """Return the footprint of one access, with no guard but its own predicate."""
+        """Return the footprint of one access, under its own predicate alone."""
         if access is None:
             return Footprint(None)
         indices = self.indices
@@ -118,12 +118,12 @@ class FootprintAnalysis:
             pitch = indices.offset(((access.pitch, access.unit),))
             row_offset = indices.make(operator.mul, indices.lane("row", access.rows), pitch)
             start = indices.make(operator.add, start, row_offset)
-        guards = () if access.predicate is None else [indices.of(access.predicate)]
-        return Footprint(start, access.width, frozenset(guards))
+        predicates = () if access.predicate is None else [indices.of(access.predicate)]
+        return Footprint(start, access.width, frozenset(predicates))
 
     def must(self, footprint: Footprint, size: int, iteration: Iteration) -> Mask | None:
         """Return the bytes that are certainly accessed, or None if they cannot be computed."""
-        if footprint.loops or not all(guard.exact for guard in footprint.guards):
+        if footprint.loops or not all(predicate.exact for predicate in footprint.predicates):
             return None
         return self.may(footprint, size, iteration)
 
@@ -136,13 +136,17 @@ class FootprintAnalysis:
     def _mask(self, footprint: Footprint, size: int, iteration: Iteration) -> Mask | None:
         if footprint.start is None or not footprint.start.exact:
             return None
-        guards = [guard for guard in footprint.guards if guard.exact]
-        variables = footprint.start.variables.union(*(guard.variables for guard in guards))
+        predicates = [predicate for predicate in footprint.predicates if predicate.exact]
+        variables = footprint.start.variables.union(
+            *(predicate.variables for predicate in predicates)
+        )
         axes = {var: var.values or range(0) for var in variables - dict(iteration).keys()}
         if (points := math.prod(map(len, axes.values()))) > MAX_POINTS:
             return None
         self.work += 1 + (points + size) // 4096
-        starts = starts_on(Grid(axes, iteration), footprint._replace(guards=frozenset(guards)))
+        starts = starts_on(
+            Grid(axes, iteration), footprint._replace(predicates=frozenset(predicates))
+        )
         starts = starts[(starts >= 0) & (starts <= size - footprint.width)]
         is_start = np.zeros(size, bool)
         is_start[starts] = True

@@ -51,7 +51,7 @@ class Scope(NamedTuple):
         return Scope(self.threads, (*self.loops, (path, loop)), self.conditions)
 
 
-def as_guard(condition: Expr, holds: bool = True) -> Expr:
+def as_predicate(condition: Expr, holds: bool = True) -> Expr:
     """Return a condition as a boolean, negated unless ``holds``. It may have been an integer."""
     boolean = condition if condition.ty.dtype == "bool" else tirx.Cast("bool", condition)
     return boolean if holds else tirx.Not(boolean)
@@ -64,7 +64,7 @@ class Access:
     ``index`` and ``pitch`` count elements of ``unit`` bytes, from ``base``. ``form`` is "plain" for
     a load or a store, "call" for an instruction that must be aligned to its width, or "fragment"
     for a tile that a warp accesses as a whole. ``lanes`` is how many threads of a warp supply an
-    address, and ``predicate`` is the instruction's own guard.
+    address, and ``predicate`` is the instruction's own predicate.
     """
 
     buffer: Buffer
@@ -84,10 +84,10 @@ class Access:
     """For the cost model: the share of its runs that is left once the kernel is compiled."""
 
     @cached_property
-    def guards(self) -> list[Expr]:
+    def predicates(self) -> list[Expr]:
         """All that must hold for the access to happen, outermost first."""
         scope = self.scope if self.predicate is None else self.scope.under(self.predicate)
-        return [as_guard(condition, holds) for condition, holds in scope.conditions]
+        return [as_predicate(condition, holds) for condition, holds in scope.conditions]
 
 
 def no_access() -> None:
@@ -281,8 +281,8 @@ class Outline:
     """The waits that TVM made for a schedule's software pipelines."""
     variable_waits: list[Path] = field(default_factory=list)
     """Those of its waits whose count is not a constant. They are not in the outline."""
-    direct_copies: list[Path] = field(default_factory=list)
-    """The direct copies that the optimisations have marked."""
+    annotated_copies: list[Path] = field(default_factory=list)
+    """The async copies that the optimisations have annotated."""
     extents: dict[str, Expr] = field(default_factory=dict)
     """The extent of each thread or block axis, by its tag."""
     inferred_barriers: set[Path] = field(default_factory=set)

@@ -106,7 +106,7 @@ def model_of(
         constant = [size if isinstance(size, int) else None for size in sizes]
         analysis = KillAnalysis(outline, constant, indices)
     builder = _ModelBuilder(
-        Uniformity(indices, doubted), analysis, fine, bool(outline.direct_copies)
+        Uniformity(indices, doubted), analysis, fine, bool(outline.annotated_copies)
     )
     return builder.body(outline.body, _Context(together=True))
 

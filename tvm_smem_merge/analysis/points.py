@@ -64,9 +64,9 @@ class Points:
         value = self.indices.of(expr)
         return self._flat(value) if value.is_function_of(self.ranges) else None
 
-    def where(self, guards: Sequence[Expr]) -> Any:
-        """Return which points may pass all the guards. One that cannot be evaluated may hold."""
-        known = (values for values in map(self.values, guards) if values is not None)
+    def where(self, predicates: Sequence[Expr]) -> Any:
+        """Return which points may pass all predicates. One that cannot be evaluated may hold."""
+        known = (values for values in map(self.values, predicates) if values is not None)
         return reduce(np.logical_and, known, np.ones(math.prod(self.grid.shape), bool))
 
     def split(self, index: Expr) -> tuple[Any, Affine]:
@@ -93,16 +93,16 @@ class Points:
             seen |= new
             pending += new
 
-    def extent_of(self, index: Expr, unit: int, width: int, guards: Sequence[Expr]) -> Extent:
+    def extent_of(self, index: Expr, unit: int, width: int, predicates: Sequence[Expr]) -> Extent:
         """Return the bytes that an access touches over all the points."""
         known, unknown = self._split(index)
         if not all(term.identity.uniform for term in unknown.terms) or any(
             not term.identity.variables.isdisjoint(self.ranges) for term in unknown.terms
         ):
             raise Unprovable("the elements that it writes cannot be worked out", "unknown-elements")
-        conditions = (self.indices.of(guard) for guard in guards)
-        known_guards = frozenset(c for c in conditions if c.is_function_of(self.ranges))
-        starts = starts_on(self.grid, Footprint(known, width, known_guards), every_point=True)
+        conditions = (self.indices.of(predicate) for predicate in predicates)
+        known_predicates = frozenset(c for c in conditions if c.is_function_of(self.ranges))
+        starts = starts_on(self.grid, Footprint(known, width, known_predicates), every_point=True)
         origin = frozenset((term.factor * unit, term.identity) for term in unknown.terms)
         return Extent(origin, starts.astype(np.int64) * unit, width)
 
@@ -177,8 +177,10 @@ class OverlapAnalysis:
             raise Unprovable("its loop's extent is not known at build time", "loop-extent")
         return Axis(loop.loop_var, most)
 
-    def bounds_guards(self, loop: tirx.For, axis: Axis, buffer: Buffer, index: Expr) -> list[Expr]:
-        """Return a guard if the axis of a loop of unknown length ends partly outside the buffer.
+    def bounds_predicates(
+        self, loop: tirx.For, axis: Axis, buffer: Buffer, index: Expr
+    ) -> list[Expr]:
+        """Return a predicate if a loop of unknown length may end partly outside the buffer.
 
         No valid input gets there. But once the buffer has stages, nothing else would show that the
         access stays out of the next one.
@@ -230,17 +232,17 @@ class OverlapAnalysis:
         loops = [loop for path, loop in access.scope.loops if len(path) >= len(within)]
         try:
             axes = [self.loop_axis(loop, access.buffer, access.index) for loop in loops]
-            index, guards = access.index, [*access.guards, *iteration_guards(loops)]
+            index, predicates = access.index, [*access.predicates, *iteration_predicates(loops)]
             if access.rows > 1:
                 axes.append(row := Axis(ir.Var("row", access.pitch.ty), access.rows))
                 index += row.variable * access.pitch
             points = Points(self.affine, [*axes, *self.thread_axes(access.scope)])
-            return points.extent_of(index, access.unit, access.width, guards)
+            return points.extent_of(index, access.unit, access.width, predicates)
         except Unprovable:
             return None
 
 
-def iteration_guards(loops: Sequence[tirx.For | tirx.While]) -> list[Expr]:
+def iteration_predicates(loops: Sequence[tirx.For | tirx.While]) -> list[Expr]:
     """Return, for each loop whose extent is not constant, the test of whether an iteration runs."""
     counted = (loop for loop in loops if isinstance(loop, tirx.For))
     varying = (loop for loop in counted if not isinstance(loop.extent, tirx.IntImm))

@@ -30,7 +30,7 @@ from .outline import (
     Outline,
     Scope,
     Statement,
-    as_guard,
+    as_predicate,
 )
 from .table import AccessTable, Store
 
@@ -43,7 +43,7 @@ def outline_of(kernel: Stmt, aliases: Callable[[], Aliases] | None = None) -> Ou
     ``aliases`` supplies the function's tensor maps, and the foreign functions that keep no pointer.
     Without it, none of those is known.
     """
-    return _walked(kernel, aliases or partial(Aliases, {}, set(), {}), has_table=False).outline
+    return _walked(kernel, aliases or partial(Aliases, {}, set(), {}, {}), has_table=False).outline
 
 
 def outline_and_table_of(kernel: Stmt, aliases: Aliases) -> tuple[Outline, AccessTable]:
@@ -83,7 +83,10 @@ def _walked(kernel: Stmt, aliases: Callable[[], Aliases], has_table: bool) -> "_
         scopes = scopes if walker.outline.own_bytes is None else ("shared",)
         walker = run(scopes, True, Completion())
     if calls := walker.finder.async_calls:
-        ends = completion(kernel, walker.outline, calls, aliases().tensor_maps)
+        known = aliases()
+        if (ends := known.completions.get(kernel)) is None:
+            ends = completion(kernel, walker.outline, calls, known.tensor_maps)
+            known.completions[kernel] = ends
         walker = run(scopes, True, ends)
         ends.apply(walker.outline.allocations)
     return walker
@@ -275,7 +278,7 @@ class _Walker:
             self.outline.variable_waits.append(path)
         elif name == effects.DIRECT_COPY:
             self.is_asynchronous = True
-            self.outline.direct_copies.append(path)
+            self.outline.annotated_copies.append(path)
         elif name == effects.COMMIT:
             items.append(Statement(path, event=model.Commit()))
         elif name == effects.WAIT:
@@ -299,7 +302,7 @@ class _Walker:
         elif "unroll" in name and isinstance(body, tirx.For) and len(items) > first:
             items[-1].path = path  # nothing may come between a pragma and its loop
         elif name.startswith(effects.OWN_ATTRIBUTE) and len(items) > first:
-            items[first].path = path  # nor between a mark and its copy
+            items[first].path = path  # nor between an annotation and its copy
 
     def _if(self, stmt: tirx.IfThenElse, path: Path, items: _Items) -> None:
         if self.finder.table and (store := _as_one_store(stmt)):
@@ -351,7 +354,7 @@ def _as_one_store(branch: tirx.IfThenElse) -> tirx.BufferStore | None:
         return None
     if not a.buffer.same_as(b.buffer) or not tvm_ffi.structural_equal(a.indices, b.indices):
         return None
-    value = tirx.if_then_else(as_guard(branch.condition), a.value, b.value)
+    value = tirx.if_then_else(as_predicate(branch.condition), a.value, b.value)
     return tirx.BufferStore(a.buffer, value, a.indices, a.span)
 
 

@@ -35,7 +35,7 @@ KILL = f"{OWN_ATTRIBUTE}kill"
 KNOWN_VALUE = f"{OWN_ATTRIBUTE}known_value"
 """An attribute that gives the value of its variable, whose binding computes it in another way."""
 DIRECT_COPY, COMMIT, WAIT = (f"{OWN_ATTRIBUTE}{name}" for name in ("direct_copy", "commit", "wait"))
-"""The attributes that stand for direct copies and their groups. See optimize/copies/marks.py."""
+"""The attributes for async copies and their groups. See optimize/copies/async_copies.py."""
 THREAD_INVARIANT = "tirx.tvm_thread_invariant"
 OPAQUE = f"{OWN_ATTRIBUTE}opaque"
 """The name of the function that wraps a value in ``opaque.py``."""
@@ -53,10 +53,10 @@ class Operand:
     """What a call does through one pointer.
 
     If ``width`` is not 0, the call accesses that many bytes on each of ``rows`` rows, provided that
-    ``guard`` holds. ``skip`` is the position of the argument that gives the first row's offset in
-    elements, and ``stride`` that of the argument that gives the elements between rows. ``lanes``,
-    if given, is how many threads of a warp supply an address. If ``is_bound``, the call stays
-    within those bytes, but need not access them as a load or a store would.
+    ``predicate`` holds. ``skip`` is the position of the argument that gives the first row's offset
+    in elements, and ``stride`` that of the argument that gives the elements between rows.
+    ``lanes``, if given, is how many threads of a warp supply an address. If ``is_bound``, the call
+    stays within those bytes, but need not access them as a load or a store would.
     """
 
     reads: bool = False
@@ -68,7 +68,7 @@ class Operand:
     rows: int = 1
     stride: int | None = None
     lanes: int | None = None
-    guard: Expr | None = None
+    predicate: Expr | None = None
     is_bound: bool = False
     is_atomic: bool = False
 
@@ -106,12 +106,14 @@ def _raw_copy(effect: Operand, skip: int) -> _Rule:
     """Return the rule for one side of ``cp_async_raw``.
 
     If its predicate is false, the copy reads nothing but still writes zeros. So only the read has a
-    guard.
+    predicate.
     """
 
     def rule(args: Arguments, _: int) -> Operand:
-        guard = args[5] if effect.reads and len(args) > 5 else None
-        return replace(effect, alignment=args[4].value, width=args[4].value, skip=skip, guard=guard)
+        predicate = args[5] if effect.reads and len(args) > 5 else None
+        return replace(
+            effect, alignment=args[4].value, width=args[4].value, skip=skip, predicate=predicate
+        )
 
     return rule
 
@@ -119,7 +121,7 @@ def _raw_copy(effect: Operand, skip: int) -> _Rule:
 def _ptx_copy(name: str, effect: Operand) -> _Rule:
     """Return the rule for one side of a ``cp.async`` that is written with ``T.ptx``."""
     return lambda args, _: replace(
-        effect, alignment=args[2].value, width=args[2].value, guard=_predicate(name, args)
+        effect, alignment=args[2].value, width=args[2].value, predicate=_predicate(name, args)
     )
 
 
@@ -138,7 +140,7 @@ def _ptx_access(name: str, effect: Operand) -> _Rule:
         if "num" in modifiers:
             width, lanes = 16, 8 * int(modifiers["num"][1:])
         return replace(
-            effect, alignment=width, width=width, lanes=lanes, guard=instruction.predicate
+            effect, alignment=width, width=width, lanes=lanes, predicate=instruction.predicate
         )
 
     return rule
@@ -355,7 +357,7 @@ def operand_of(step: ptx.Operation, position: int, name: str, args: Arguments) -
         completion="token",
         alignment=alignment,
         width=width,
-        guard=step.predicate,
+        predicate=step.predicate,
     )
 
 

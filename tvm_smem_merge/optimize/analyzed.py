@@ -137,9 +137,10 @@ class AnalyzedKernel:
                 index = load.source.indices[0]
                 first = index.base if isinstance(index, tirx.Ramp) else index
                 reads = store.accesses[1:]
-                # The fill may load the same index. The read with the fewest guards is the source.
+                # The fill may load the same index. The read with the fewest predicates is the
+                # source.
                 alike = (read for read in reads if read.index.same_as(first))
-                source = min(alike, key=lambda read: len(read.guards), default=None)
+                source = min(alike, key=lambda read: len(read.predicates), default=None)
                 in_fill = {each.source for each in tree.find_all(load.fill, ir.TensorLoad)}
                 in_fill -= {each.source for each in tree.find_all(index, ir.TensorLoad)}
                 roots = set(map(self.table.root, in_fill))

@@ -33,13 +33,13 @@ from .memory.sampling import TYPICAL_ITERATIONS, TYPICAL_PARAMETER
 class Weights(NamedTuple):
     """The cycles that one of each thing takes. A wavefront takes one.
 
-    ``instruction`` and ``product`` are for one warp. ``dependency`` is how long an instruction
+    ``instruction`` and ``mma`` are for one warp. ``dependency`` is how long an instruction
     waits for its operands. The units' times combine as a p-norm with ``p = overlap``.
     """
 
     sector: float
     instruction: float
-    product: float
+    mma: float
     barrier: float
     round_trip: float
     dependency: float
@@ -49,7 +49,7 @@ class Weights(NamedTuple):
 WEIGHTS = Weights(
     sector=1.07,
     instruction=0.68,
-    product=4.4,
+    mma=4.4,
     barrier=8.2,
     round_trip=380,
     dependency=0.92,
@@ -62,8 +62,8 @@ INSTRUCTIONS_PER_ACCESS = 2
 TYPICAL_SMS = 108
 ADDRESS_REGISTERS, MAX_REGISTERS = 24, 255
 LIVE_OPERANDS = 0.25
-# A prefetch hides most of its latency behind this many of a warp's instructions, or products.
-_HIDING_INSTRUCTIONS, _INSTRUCTIONS_PER_PRODUCT = 3200, 12
+# A prefetch hides most of its latency behind this many of a warp's instructions, or MMAs.
+_HIDING_INSTRUCTIONS, _INSTRUCTIONS_PER_MMA = 3200, 12
 # A shuffle or a transcendental function takes about as long as this many instructions.
 _INSTRUCTIONS_PER_CALL = 8
 _MAX_IN_FLIGHT = 64
@@ -73,7 +73,7 @@ _MAX_IN_FLIGHT = 64
 class Cost:
     """What one block takes, or what a change adds to that. A saving is negative.
 
-    ``instructions``, tensor-core ``products`` and ``registers`` are a thread's. ``round_trips`` are
+    ``instructions``, ``mmas`` and ``registers`` are a thread's. ``round_trips`` are
     the block's waits for global memory, and ``pipelines`` the loops that prefetch all their fills.
     ``bytes`` go by the position of the buffer that grows.
     """
@@ -81,7 +81,7 @@ class Cost:
     wavefronts: float = 0
     sectors: float = 0
     instructions: float = 0
-    products: float = 0
+    mmas: float = 0
     round_trips: float = 0
     registers: float = 0
     barriers: float = 0
@@ -101,7 +101,7 @@ class Cost:
             self.wavefronts,
             self.sectors * weights.sector,
             self.instructions * warps * weights.instruction,
-            self.products * warps * weights.product,
+            self.mmas * warps * weights.mma,
         ]
 
     def waiting_cycles(self, weights: Weights = WEIGHTS) -> float:
@@ -198,13 +198,13 @@ class Model:
                 accesses, phases = kernel.compiled(buffer, kernel.memory.widest)
             likely += accesses
             wavefronts += phases.wavefronts().actual
-        instructions, products = count_instructions(kernel.stmt)
+        instructions, mmas = count_instructions(kernel.stmt)
         declared = _declared_registers(kernel.stmt, kernel.memory.warp)
         return Cost(
             wavefronts=wavefronts,
             sectors=traffic.sectors_of(sources, kernel.sampler).actual,
             instructions=instructions + count_accesses(likely),
-            products=products,
+            mmas=mmas,
             round_trips=_round_trips(kernel, sources),
             registers=ADDRESS_REGISTERS + declared + _registers_in_flight(kernel, sources),
             barriers=sum(runs for event, runs in _events(kernel, kernel.outline.body, 1) if event),
@@ -217,9 +217,9 @@ def iterations(loops: Iterable[tuple[Path, tirx.For | tirx.While]]) -> int:
 
 
 def count_instructions(stmt: Stmt) -> tuple[float, float]:
-    """Return a thread's arithmetic instructions and tensor-core products, roughly.
+    """Return a thread's arithmetic instructions and MMAs, roughly.
 
-    A store that is no plain copy counts by its lanes and calls. A product is of wmma's size.
+    A store that is no plain copy counts by its lanes and calls. An MMA is of wmma's size.
     """
     match stmt:
         case tirx.BufferStore():
@@ -234,8 +234,8 @@ def count_instructions(stmt: Stmt) -> tuple[float, float]:
                 return 1, 0
             return 1, (1 if name.endswith("tvm_mma_sync") else 0.5)
         case tirx.For() | tirx.While():
-            instructions, products = count_instructions(stmt.body)
-            return _extent(stmt) * instructions, _extent(stmt) * products
+            instructions, mmas = count_instructions(stmt.body)
+            return _extent(stmt) * instructions, _extent(stmt) * mmas
         case tirx.IfThenElse():
             return max(map(count_instructions, tree.children(stmt)))
     counts = [count_instructions(child) for child in tree.children(stmt)]
@@ -246,8 +246,8 @@ def exposed_latency(loop: tirx.For | tirx.While, warps: int, ahead: int) -> floa
     """Return the share of a load's latency that is left, if it is issued some iterations ahead."""
     if not ahead:
         return 1
-    instructions, products = count_instructions(loop.body)
-    work = (instructions + products * _INSTRUCTIONS_PER_PRODUCT) * (warps + 4)
+    instructions, mmas = count_instructions(loop.body)
+    work = (instructions + mmas * _INSTRUCTIONS_PER_MMA) * (warps + 4)
     # Latency is taken to be exponentially distributed. This is the share that outlasts the work.
     return math.exp(-ahead * work / _HIDING_INSTRUCTIONS) / ahead
 
@@ -303,11 +303,11 @@ def _computing_loops(kernel: AnalyzedKernel) -> set[Path]:
 
 def _registers_in_flight(kernel: AnalyzedKernel, sources: Sequence[Access]) -> float:
     """Count the registers of the ordinary loads that a main loop issues together."""
-    computing, marks, words = _computing_loops(kernel), kernel.outline.direct_copies, 0.0
+    computing, annotations, words = _computing_loops(kernel), kernel.outline.annotated_copies, 0.0
     for source in sources:
         stmt, own = tree.at(kernel.stmt, source.path), source.scope.loops
         inner = [each for each in own if each[0] not in computing]
-        is_direct = any(tree.is_within(source.path, mark) for mark in marks)
+        is_direct = any(tree.is_within(source.path, annotation) for annotation in annotations)
         if len(inner) < len(own) and isinstance(stmt, tirx.BufferStore) and not is_direct:
             # A local's own registers are counted with the arrays, which leaves the addresses.
             each_load = 2 if tree.is_local(stmt.buffer) else source.rows * source.width / 4
@@ -352,7 +352,7 @@ def _declared_registers(kernel: Stmt, warp: int) -> float:
         if not tree.is_shared(buffer):
             count = math.prod(getattr(extent, "value", 1) for extent in buffer.ty.shape)
             sharers = 1 if tree.is_local(buffer) else warp
-            # An operand's fragment lives only from its load to its products.
+            # An operand's fragment lives only from its load to its MMAs.
             share = LIVE_OPERANDS if "matrix_" in buffer.ty.storage_scope else 1
             words.append(share * count * element_bits(buffer.ty.dtype.dtype) / sharers / 32)
     return sum(each for each in words if each > 4)

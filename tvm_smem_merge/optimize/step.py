@@ -32,11 +32,10 @@ class Verdict(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """A later option that must change these buffers: all if ``needs_all``, else at least one."""
+    """A later option that must change all of some buffers."""
 
     option: str
     buffers: frozenset[int]
-    needs_all: bool = True
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ from ..errors import BUG, InvalidRewrite, Unverified
 from ..validate.layouts import validate_layouts
 from ..validate.stores import validate_stores
 from .analyzed import AnalyzedKernel
+from .copies.async_copies import annotations_in
 from .copies.instructions import instruction_for
-from .copies.marks import marks_in
 from .step import EVERY_BUFFER, Rejected
 from .versions import Version
 
@@ -27,7 +27,7 @@ def same_elements(before: AnalyzedKernel, after: Stmt) -> None:
 
 def _lowered(kernel: AnalyzedKernel, stmt: Stmt) -> Stmt:
     instruction = instruction_for(kernel.memory)
-    return instruction.lower(stmt) if instruction and marks_in(stmt) else stmt
+    return instruction.lower(stmt) if instruction and annotations_in(stmt) else stmt
 
 
 class Rejections:

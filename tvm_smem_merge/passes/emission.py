@@ -20,9 +20,9 @@ from .job import Job, Outcome
 def labels_of(outcome: Outcome) -> Labels:
     """Return the bytes that each buffer has in its array, for ``emitted`` to label the accesses."""
     given, pool = outcome.given, outcome.pool
-    places = zip(given.kernel.buffers, pool.offsets, pool.homes, given.sizes, strict=True)
+    places = zip(given.kernel.buffers, pool.offsets, pool.array_of, given.sizes, strict=True)
     return Labels(
-        [Slot(b.name, at - pool.arrays[home].start, size) for b, at, home, size in places]
+        [Slot(b.name, at - pool.arrays[number].start, size) for b, at, number, size in places]
     )
 
 
@@ -52,6 +52,6 @@ def _lowered(outcome: Outcome, stmt: Stmt) -> Stmt:
     if outcome.version.stmt.same_as(outcome.job.stmt):
         return stmt
     instruction = instruction_for(outcome.job.device.memory)
-    if instruction and outcome.given.outline.direct_copies:
+    if instruction and outcome.given.outline.annotated_copies:
         stmt = without_hints(instruction.lower(stmt))
     return lower_wrappers(stmt)

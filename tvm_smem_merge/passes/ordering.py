@@ -79,7 +79,7 @@ def unordered_races(job: Job, stmt: Stmt, given: PlannerInput) -> Iterator[Race]
 def _is_moved(version: Optimized, outline: Outline, access: SharedAccess) -> bool:
     """Return whether a step may have moved an access. A statement without a line may be any."""
     if access.lands:
-        return bool(outline.direct_copies)
+        return bool(outline.annotated_copies)
     stmt = tree.at(version.stmt, access.path)
     return isinstance(stmt, BufferStore) and tree.location(stmt) in {None, *version.moved_lines}
 

@@ -106,8 +106,8 @@ def _pool(given: PlannerInput, plan: Plan, budget: Budget) -> Pool:
     backend, dynamic = budget.device.backend, budget.is_dynamic(given.kernel, plan)
     if backend.access == "elements":
         return lay_out_by_kind(given, plan, _array_kinds(given.outline, budget.device))
-    # A kernel with direct loads gets a single array. With several, LLVM would wait for every load
-    # into an array before it reads any part of that array.
+    # A kernel with direct-to-LDS loads gets a single array. With several, LLVM would wait for every
+    # load into an array before it reads any part of that array.
     is_static = backend.access == "words" and not dynamic and budget.own_bytes is None
     if is_static and not any(isinstance(node, Wait) for node in given.kernel.nodes):
         pool = lay_out_by_overlap(given, plan, backend)

@@ -35,7 +35,7 @@ def plan(kernel: Kernel, tolerated: Callable[[int], int]) -> Plan:
 def plan_without_reuse(kernel: Kernel) -> Plan:
     """Return a plan in which no buffers share bytes, so its barriers only order hazards."""
     planner = _Planner(kernel)
-    alone = planner.guard(packing.side_by_side(kernel.buffers), planner.sites)
+    alone = planner.with_barriers(packing.side_by_side(kernel.buffers), planner.sites)
     return planner.finish(alone, reuse=False)
 
 
@@ -75,7 +75,7 @@ class _Planner:
         unsynchronised = barriers.unsynchronised(self.graph, self.liveness, added)
         return [*map(or_, self.interference, unsynchronised)]
 
-    def guard(self, layout: Packing, sites: Collection[int]) -> _Candidate:
+    def with_barriers(self, layout: Packing, sites: Collection[int]) -> _Candidate:
         """Return a packing with the barriers that it needs, chosen among ``sites``."""
         overlaps = packing.overlaps(self.buffers, layout.offsets)
         placed = barriers.place(self.graph, self.liveness, overlaps, sites)
@@ -85,7 +85,7 @@ class _Planner:
         """Return the smallest packing found when a barrier may go at every site."""
         # With more buffers a step is slower, and the search less likely to pay.
         steps = SEARCH_STEPS * 20**2 // max(len(self.buffers), 20) ** 2
-        return self.guard(packing.pack(self.buffers, self.always_apart, steps), self.sites)
+        return self.with_barriers(packing.pack(self.buffers, self.always_apart, steps), self.sites)
 
     def spare_barriers(self, best: _Candidate, at_most: int) -> _Candidate:
         """Repack with other sets of barriers, and return the cheapest within ``at_most`` bytes."""
@@ -104,7 +104,11 @@ class _Planner:
             tried.add(allowed)
             layout = packing.pack(self.buffers, self.apart(allowed), TRIAL_STEPS, at_most)
             if layout.size <= at_most:
-                candidates = best, self.guard(layout, allowed), self.guard(layout, self.sites)
+                candidates = (
+                    best,
+                    self.with_barriers(layout, allowed),
+                    self.with_barriers(layout, self.sites),
+                )
                 best = min(
                     candidates, key=lambda candidate: (candidate.cost, candidate.packing.size)
                 )

@@ -72,7 +72,7 @@ def _is_always_misaligned(regions: Regions, effect: MemoryEffect, alignment: int
     all threads share can align addresses that differ in their low bits.
     """
     region = regions.of(effect)
-    if region.start is None or not regions.knows_every_guard(effect):
+    if region.start is None or not regions.knows_every_predicate(effect):
         return False
     inputs = [each for each in region.start.variables & region.variables if not _is_counter(each)]
     if not all(each.uniform for each in inputs):

@@ -8,7 +8,7 @@ from tvm.ir import Expr
 from tvm.tirx import Stmt
 
 from ..analysis.hazards.finder import Race
-from ..analysis.outline import IfStatement, as_guard
+from ..analysis.outline import IfStatement, as_predicate
 from ..analysis.planner_input import PlannerInput, Site, model_of
 from ..analysis.uniformity import Uniformity
 from ..errors import Unprovable
@@ -109,7 +109,7 @@ def _without_returns(
         )
         if effects.jump_of(last) != "return" or has_other_jumps:
             raise Unprovable("a return is not all that ends its branch", "split-other-jump")
-        returns, assignment = held("returns", as_guard(stmt.condition), is_alive)
+        returns, assignment = held("returns", as_predicate(stmt.condition), is_alive)
         yield from assignment
         leaves = returns if is_alive is None else tirx.And(is_alive, returns)
         yield from [tirx.IfThenElse(leaves, tree.sequence(before), None)] if before else []

@@ -13,7 +13,7 @@ from tvm.tirx import Stmt
 
 from ..analysis.hazards.periods import is_thread_index
 from ..analysis.indices import Grid, IndexExprs
-from ..analysis.outline import as_guard
+from ..analysis.outline import as_predicate
 from ..errors import Unprovable
 from ..ir import effects, pointers, tree
 from ..ir.tree import Path
@@ -39,7 +39,7 @@ class Splitter:
         """Yield statements for all threads that run ``stmt`` where ``predicate`` holds."""
         children = [(child, (*path, i)) for i, child in enumerate(tree.children(stmt))]
         if isinstance(stmt, tirx.IfThenElse):
-            flag, assignment = held("taken", as_guard(stmt.condition), predicate)
+            flag, assignment = held("taken", as_predicate(stmt.condition), predicate)
             yield from assignment
             for (arm, at), holds in zip(children, (flag, tirx.Not(flag)), strict=False):
                 both = holds if predicate is None else tirx.And(predicate, holds)

@@ -122,7 +122,7 @@ class _Queue:
             elif isinstance(item, LoopStatement):
                 copies = self._loop(item, copies)
             elif isinstance(item, IfStatement):
-                # TVM guards a stage by whether its iteration exists. If it does not, the loop
+                # TVM predicates a stage by whether its iteration exists. If it does not, the loop
                 # does not run, and the epilogue's bytes are unknown, so its waits must take all.
                 copies = frozenset().union(*(self.block(arm, copies) for arm in item.blocks))
         return copies
@@ -207,8 +207,10 @@ class _Queue:
             return _EVERYTHING
         fixed = {v: turn for v, turn in self.counters.items() if v in region.start.variables}
         if (name := (region, *fixed.items())) not in self._spans:
-            guards = tuple(g for g in region.guards if g.variables.isdisjoint(self.counters))
-            region = replace(region, guards=guards)
+            predicates = tuple(
+                g for g in region.predicates if g.variables.isdisjoint(self.counters)
+            )
+            region = replace(region, predicates=predicates)
             axes = {v: v.values for v in region.variables}
             axes |= {v: (v.values or range(_MAX_PERIOD))[at : at + 1] for v, at in fixed.items()}
             self._spans[name] = self._evaluated(region, axes)

@@ -5,8 +5,8 @@ from typing import Any
 from ..optimize.results import Note
 from ..options import FIT
 from ..passes.job import Outcome
-from ..passes.own_pipelines import with_fit
 from ..passes.planning import VOLATILE
+from ..passes.scheduled_pipelines import with_fit
 from ..planner.explain import explain
 from .ordering import added_barriers, if_editable, unordered_hazards
 from .ptxas import Usage

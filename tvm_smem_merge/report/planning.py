@@ -17,7 +17,7 @@ from ..planner.budget import Budget
 from ..recursion import deep_recursion
 from . import other_builds
 from .describe import change_of, describe
-from .own_pools import own_pools
+from .manual_pools import own_pools
 from .ptxas import require_nvcc, usages
 from .records import Bytes, Change, KernelReport, numbered
 from .report import Report

@@ -37,14 +37,14 @@ def with_indices(
     allocations = given.outline.allocations
     arrays = [pool.declare(array) for array in pool.arrays]
     places: dict[Var, _Slot] = {}
-    volatile_homes = set()  # these back ends have no volatile accesses, only volatile arrays
-    for i, (allocation, home) in enumerate(zip(allocations, pool.homes, strict=True)):
-        index = labels.slots[i].start // _element_size(arrays[home])
-        places[allocation.buffer] = _Slot(arrays[home], index, partial(labels.put, buffer=i))
+    volatile_arrays = set()  # these back ends have no volatile accesses, only volatile arrays
+    for i, (allocation, number) in enumerate(zip(allocations, pool.array_of, strict=True)):
+        index = labels.slots[i].start // _element_size(arrays[number])
+        places[allocation.buffer] = _Slot(arrays[number], index, partial(labels.put, buffer=i))
         if allocation.volatile:
-            volatile_homes.add(home)
+            volatile_arrays.add(number)
     head = [
-        tirx.AllocBuffer(array, annotations={"tirx.volatile": True} if i in volatile_homes else {})
+        tirx.AllocBuffer(array, annotations={"tirx.volatile": True} if i in volatile_arrays else {})
         for i, array in enumerate(arrays)
     ]
     dropped = (tree.replacing(path) for allocation in allocations for path in allocation.paths)

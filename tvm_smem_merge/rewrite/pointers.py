@@ -24,8 +24,8 @@ def with_pointers(
     head: list[Stmt] = []
     moves: dict[Buffer, Move] = {}
     for number, array in enumerate(pool.arrays):
-        homes = enumerate(pool.homes)
-        placed = [(i, given.outline.allocations[i]) for i, home in homes if home == number]
+        array_of = enumerate(pool.array_of)
+        placed = [(i, given.outline.allocations[i]) for i, array in array_of if array == number]
         words = as_bytes = pool.declare(array)
         volatile_views = {
             buffer: _volatile_view(buffer, array, pool.scope, i, labels)

@@ -45,11 +45,11 @@ class Array:
 class Pool:
     """The pool as it is declared, in one or more arrays.
 
-    Buffer ``i`` lies in ``arrays[homes[i]]``, at byte ``offsets[i]`` of the whole pool.
+    Buffer ``i`` lies in ``arrays[array_of[i]]``, at byte ``offsets[i]`` of the whole pool.
     """
 
     arrays: Sequence[Array]
-    homes: Sequence[int]
+    array_of: Sequence[int]
     offsets: Sequence[int | Expr]
     alignment: int
     dynamic: bool
@@ -103,8 +103,8 @@ def split(pool: Pool, given: PlannerInput, plan: Plan) -> Pool:
         Array(f"{NAME}_{start}" if start else NAME, whole.dtype, start, end - start)
         for start, end in pairwise([*starts, size])
     ]
-    homes = [bisect_right(starts, offset) - 1 for offset in plan.offsets]
-    return replace(pool, arrays=arrays, homes=homes)
+    array_of = [bisect_right(starts, offset) - 1 for offset in plan.offsets]
+    return replace(pool, arrays=arrays, array_of=array_of)
 
 
 def _granule(given: PlannerInput) -> int:
@@ -143,8 +143,8 @@ def lay_out_by_overlap(given: PlannerInput, plan: Plan, backend: Backend) -> Poo
     """
     allocations, sets = given.outline.allocations, _overlapping(given, plan)
     words = (_widest_word((allocations[i] for i in members), backend) for members in sets)
-    homes = [(f"uint{8 * word}", members) for word, members in zip(words, sets, strict=True)]
-    return _in_arrays(given, plan, homes, least=1)
+    groups = [(f"uint{8 * word}", members) for word, members in zip(words, sets, strict=True)]
+    return _in_arrays(given, plan, groups, least=1)
 
 
 def lay_out_by_kind(given: PlannerInput, plan: Plan, kinds: Sequence[str]) -> Pool:
@@ -178,16 +178,16 @@ def _overlapping(given: PlannerInput, plan: Plan) -> list[list[int]]:
 
 
 def _in_arrays(
-    given: PlannerInput, plan: Plan, homes: Sequence[tuple[str, list[int]]], least: int
+    given: PlannerInput, plan: Plan, groups: Sequence[tuple[str, list[int]]], least: int
 ) -> Pool:
-    """Return a pool with an array of at least ``least`` bytes for each of ``homes``.
+    """Return a pool with an array of at least ``least`` bytes for each of ``groups``.
 
-    A home is an element type and its buffers. Different homes share no bytes, so the gaps within
+    A group is an element type and its buffers. Different groups share no bytes, so the gaps within
     each can be closed without changing which buffers overlap.
     """
     buffers, arrays = given.kernel.buffers, list[Array]()
     offsets, numbers, start = list(plan.offsets), [0] * len(buffers), 0
-    for number, (dtype, members) in enumerate(homes):
+    for number, (dtype, members) in enumerate(groups):
         step, shift, end = max(buffers[i].alignment for i in members), 0, 0
         for i in members:
             shift += max(0, offsets[i] - shift - end) // step * step
@@ -196,7 +196,7 @@ def _in_arrays(
         # WebGPU rounds each array up to 16 bytes, and LLVM aligns one to its size, up to 16.
         end = max(end, least, step)
         size = align(end, min(16, 1 << (end - 1).bit_length()))
-        name = f"{NAME}_{dtype}" if len(homes) > 1 else NAME
+        name = f"{NAME}_{dtype}" if len(groups) > 1 else NAME
         arrays.append(Array(name, dtype, start, size))
         start += size
     return Pool(arrays, numbers, offsets, 16, dynamic=False)

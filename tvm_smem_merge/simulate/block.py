@@ -50,7 +50,7 @@ class Run:
     has_warp_barriers: bool
     """Whether a barrier of scope "warp" has any effect. On CUDA, TVM emits nothing for it."""
     direct_sizes: tuple[int, ...] = ()
-    """The sizes in bytes of the target's direct loads from global to shared memory."""
+    """The sizes in bytes of the target's direct-to-LDS loads from global to shared memory."""
     findings: Findings = field(default_factory=Findings)
     watchdog: Watchdog = field(default_factory=Watchdog)
     steps: int = 0

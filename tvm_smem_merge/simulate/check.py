@@ -19,7 +19,7 @@ from ..errors import CheckError
 from ..ir.tree import find_all
 from ..options import Options
 from ..passes.lowering import as_module, as_target, entry_name
-from ..passes.own_pools import owners
+from ..passes.manual_pools import owners
 from ..recursion import deep_recursion
 from .arguments import bind
 from .block import Block, Run

@@ -29,7 +29,7 @@ _HEADLINES = {
     "undefined": "a value that was never written reaches an output, an address or a branch",
     "out-of-bounds": "an access lies outside its buffer",
     "misaligned": "an access is not aligned",
-    "divergent-base": "a direct load needs one LDS address per wave, but the lanes disagree",
+    "divergent-base": "a direct-to-LDS load needs one LDS address per wave, but the lanes disagree",
     "divergent-barrier": "some of the threads that must reach this barrier do not",
     "invalid-launch": "the device would refuse this launch",
 }

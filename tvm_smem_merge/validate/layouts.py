@@ -109,8 +109,8 @@ class _Layout:
         first, active = evaluator.address(pointer, site), evaluator.active(site.scope)
         if operand.skip is not None:
             first = first + evaluator.value(args[operand.skip], site).astype(np.int64) * bits
-        if operand.guard is not None:
-            active = active & evaluator.value(operand.guard, site).astype(bool)
+        if operand.predicate is not None:
+            active = active & evaluator.value(operand.predicate, site).astype(bool)
         columns = np.arange(0, 8 * operand.width, bits)
         if operand.stride is None:
             active = active & (lane < (operand.lanes or self.memory.warp))

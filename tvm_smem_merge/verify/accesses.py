@@ -83,7 +83,7 @@ class Execution:
     """An access that is made at some time, by the ``serial``-th statement to run."""
 
     def __init__(self, access: Access, scope: Scope, variables: Variables, serial: int) -> None:
-        for term, holds in access.guards:
+        for term, holds in access.predicates:
             scope = scope.under(variables.later(term), holds)
         self.access, self.scope, self.serial = access, scope, serial
         self.variables, self.time = variables, variables.time

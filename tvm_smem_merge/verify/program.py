@@ -86,7 +86,7 @@ class Shape(NamedTuple):
 class Access:
     """An access to a region. ``shape`` works out its bytes, or gives None if they are unknown.
 
-    ``guards`` pairs each condition in its statement with whether it must hold.
+    ``predicates`` pairs each condition in its statement with whether it must hold.
     """
 
     def __init__(
@@ -95,9 +95,14 @@ class Access:
         kind: Kind,
         shape: Callable[[], Shape | None],
         alignment: int,
-        guards: tuple[tuple[Term, bool], ...],
+        predicates: tuple[tuple[Term, bool], ...],
     ) -> None:
-        self.region, self.kind, self.alignment, self.guards = region, kind, alignment, guards
+        self.region, self.kind, self.alignment, self.predicates = (
+            region,
+            kind,
+            alignment,
+            predicates,
+        )
         self._shape, self.constant_parts = shape, dict[int, Any]()
 
     @cached_property

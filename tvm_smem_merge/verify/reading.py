@@ -65,7 +65,7 @@ class _Reader:
         self.body, self.places = self.program.body, dict[int, _Place]()
         self.regions: dict[tuple[int, int | None], Region] = {}
         self.accesses: list[Access] = []
-        self.guards: tuple[tuple[Term, bool], ...] = ()
+        self.predicates: tuple[tuple[Term, bool], ...] = ()
         self.is_asynchronous = self.is_fenced = False
 
     def statement(self, stmt: Stmt) -> None:
@@ -111,7 +111,7 @@ class _Reader:
             self._event(event)
 
     def _llvm_intrinsic(self, call: ir.Call, args: list[Any]) -> None:
-        """Read AMD's direct loads, of which each is a group, and the waits that count them."""
+        """Read AMD's direct-to-LDS loads, each of them a group, and the waits that count them."""
         name = effects.llvm_name(call)
         self.is_fenced = name == self.fence
         if name == "llvm.amdgcn.global.load.lds" and (place := self._pointed_at(args[2])):
@@ -228,11 +228,11 @@ class _Reader:
         if name != "prim.if_then_else":
             return self._operands(name, args)
         self.visit(args[0])
-        outer, condition = self.guards, Term(args[0], {})
+        outer, condition = self.predicates, Term(args[0], {})
         for holds, arm in ((True, args[1]), (False, args[2])):
-            self.guards = (*outer, (condition, holds))
+            self.predicates = (*outer, (condition, holds))
             self.visit(arm)
-        self.guards = outer
+        self.predicates = outer
 
     def _element(self, node: Any, buffer: Buffer, kind: Kind, alignment: int = 1) -> None:
         """Record a load or a store."""
@@ -270,9 +270,9 @@ class _Reader:
         shape = None
         if is_known and place.offset is not None:
             shape = Shape((*place.offset, *skip), operand.width, operand.rows, pitch, operand.lanes)
-        outer = self.guards
-        if operand.guard is not None:
-            self.guards = (*outer, (Term(operand.guard, {}), True))
+        outer = self.predicates
+        if operand.predicate is not None:
+            self.predicates = (*outer, (Term(operand.predicate, {}), True))
         kinds: list[Kind] = ["read"] if operand.reads and not operand.is_atomic else []
         if operand.writes:
             is_copy = operand.completion == "group"
@@ -280,13 +280,13 @@ class _Reader:
         for kind in kinds:
             alignment = 1 if operand.is_bound or operand.stride else operand.alignment
             self._add(place, kind, lambda: shape, alignment)
-        self.guards = outer
+        self.predicates = outer
 
     def _add(
         self, place: _Place, kind: Kind, shape: Callable[[], Shape | None], alignment: int = 1
     ) -> None:
         region = self._region(place)
-        self.accesses.append(Access(region, kind, shape, alignment, self.guards))
+        self.accesses.append(Access(region, kind, shape, alignment, self.predicates))
         if kind != "read":
             self.body.written.add(region)
             self.body.has_copies |= kind == "copy"

@@ -1,4 +1,4 @@
-"""AMD's direct loads."""
+"""AMD's direct-to-LDS loads."""
 
 import re
 

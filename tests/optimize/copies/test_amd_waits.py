@@ -1,4 +1,4 @@
-"""The waits around AMD's direct loads, as they stand in the assembly.
+"""The waits around AMD's direct-to-LDS loads, as they stand in the assembly.
 
 Loads land in order, so ``vmcnt(n)`` ends all but a wave's last n. A wait that counts on a load
 which the wave did not issue leaves an older one in flight.

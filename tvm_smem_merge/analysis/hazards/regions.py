@@ -4,8 +4,8 @@
         if tx < 32 and A[i] > 0:
             s[i * 32 + tx] = 0.0          thread t < 32 touches bytes 4 * t on, modulo 128
 
-The result is always a superset: a guard that cannot be evaluated is taken to hold, and an access
-whose bytes are unknown touches all of them.
+The result is always a superset: a predicate that cannot be evaluated is taken to hold, and an
+access whose bytes are unknown touches all of them.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ Axes = dict[IndexExpr, range]
 
 @dataclass(frozen=True, eq=False)
 class Region:
-    """The ``width`` bytes at each value of ``start``, where all ``guards`` hold.
+    """The ``width`` bytes at each value of ``start``, where all ``predicates`` hold.
 
     Equal regions are the same object. A ``start`` of None stands for every byte. ``made_by`` is
     "thread" if a thread accesses the bytes that it names. Otherwise its whole warp does: "lanes"
@@ -45,14 +45,14 @@ class Region:
 
     start: IndexExpr | None
     width: int
-    guards: tuple[IndexExpr, ...]
+    predicates: tuple[IndexExpr, ...]
     made_by: Literal["thread", "lanes", "warp"]
     writes: bool
 
     @cached_property
     def variables(self) -> frozenset[IndexExpr]:
         """The variables that it uses, other than the thread's indices."""
-        parts = (part.variables for part in (self.start, *self.guards) if part)
+        parts = (part.variables for part in (self.start, *self.predicates) if part)
         return frozenset(each for each in frozenset().union(*parts) if not is_thread_index(each))
 
 
@@ -122,22 +122,33 @@ class Regions:
         footprint, made_by = self.footprints.of_access(access), "thread"
         if access and (access.form == "fragment" or access.lanes):
             made_by = "lanes" if access.lanes else "warp"
-        start, conditions = footprint.start, [*footprint.guards, *self._conditions(effect.scope)]
+        start, conditions = (
+            footprint.start,
+            [*footprint.predicates, *self._conditions(effect.scope)],
+        )
         if not all(part.exact for part in (start, *conditions) if part):
-            conditions += self._loop_guards(effect.scope)
+            conditions += self._loop_predicates(effect.scope)
             start = start and self._evaluable(start, effect.scope)
         region = self._region(start, footprint.width or 1, (), made_by, writes)
         if (points := self._count(region)) > MAX_POINTS:
             region, points = self._region(None, 1, (), "thread", writes), self.threads
-        for guard in filter(None, map(self._guard, conditions)):
-            fields = region.start, region.width, (*region.guards, guard), region.made_by, writes
-            if self._count(guarded := self._region(*fields)) <= max(points, FEW_POINTS):
-                region = guarded
+        for predicate in filter(None, map(self._predicate, conditions)):
+            fields = (
+                region.start,
+                region.width,
+                (*region.predicates, predicate),
+                region.made_by,
+                writes,
+            )
+            if self._count(predicated := self._region(*fields)) <= max(points, FEW_POINTS):
+                region = predicated
         return region
 
-    def knows_every_guard(self, effect: MemoryEffect) -> bool:
+    def knows_every_predicate(self, effect: MemoryEffect) -> bool:
         """Return whether an effect's region has all the conditions around it."""
-        return {*map(self._guard, self._conditions(effect.scope))} <= {*self.of(effect).guards}
+        return {*map(self._predicate, self._conditions(effect.scope))} <= {
+            *self.of(effect).predicates
+        }
 
     def _region(self, *fields: Any) -> Region:
         return self._regions.get(fields) or self._regions.setdefault(fields, Region(*fields))
@@ -154,9 +165,9 @@ class Regions:
                 else:
                     yield part
 
-    def _loop_guards(self, scope: Scope) -> list[IndexExpr]:
+    def _loop_predicates(self, scope: Scope) -> list[IndexExpr]:
         """Return that each loop whose range is not constant has not reached its end."""
-        guards = []
+        predicates = []
         for _, loop in scope.loops:
             if isinstance(loop, tirx.For) and (variable := self.indices.of(loop.loop_var)).args:
                 self._extents[variable] = self.ranges.bounds(loop.extent)[1]
@@ -165,8 +176,8 @@ class Regions:
                         in_types(np.less, "int64", "int64"),
                         self.periods.distance_from_start,
                     )
-                    guards.append(self.indices.make(less, done(variable), variable.args[1]))
-        return guards
+                    predicates.append(self.indices.make(less, done(variable), variable.args[1]))
+        return predicates
 
     def _most_iterations(self, variable: IndexExpr) -> range | None:
         extent = self._extents.get(variable, math.inf)
@@ -179,22 +190,22 @@ class Regions:
             self.bound_in[variable] = sum(path[: len(at)] == at for at, _ in scope.loops)
         return self.periods.of(start)[0]
 
-    def _guard(self, condition: IndexExpr) -> IndexExpr | None:
+    def _predicate(self, condition: IndexExpr) -> IndexExpr | None:
         """Return a condition in a form that can be evaluated, or None if it has none."""
         if condition.exact:
             return condition
-        guard, trends = self.periods.of(condition)
+        predicate, trends = self.periods.of(condition)
         for variable, trend in trends.items():
             is_counter = variable.depth is not None and variable.depth >= 0
             if variable.values is None and not (is_counter and trend and not trend.step):
                 return None
-        return guard
+        return predicate
 
     def trends(self, region: Region) -> Trends:
-        """Return how the start grows with each variable, over periods that the guards share."""
+        """Return how the start grows with each variable, over periods that the predicates share."""
         trends = dict(self.periods.of(region.start)[1]) if region.start else {}
-        for guard in region.guards:
-            for variable, own in self.periods.of(guard)[1].items():
+        for predicate in region.predicates:
+            for variable, own in self.periods.of(predicate)[1].items():
                 if (trend := trends.get(variable, Trend())) and own and not own.step:
                     period = math.lcm(trend.period, own.period)
                     trends[variable] = Trend(period, trend.over(period))
@@ -234,15 +245,15 @@ class Regions:
     def points(self, region: Region, axes: Axes) -> Points:
         """Evaluate a region for every thread, at each combination of its variables' values."""
         ids, stride = self._thread_ids, self.warp if region.made_by == "warp" else 1
-        parts = (part.variables for part in (region.start, *region.guards) if part)
+        parts = (part.variables for part in (region.start, *region.predicates) if part)
         threads = filter(is_thread_index, frozenset().union(*parts))
         known = [(variable, ids[variable.op][::stride]) for variable in threads]
         for position, (variable, values) in enumerate(axes.items()):
             column = np.arange(values.start, values.stop, values.step, dtype=np.int32)
             known.append((variable, column.reshape(-1, *[1] * (len(axes) - position))))
         grid, ranks, active = Grid({}, known), ids["rank"][::stride], None
-        for guard in region.guards:
-            active = np.logical_and(True if active is None else active, grid.at(guard))
+        for predicate in region.predicates:
+            active = np.logical_and(True if active is None else active, grid.at(predicate))
         starts = grid.at(region.start) if region.start else 0
         return Points(grid, (*map(len, axes.values()), len(ranks)), starts, ranks, active)
 

@@ -22,11 +22,11 @@ from ...ir.vectors import first_index, is_contiguous, lane
 from ..analyzed import AnalyzedKernel
 from ..memory import traffic
 from ..memory.traffic import IDLE, Count
+from .async_copies import Annotation
 from .chunks import ChunkProver
 from .emission import CopyPlan
-from .instructions.base import DirectCopyInstruction
+from .instructions.base import AsyncCopyInstruction
 from .mappings import Mapping, by_address
-from .marks import Mark
 from .nests import Nest
 from .portability import portable
 from .recognition import Copy
@@ -36,7 +36,7 @@ SAMPLED_ITERATIONS = 16
 
 
 class _Stream(NamedTuple):
-    """The bytes that one load or store of a nest uses at each point, or ``IDLE``."""
+    """The bytes that one load or store of a nest uses at each element, or ``IDLE``."""
 
     addresses: Any
     width: int
@@ -75,9 +75,9 @@ class Candidates:
         return self.whole.candidate(Mapping())
 
     def remapped(self) -> Candidate:
-        """Return the ordinary copy with its points moved that takes the fewest sectors.
+        """Return the ordinary copy with its elements moved that takes the fewest sectors.
 
-        Raise ``Unprovable`` if its points cannot be moved.
+        Raise ``Unprovable`` if its elements cannot be moved.
         """
         form = self.whole
         if form.has_strided_source:  # a vector that strides through global memory gains nothing
@@ -89,14 +89,14 @@ class Candidates:
 
     def direct(
         self,
-        instruction: DirectCopyInstruction,
+        instruction: AsyncCopyInstruction,
         size: int,
         may_move: bool,
         is_ideal: Callable[[Candidate], bool],
     ) -> list[Candidate]:
-        """Return the direct copies of ``size`` bytes that are worth comparing.
+        """Return the async copies of ``size`` bytes that are worth comparing.
 
-        They are the one in which each thread keeps its points, and the best that moves them. The
+        They are the one in which each thread keeps its elements, and the best that moves them. The
         search ends at one that ``is_ideal``. If there is none at all, raise ``Unprovable``.
         """
         form = self._form_for(size)
@@ -106,13 +106,13 @@ class Candidates:
         def attempt(mapping: Mapping) -> bool:
             if not (mapping := replace(mapping, group=group)).fits(form.nest):
                 return False
-            turns = mapping.points(form.nest)
+            slots = mapping.elements(form.nest)
             try:
-                mark = prover.prove(mapping, turns, lambda: form.portable)
+                annotation = prover.prove(mapping, slots, lambda: form.portable)
             except Unprovable as reason:
                 reasons.append(str(reason))
                 return False
-            candidates.append(form.candidate(mapping, turns, mark))
+            candidates.append(form.candidate(mapping, slots, annotation))
             return is_ideal(candidates[-1])
 
         is_settled, kept = attempt(Mapping()), len(candidates)
@@ -137,7 +137,7 @@ class Candidates:
         if nest.load is None:
             raise Unprovable("it converts or computes its values", "copy-converts")
         if scalar > size:
-            raise Unprovable("its elements are wider than a direct copy", "copy-wide-elements")
+            raise Unprovable("its elements are wider than an async copy", "copy-wide-elements")
         if not all(map(is_contiguous, (nest.index, *nest.load.source.indices))):
             return self._split(1)
         # An instruction copies a power of two of bytes, so six lanes go two at a time.
@@ -156,11 +156,11 @@ def _by_traffic(candidate: Candidate) -> tuple[float, float]:
 
 
 class _Form:
-    """One nest for a copy, with the addresses of its points. They are guessed, for costs alone."""
+    """One nest for a copy, with its elements' addresses. They are guessed, for costs alone."""
 
     def __init__(self, kernel: AnalyzedKernel, copy: Copy, nest: Nest) -> None:
         self.kernel, self.copy, self.nest, self.memory = kernel, copy, nest, kernel.memory
-        self.active = Points(kernel.affine, nest.axes).where(nest.guards)
+        self.active = Points(kernel.affine, nest.axes).where(nest.predicates)
         loads = [nest.load.source] if nest.load else tree.find_all(nest.value, ir.TensorLoad)
         distinct = (each.key for each in dict.fromkeys(map(tvm_ffi.StructuralKey, loads)))
         self.loads = [load for load in distinct if not tree.is_local(load.source)]
@@ -176,7 +176,7 @@ class _Form:
         except Unprovable as reason:
             return str(reason)
 
-    def prover(self, instruction: DirectCopyInstruction) -> ChunkProver:
+    def prover(self, instruction: AsyncCopyInstruction) -> ChunkProver:
         self._prover = self._prover or ChunkProver(
             self.kernel, self.nest, self.copy.nest, instruction
         )
@@ -204,7 +204,7 @@ class _Form:
 
     def by_global_address(self) -> Iterator[Mapping]:
         """Yield mappings that follow the access to global memory that wastes the most sectors."""
-        firsts = Mapping().points(self.nest)[:SAMPLED_ITERATIONS, :, 0]
+        firsts = Mapping().elements(self.nest)[:SAMPLED_ITERATIONS, :, 0]
 
         def waste(stream: _Stream) -> float:
             return traffic.sectors(stream.addresses[firsts], stream.width, self.memory).excess
@@ -217,9 +217,11 @@ class _Form:
         mappings = *by_address(self.nest, self.streams[-1].addresses), *self.by_global_address()
         return list(dict.fromkeys(mappings))
 
-    def candidate(self, mapping: Mapping, turns: Any = None, mark: Mark | None = None) -> Candidate:
-        """Count the traffic of a mapping, whose ``turns`` may already be known."""
-        firsts = (mapping.points(self.nest) if turns is None else turns)[..., 0]
+    def candidate(
+        self, mapping: Mapping, slots: Any = None, annotation: Annotation | None = None
+    ) -> Candidate:
+        """Count the traffic of a mapping, whose ``slots`` may already be known."""
+        firsts = (mapping.elements(self.nest) if slots is None else slots)[..., 0]
         sample = firsts[:SAMPLED_ITERATIONS]
         weight, memory = self.copy.runs * len(firsts) / len(sample), self.memory
         sectors, requests, accesses = np.zeros(2), [], 0.0
@@ -231,10 +233,12 @@ class _Form:
                     sectors += np.multiply(traffic.sectors(*request[:2], memory), weight)
                 else:
                     requests.append(request)
-                if stream.is_global or mark is None:
+                if stream.is_global or annotation is None:
                     accesses += traffic.active_warps(request.starts, memory) * weight
-        may_move = mapping.moves_points or (mark and mark.wave and mark.wave.may_permute)
+        may_move = mapping.is_remapping or (
+            annotation and annotation.wave and annotation.wave.may_permute
+        )
         nest = self.portable if may_move else self.nest
         assert isinstance(nest, Nest)
-        plan = CopyPlan(self.copy, nest, mapping, mark)
+        plan = CopyPlan(self.copy, nest, mapping, annotation)
         return Candidate(plan, Count(*sectors.tolist()), accesses, requests)

@@ -19,9 +19,9 @@ from ...ir.sizes import element_bytes
 from ...ir.vectors import first_index, is_contiguous
 from ..analyzed import AnalyzedKernel
 from ..memory.traffic import IDLE
-from .instructions.base import DirectCopyInstruction, Landing
+from .async_copies import Annotation
+from .instructions.base import AsyncCopyInstruction, DestinationLayout
 from .mappings import Mapping, rank
-from .marks import Mark
 from .nests import Nest
 
 # To swizzle a wave's sources, its index is written out in each use of a thread index. TVM's
@@ -30,14 +30,14 @@ MAX_SWIZZLED_NODES = 2_000
 
 
 class ChunkProver:
-    """Evaluates the addresses of one nest at all of its points, and tests mappings against them."""
+    """Evaluates the addresses of all of one nest's elements, and tests mappings against them."""
 
     def __init__(
         self,
         kernel: AnalyzedKernel,
         nest: Nest,
         original: Nest,
-        instruction: DirectCopyInstruction,
+        instruction: AsyncCopyInstruction,
     ) -> None:
         """Take a contiguous ``nest`` that converts nothing. It may be split from ``original``."""
         assert nest.load and original.load
@@ -46,12 +46,12 @@ class ChunkProver:
         self.source, self.mask = nest.load.source, nest.load.mask
         self.source_unit = element_bytes(self.source.source)
         self.points = Points(kernel.affine, nest.axes)
-        self.active = self.points.where(nest.guards)
+        self.active = self.points.where(nest.predicates)
         self.destinations, self.origin = self._bytes(nest.destination)
         self.sources, self.source_terms = self._bytes(self.source)
 
     def _bytes(self, element: ir.TensorLoad) -> tuple[Any, Affine]:
-        """Return the known part of an address at each point, and the rest, both in bytes."""
+        """Return the known part of an address at each element, and the rest, both in bytes."""
         offsets, terms = self.points.split(first_index(element.indices[0]))
         unit = element_bytes(element.source)
         return offsets * unit, terms.scaled(unit)
@@ -64,17 +64,17 @@ class ChunkProver:
 
     @cached_property
     def _conditions(self) -> list[Any]:
-        conditions = [*self.nest.guards, *([] if self.mask is None else [self.mask])]
+        conditions = [*self.nest.predicates, *([] if self.mask is None else [self.mask])]
         return [values for expr in conditions for values in self.points.inputs(expr)]
 
-    def prove(self, mapping: Mapping, turns: Any, portable: Callable[[], Nest | str]) -> Mark:
-        """Return the mark for copying each group of ``turns`` at once, or raise ``Unprovable``.
+    def prove(self, mapping: Mapping, slots: Any, portable: Callable[[], Nest | str]) -> Annotation:
+        """Return the annotation that copies each group of ``slots``, or raise ``Unprovable``.
 
         ``portable`` gives the nest as any thread can run it, which few instructions need to know.
         """
-        size, firsts = self.nest.width * mapping.group, turns[..., 0]
+        size, firsts = self.nest.width * mapping.group, slots[..., 0]
         if mapping.group > 1:
-            self._require_contiguous(turns[firsts != IDLE])
+            self._require_contiguous(slots[firsts != IDLE])
         active = (firsts != IDLE) & self.active[firsts]
         offsets = self.destinations[firsts]
         if (offsets[active] % size).any() or any(t.factor % size for t in self.origin.terms):
@@ -86,14 +86,14 @@ class ChunkProver:
         parameters = self._parameters_to_test(self.sources[firsts][active], alignment)
         if not parameters and self._stock_alignment >= alignment:
             alignment = 0
-        landing = Landing(
+        destination = DestinationLayout(
             offsets, active, self.origin, lambda: self._is_interchangeable(portable())
         )
-        wave = self.instruction.wave_span(landing, size)
-        return Mark(size, mapping.group, rank(self.nest.threads), alignment, parameters, wave)
+        wave = self.instruction.wave_span(destination, size)
+        return Annotation(size, mapping.group, rank(self.nest.threads), alignment, parameters, wave)
 
     def _require_contiguous(self, groups: Any) -> None:
-        """Check that the points in each row of ``groups`` act as one."""
+        """Check that the elements in each row of ``groups`` act as one."""
 
         def agree(values: Any, rows: Any) -> bool:
             return bool((values[rows] == values[rows[:, :1]]).all())
@@ -170,8 +170,9 @@ class ChunkProver:
         if isinstance(portable, str):
             return False
         nodes = len(tree.find_all(portable.index, Expr)) * len(tree.find_all(portable.value, Var))
-        # Under any other guard, it is not known which threads take part.
+        # Under any other predicate, it is not known which threads take part.
         return nodes <= MAX_SWIZZLED_NODES and all(
-            self.points.values(guard) is not None or self.kernel.invariance.is_uniform(guard)
-            for guard in self.nest.guards
+            self.points.values(predicate) is not None
+            or self.kernel.invariance.is_uniform(predicate)
+            for predicate in self.nest.predicates
         )

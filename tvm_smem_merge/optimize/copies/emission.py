@@ -12,33 +12,30 @@ from ...analysis.points import Axis
 from ...ir import tree
 from ...ir.tree import Edit, Path, key
 from ..analyzed import AnalyzedKernel
-from ..step import Proposal, Request, Step
-from ..validation import same_stores
-from . import marks
-from .forwarding import staged_values
+from . import async_copies
+from .async_copies import Annotation
 from .mappings import Mapping, counter
-from .marks import Mark
 from .nests import Nest, with_branches
-from .recognition import Copy, find_copies
+from .recognition import Copy
 
 
 class CopyPlan(NamedTuple):
-    """How a copy is to be made: by ``nest`` under ``mapping``, directly if it has a ``mark``."""
+    """How to make a copy: by ``nest`` under ``mapping``, async if it has an ``annotation``."""
 
     copy: Copy
     nest: Nest
     mapping: Mapping
-    mark: Mark | None
+    annotation: Annotation | None
 
     def statements(self) -> list[Stmt]:
         """Return the new copy, after the views that it needs."""
         number = counter("member")
         member = self.mapping.member(self.nest, number)
-        if self.mark is None:
+        if self.annotation is None:
             first = member.substituted({number: tree.ZERO})
             return [*self.nest.views, with_branches(first.statement())]
-        joined = marks.joined(member, Axis(number, self.mapping.group))
-        return [*self.nest.views, self.mark.around(joined.statement())]
+        joined = async_copies.joined(member, Axis(number, self.mapping.group))
+        return [*self.nest.views, self.annotation.around(joined.statement())]
 
 
 def emit_copies(kernel: AnalyzedKernel, plans: Sequence[CopyPlan]) -> Stmt:
@@ -47,29 +44,18 @@ def emit_copies(kernel: AnalyzedKernel, plans: Sequence[CopyPlan]) -> Stmt:
     for plan in plans:
         by_root.setdefault(plan.copy.root, []).append(plan)
     edits = [tree.replacing(store.path) for plan in plans for store in plan.copy.stores]
-    edits += _without_staging(kernel, plans)
+    edits += _without_carriers(kernel, plans)
     for root, its_plans in by_root.items():
         edits.append((root, partial(_after_the_rest, kernel, its_plans)))
     return tree.edited(kernel.stmt, edits)
 
 
-def propose_forwarding(kernel: AnalyzedKernel, _: Request) -> Iterator[Proposal[CopyPlan]]:
-    """Offer to make each copy that passes through a local without that local."""
-    for copy in find_copies(kernel, lambda _: False) if staged_values(kernel) else ():
-        if isinstance(copy, Copy) and copy.staged:
-            plan = CopyPlan(copy, copy.nest, Mapping(), None)
-            yield Proposal(copy.buffers, [], plan, path=copy.stores[0].path)
-
-
-FORWARDING = Step("forwarding", propose_forwarding, emit_copies, same_stores)
-
-
-def _without_staging(
+def _without_carriers(
     kernel: AnalyzedKernel, plans: Sequence[CopyPlan]
 ) -> Iterator[tuple[Path, Edit]]:
-    """Remove the stores to each staging local that nothing reads any more."""
-    forwarded = Counter(staged.local for plan in plans for staged in plan.copy.staged)
-    for local, count in forwarded.items():
+    """Remove the stores to each carrying local that nothing reads any more."""
+    carriers = Counter(forwarded.local for plan in plans for forwarded in plan.copy.forwarded)
+    for local, count in carriers.items():
         if count == kernel.load_counts[local]:
             yield from (tree.replacing(store.path) for store in kernel.table.stores[local])
 

@@ -1,9 +1,9 @@
 """Sees through a local that carries a copy's values from global to shared memory.
 
 for i in range(4):
-    staged[i] = A[i, tx]
+    held[i] = A[i, tx]
 for i in range(4):
-    a[i * 64 + tx] = staged[i]            this store copies A[i, tx]
+    a[i * 64 + tx] = held[i]            this store copies A[i, tx]
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from ..analyzed import AnalyzedKernel
 from .nests import masked_load
 
 
-class Staged(NamedTuple):
+class Forwarded(NamedTuple):
     """What a store to shared memory takes from ``local``: the ``value`` stored at ``origin``."""
 
     local: Buffer
@@ -34,21 +34,21 @@ class Staged(NamedTuple):
 
 
 class _Context(NamedTuple):
-    """The loops and the guards around a store, and the elements of the local at each iteration."""
+    """The loops and predicates around a store, and the local's elements at each iteration."""
 
     loops: list[Axis]
-    guards: list[Expr]
+    predicates: list[Expr]
     elements: Any
 
 
-def staged_values(kernel: AnalyzedKernel) -> dict[Path, Staged | str]:
-    """Return, for each store that drains a staging local, its value or why that is not known."""
+def forwarded_values(kernel: AnalyzedKernel) -> dict[Path, Forwarded | str]:
+    """Return, for each store that drains a carrying local, its value or why that is not known."""
     drains: dict[Buffer, list[Store]] = {}
     for buffer in kernel.positions:
         for store in kernel.table.stores.get(buffer, ()):
             if isinstance(value := store.stmt.value, ir.TensorLoad) and tree.is_local(value.source):
                 drains.setdefault(value.source, []).append(store)
-    result: dict[Path, Staged | str] = {}
+    result: dict[Path, Forwarded | str] = {}
     for local, stores in drains.items():
         fills = kernel.table.stores.get(local, [])
         if fills and all(masked_load(fill.stmt.value) for fill in fills):
@@ -62,12 +62,12 @@ def staged_values(kernel: AnalyzedKernel) -> dict[Path, Staged | str]:
 
 def _match_all(
     kernel: AnalyzedKernel, local: Buffer, fills: list[Store], drains: list[Store]
-) -> dict[Path, Staged]:
+) -> dict[Path, Forwarded]:
     """Pair each drain with the latest fill of its elements, in one pass over both."""
     if local not in kernel.dependences.plain_locals or kernel.load_counts[local] > len(drains):
         raise Unprovable("that local has other uses", "local-other-uses")
     latest: dict[int, Store] = {}
-    staged: dict[Path, Staged] = {}
+    forwarded: dict[Path, Forwarded] = {}
     for store in sorted([*fills, *drains], key=lambda store: store.path):
         elements = _all_elements(kernel, store)
         if store.stmt.buffer.same_as(local):
@@ -78,8 +78,8 @@ def _match_all(
             raise Unprovable(
                 "that local is not filled in the same order as it is read", "local-several-fills"
             )
-        staged[store.path] = Staged(local, fill.path, _forwarded(kernel, local, fill, store))
-    return staged
+        forwarded[store.path] = Forwarded(local, fill.path, _forwarded(kernel, local, fill, store))
+    return forwarded
 
 
 def _forwarded(kernel: AnalyzedKernel, local: Buffer, fill: Store, drain: Store) -> Expr:
@@ -100,7 +100,7 @@ def _forwarded(kernel: AnalyzedKernel, local: Buffer, fill: Store, drain: Store)
     span = Span(filling, draining)
     if Span(fill.path, drain.path).holds_any(kernel.shared_reads):
         raise Unprovable("the local prefetches it across other work", "local-prefetches")
-    *given, value = _expanded(kernel, [*written.guards, fill.stmt.value], filling)
+    *given, value = _expanded(kernel, [*written.predicates, fill.stmt.value], filling)
     kernel.dependences.require_commute([*given, value], span)
     if kernel.declares_a_buffer_of(filling, [*given, value]):
         raise Unprovable(
@@ -108,8 +108,10 @@ def _forwarded(kernel: AnalyzedKernel, local: Buffer, fill: Store, drain: Store)
         )
     pairs = zip(written.loops, read.loops, strict=True)
     renamed = {old.variable: tree.cast(new.variable, old.variable.ty.dtype) for old, new in pairs}
-    wanted = _expanded(kernel, read.guards, draining)
-    if not tvm_ffi.structural_equal([tree.substituted(guard, renamed) for guard in given], wanted):
+    wanted = _expanded(kernel, read.predicates, draining)
+    if not tvm_ffi.structural_equal(
+        [tree.substituted(predicate, renamed) for predicate in given], wanted
+    ):
         raise Unprovable(
             "that local is filled and read under different conditions", "local-conditions"
         )
@@ -123,7 +125,7 @@ def _expanded(kernel: AnalyzedKernel, exprs: list[Expr], within: Path) -> list[E
 
 def _context(kernel: AnalyzedKernel, store: Store, depth: int) -> _Context:
     """Return what lies between the sequence at ``depth`` and a store, which must be simple."""
-    loops, guards = list[Axis](), list[Expr]()
+    loops, predicates = list[Axis](), list[Expr]()
     sequence, *inner = _ancestors(kernel, store.path, depth)
     is_simple = isinstance(sequence, tirx.SeqStmt)
     for stmt, position in zip(inner, store.path[depth + 1 :], strict=True):
@@ -131,7 +133,7 @@ def _context(kernel: AnalyzedKernel, store: Store, depth: int) -> _Context:
             is_simple &= tree.counts_from_zero(stmt)
             loops.append(Axis(stmt.loop_var, stmt.extent.value))
         elif isinstance(stmt, tirx.IfThenElse) and position == 0:
-            guards.append(stmt.condition)
+            predicates.append(stmt.condition)
         else:
             is_simple &= isinstance(stmt, tirx.SeqStmt | tirx.AttrStmt)
     if not is_simple or Span.of(store.path[: depth + 1]).holds_any(kernel.table.side_effects):
@@ -139,7 +141,7 @@ def _context(kernel: AnalyzedKernel, store: Store, depth: int) -> _Context:
             "that local is not filled and read by simple loops in one sequence",
             "local-control-flow",
         )
-    return _Context(loops, guards, _elements(kernel, store, loops))
+    return _Context(loops, predicates, _elements(kernel, store, loops))
 
 
 def _ancestors(kernel: AnalyzedKernel, path: Path, depth: int) -> Iterator[tirx.Stmt]:

@@ -1,4 +1,4 @@
-"""Assigns the points of a copy to threads, in another order or in wider groups.
+"""Assigns the elements of a copy to threads, in another order or in wider groups.
 
     for i in range(8):                        for i in range(8):
         a[tx * 8 + i] = A[tx * 8 + i]             a[i * 64 + tx] = A[i * 64 + tx]
@@ -23,8 +23,8 @@ from ..memory.traffic import IDLE
 from .nests import Nest
 
 
-class Digit(NamedTuple):
-    """A digit of a point's number, which is worth ``weight`` and runs to below ``radix``."""
+class IndexField(NamedTuple):
+    """A field of an element's number, which is worth ``weight`` and runs to below ``radix``."""
 
     weight: int
     radix: int
@@ -32,86 +32,86 @@ class Digit(NamedTuple):
 
 @dataclass(frozen=True)
 class Mapping:
-    """Says which points a thread takes in each iteration: ``group`` consecutive turns.
+    """Says which elements a thread takes in each iteration: ``group`` consecutive slots.
 
-    With no ``digits``, each thread keeps its own points, in their order. Otherwise the points are
-    numbered along the axes at the positions ``order``, and a turn's number is turned into a point's
-    by reordering its digits. Any order of the digits gives each point exactly one turn, and
-    neighbouring threads take neighbouring groups of turns. The points past those that the digits
-    can number must be ones where the guards fail.
+    With no ``fields``, each thread keeps its own elements, in their order. Otherwise the elements
+    are numbered along the axes at the positions ``order``, and a slot's number is turned into an
+    element's by reordering its fields. Any order of the fields gives each element exactly one slot,
+    and neighbouring threads take neighbouring groups of slots. The elements past those that the
+    fields can number must be ones where the predicates fail.
     """
 
     group: int = 1
     order: tuple[int, ...] = ()
-    digits: tuple[Digit, ...] = ()
+    fields: tuple[IndexField, ...] = ()
 
     @property
-    def moves_points(self) -> bool:
-        """Whether some points go to other threads."""
-        return bool(self.digits)
+    def is_remapping(self) -> bool:
+        """Whether some elements go to other threads."""
+        return bool(self.fields)
 
     def fits(self, nest: Nest) -> bool:
-        """Return whether the nest's points make whole groups."""
-        if self.moves_points:
+        """Return whether the nest's elements make whole groups."""
+        if self.is_remapping:
             return self.count % self.group == 0
         return self.group == 1 or (bool(nest.loops) and nest.loops[-1].extent % self.group == 0)
 
-    def points(self, nest: Nest) -> Any:
-        """Return each turn's point, or ``IDLE``, by iteration, thread and member of the group."""
+    def elements(self, nest: Nest) -> Any:
+        """Return each slot's element, or ``IDLE``, by iteration, thread and member of the group."""
         threads, numbers = count_points(nest.threads), np.arange(count_points(nest.axes))
-        if not self.moves_points:
+        if not self.is_remapping:
             return numbers.reshape(-1, self.group, threads).transpose(0, 2, 1)
-        turns = _reordered(numbers, nest, self.order)[self._point(np.arange(self.count))]
-        turns = np.pad(turns, (0, -len(turns) % (threads * self.group)), constant_values=IDLE)
-        return turns.reshape(-1, threads, self.group)
+        slots = _reordered(numbers, nest, self.order)[self._element(np.arange(self.count))]
+        slots = np.pad(slots, (0, -len(slots) % (threads * self.group)), constant_values=IDLE)
+        return slots.reshape(-1, threads, self.group)
 
     def member(self, nest: Nest, number: Var) -> Nest:
         """Return the nest of one member of each group. ``number`` says which, counted from 0."""
         member = Axis(number, self.group)
-        if not self.moves_points:
+        if not self.is_remapping:
             return self._own_member(nest, member)
         threads = count_points(nest.threads)
         groups = self.count // self.group
         iteration = Axis(counter("iteration"), -(-groups // threads))
-        turn = rank([iteration, *nest.threads])
+        slot = rank([iteration, *nest.threads])
         simplify = simplifier([iteration, *nest.threads, member])
-        is_turn = [] if groups % threads == 0 else [simplify(turn < groups)]
-        point, values = self._point(turn * self.group + number), dict[Var, Expr]()
+        is_slot = [] if groups % threads == 0 else [simplify(slot < groups)]
+        element, values = self._element(slot * self.group + number), dict[Var, Expr]()
         for variable, extent in (nest.axes[position] for position in reversed(self.order)):
-            values[variable] = tree.cast(simplify(point % extent), variable.ty.dtype)
-            point //= extent
+            values[variable] = tree.cast(simplify(element % extent), variable.ty.dtype)
+            element //= extent
         moved = [simplify(tree.substituted(expr, values)) for expr in nest.expressions]
-        return replace(nest, loops=(iteration,)).with_expressions([*is_turn, *moved])
+        return replace(nest, loops=(iteration,)).with_expressions([*is_slot, *moved])
 
     def without_repeats(self, nest: Nest, inputs: Sequence[Any]) -> "Mapping | None":
-        """Return the mapping cut down to its first turns, if the others only repeat those.
+        """Return the mapping cut down to its first slots, if the others only repeat those.
 
-        ``inputs`` have a value for each point, and a turn repeats another if they agree in all.
+        ``inputs`` have a value for each element, and a slot repeats another if they agree in all.
         """
-        turns = self.points(nest).ravel()[: self.count]
-        columns = np.stack([values[turns] for values in inputs])
+        slots = self.elements(nest).ravel()[: self.count]
+        columns = np.stack([values[slots] for values in inputs])
         count = len(np.unique(columns[0]))
         if (
             self.count % count
             or (columns != np.tile(columns[:, :count], self.count // count)).any()
         ):
             return None
-        digits = []
-        for weight, radix in self.digits:
+        fields = []
+        for weight, radix in self.fields:
             kept = min(radix, count)
             if radix % kept or count % kept:
                 return None
-            digits.append(Digit(weight, kept))
+            fields.append(IndexField(weight, kept))
             count //= kept
-        return replace(self, digits=tuple(digits))
+        return replace(self, fields=tuple(fields))
 
-    def turn(self, nest: Nest) -> Expr:
-        """Return the turn of the nest's current point, or of the point that it repeats."""
-        point, turn, weight = rank([nest.axes[position] for position in self.order]), tree.ZERO, 1
-        for digit in self.digits:
-            turn += point // digit.weight % digit.radix * weight
-            weight *= digit.radix
-        simplified: Expr = simplifier(nest.axes)(turn)
+    def slot(self, nest: Nest) -> Expr:
+        """Return the slot of the nest's current element, or of the element that it repeats."""
+        element, slot, weight = rank([nest.axes[position] for position in self.order]), tree.ZERO, 1
+        for field in self.fields:
+            slot += element // field.weight % field.radix * weight
+            weight *= field.radix
+        simplified: Expr = simplifier(nest.axes)(slot)
         return simplified
 
     def _own_member(self, nest: Nest, member: Axis) -> Nest:
@@ -124,20 +124,20 @@ class Mapping:
 
     @property
     def count(self) -> int:
-        """The number of turns."""
-        return math.prod(digit.radix for digit in self.digits)
+        """The number of slots."""
+        return math.prod(field.radix for field in self.fields)
 
-    def _point(self, turn: Any) -> Any:
-        """Return the number of the point that a turn handles. The digits count fastest first."""
-        point, weight = 0, 1
-        for digit in self.digits:
-            point += turn // weight % digit.radix * digit.weight
-            weight *= digit.radix
-        return point
+    def _element(self, slot: Any) -> Any:
+        """Return the number of the element that a slot handles. The fields count fastest first."""
+        element, weight = 0, 1
+        for field in self.fields:
+            element += slot // weight % field.radix * field.weight
+            weight *= field.radix
+        return element
 
 
 def rank(axes: Sequence[Axis]) -> Expr:
-    """Return the number of a point in int32, given its axes with the fastest last."""
+    """Return the number of an element in int32, given its axes with the fastest last."""
     number = tree.ZERO
     for variable, extent in axes:
         number = number * extent + tree.cast(variable, "int32")
@@ -145,9 +145,9 @@ def rank(axes: Sequence[Axis]) -> Expr:
 
 
 def by_address(nest: Nest, addresses: Any) -> Iterator[Mapping]:
-    """Yield mappings under which consecutive turns have nearby addresses.
+    """Yield mappings under which consecutive slots have nearby addresses.
 
-    ``addresses`` has one for each point, or ``IDLE``. A schedule may have split a fused loop with
+    ``addresses`` has one for each element, or ``IDLE``. A schedule may have split a fused loop with
     the threads first or last, so the threads are tried at each place among the loops.
     """
     loops, threads = range(len(nest.loops)), range(len(nest.loops), len(nest.axes))
@@ -155,15 +155,15 @@ def by_address(nest: Nest, addresses: Any) -> Iterator[Mapping]:
         order = (*loops[:place], *threads, *loops[place:])
         values = _reordered(addresses, nest, order)
         used = values[: 1 + np.flatnonzero(values != IDLE).max(initial=0)]
-        yield Mapping(1, order, _digits(used))
+        yield Mapping(1, order, _fields(used))
 
 
 def _reordered(values: Any, nest: Nest, order: Sequence[int]) -> Any:
     return values.reshape([axis.extent for axis in nest.axes]).transpose(order).ravel()
 
 
-def _digits(addresses: Any) -> tuple[Digit, ...]:
-    """Split the points' numbers into digits that each have one stride, the shortest first.
+def _fields(addresses: Any) -> tuple[IndexField, ...]:
+    """Split the elements' numbers into fields that each have one stride, the shortest first.
 
     Digits that continue each other are joined, which keeps the emitted indices short.
     """
@@ -173,15 +173,15 @@ def _digits(addresses: Any) -> tuple[Digit, ...]:
         run = 1 + int(np.argmax(np.append(steps != steps[0], True)))
         divisors = np.flatnonzero(len(line) % np.arange(2, len(line) + 1) == 0) + 2
         radix = int(max(divisors[run % divisors == 0], default=divisors[0]))
-        strided.append((abs(int(steps[0])) or math.inf, Digit(weight, radix)))
+        strided.append((abs(int(steps[0])) or math.inf, IndexField(weight, radix)))
         weight *= radix
-    digits: list[Digit] = []
-    for _, digit in sorted(strided):
-        if digits and digits[-1].weight * digits[-1].radix == digit.weight:
-            last = digits.pop()
-            digit = Digit(last.weight, last.radix * digit.radix)
-        digits.append(digit)
-    return tuple(digits) or (Digit(1, 1),)
+    fields: list[IndexField] = []
+    for _, field in sorted(strided):
+        if fields and fields[-1].weight * fields[-1].radix == field.weight:
+            last = fields.pop()
+            field = IndexField(last.weight, last.radix * field.radix)
+        fields.append(field)
+    return tuple(fields) or (IndexField(1, 1),)
 
 
 def counter(name: str) -> Var:

@@ -1,4 +1,4 @@
-"""Describes a copy as a nest of loops and guards around one store."""
+"""Describes a copy as a nest of loops and predicates around one store."""
 
 from __future__ import annotations
 
@@ -75,7 +75,7 @@ def with_branches(stmt: Stmt) -> Stmt:
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """Stores ``value`` to ``destination`` at each point of ``loops`` where the ``guards`` hold.
+    """Stores ``value`` to ``destination`` in each iteration of ``loops`` where ``predicates`` hold.
 
     Each of the block's ``threads`` runs the loops. Both lists of axes have the fastest last.
     ``views`` declare buffers that the nest needs, and ``span`` is its place in the source.
@@ -85,7 +85,7 @@ class Nest:
     value: Expr
     threads: tuple[Axis, ...]
     loops: tuple[Axis, ...] = ()
-    guards: tuple[Expr, ...] = ()
+    predicates: tuple[Expr, ...] = ()
     is_unrolled: bool = False
     views: tuple[Stmt, ...] = ()
     span: Any = None
@@ -103,11 +103,11 @@ class Nest:
     @property
     def expressions(self) -> list[Expr]:
         """Everything that the nest evaluates."""
-        return [*self.guards, self.index, self.value]
+        return [*self.predicates, self.index, self.value]
 
     @cached_property
     def width(self) -> int:
-        """The bytes that one point stores, or 0 if they are not whole."""
+        """The bytes that one element stores, or 0 if they are not whole."""
         return whole_bytes(self.value.ty.dtype)
 
     @cached_property
@@ -116,10 +116,10 @@ class Nest:
         return masked_load(self.value)
 
     def with_expressions(self, expressions: list[Expr]) -> Nest:
-        """Return the nest with other guards, another index and another value, in that order."""
-        *guards, index, value = expressions
+        """Return the nest with other predicates, another index and another value, in that order."""
+        *predicates, index, value = expressions
         destination = tirx.BufferLoad(self.destination.source, [index])
-        return replace(self, guards=tuple(guards), destination=destination, value=value)
+        return replace(self, predicates=tuple(predicates), destination=destination, value=value)
 
     def substituted(self, values: Mapping[Var, Expr]) -> Nest:
         """Return the nest with values in place of some variables."""
@@ -149,14 +149,14 @@ class Nest:
         return replace(self, destination=destination, value=value, loops=loops, views=views)
 
     def statement(self) -> Stmt:
-        """Return the loops, the guards and the store."""
+        """Return the loops, the predicates and the store."""
         buffer = self.destination.source
         return self.around(tirx.BufferStore(buffer, self.value, [self.index], self.span))
 
     def around(self, body: Stmt) -> Stmt:
-        """Return the loops and the guards around another statement."""
-        for guard in reversed(self.guards):
-            body = tirx.IfThenElse(guard, body, None)
+        """Return the loops and the predicates around another statement."""
+        for predicate in reversed(self.predicates):
+            body = tirx.IfThenElse(predicate, body, None)
         kind = tirx.ForKind.UNROLLED if self.is_unrolled else tirx.ForKind.SERIAL
         for variable, extent in reversed(self.loops):
             first, count = (tirx.const(bound, variable.ty.dtype) for bound in (0, extent))

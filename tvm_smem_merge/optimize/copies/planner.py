@@ -104,11 +104,11 @@ class _Planner:
         proposal = self._proposal(best, unchanged, refusals)
         if best is not unchanged:
             self.conflicts.record(best)
-        if not best.plan.mark or not self._pays_only_if_prefetched(copy):
+        if not best.plan.annotation or not self._pays_only_if_prefetched(copy):
             yield proposal
             return
         yield replace(proposal, goal=Goal(PIPELINE, frozenset(copy.buffers)))
-        ordinary = [choice for choice in choices if not choice.plan.mark]
+        ordinary = [choice for choice in choices if not choice.plan.annotation]
         best = choose(ordinary, partial(self._score, ordinary))
         refusals[DIRECT] = _not_prefetched()
         yield replace(self._proposal(best, unchanged, refusals), fallback=1)
@@ -123,7 +123,7 @@ class _Planner:
             verdicts,
             None if best is unchanged else plan,
             path=copy.stores[0].path,
-            moves=[store.stmt for store in copy.stores] if plan.mapping.moves_points else (),
+            moves=[store.stmt for store in copy.stores] if plan.mapping.is_remapping else (),
             needs_layout=self.conflicts.made_by(best, unchanged),
             subject=copy,
             is_forced=True,
@@ -143,7 +143,7 @@ class _Planner:
         return remapped
 
     def _direct(self, candidates: Candidates) -> list[Candidate]:
-        """Return direct copies of each size, widest first, and stop at an ideal one."""
+        """Return async copies of each size, widest first, and stop at an ideal one."""
         copy, table = candidates.copy, self.kernel.table
         if obstacle := self._kernel_obstacle():
             raise Unprovable(obstacle)
@@ -161,8 +161,8 @@ class _Planner:
             except Unprovable as why_not:
                 reason = str(why_not)
                 continue
-            if not self.options.allows(COALESCE) and not new[0].plan.mapping.moves_points:
-                new = new[:1]  # moving its points would only coalesce it
+            if not self.options.allows(COALESCE) and not new[0].plan.mapping.is_remapping:
+                new = new[:1]  # moving its elements would only coalesce it
             found += new
             if any(map(self._is_ideal, new)):
                 break
@@ -173,13 +173,13 @@ class _Planner:
     def _pays_only_if_prefetched(self, copy: Copy) -> bool:
         """Return whether this copy should be async only when it is pipelined.
 
-        Loads under conditions wait for each other, which direct copies do not. Without conditions,
+        Loads under conditions wait for each other, which async copies do not. Without conditions,
         such a copy was as often slower as faster in simulation.
         """
-        load, guards = copy.nest.load, copy.nest.guards
+        load, predicates = copy.nest.load, copy.nest.predicates
         if load is None or load.mask is not None or self.options.demands(DIRECT):
             return False
-        return all(self.kernel.indices.of(guard).exact for guard in guards)
+        return all(self.kernel.indices.of(predicate).exact for predicate in predicates)
 
     def _may_be_prefetched(self, copy: Copy) -> bool:
         fill = copy.stores[0].accesses[0]
@@ -205,7 +205,7 @@ class _Planner:
         demands, fewest = self.options.demands, min(each.sectors.actual for each in choices)
         unmet = (
             demands(COALESCE) and FEWER_SECTORS * choice.sectors.actual > fewest,
-            demands(DIRECT) and choice.plan.mark is None,
+            demands(DIRECT) and choice.plan.annotation is None,
             demands(BANKS) and self.conflicts.left_by(choice).excess,
         )
         # The other accesses to the buffer count only by what this copy adds to them.
@@ -219,7 +219,7 @@ class _Planner:
         cost = Cost(
             wavefronts=self.conflicts.left_by(candidate).actual,
             sectors=candidate.sectors.actual,
-            instructions=instructions * (1 if candidate.plan.mark else THROUGH_REGISTERS),
+            instructions=instructions * (1 if candidate.plan.annotation else THROUGH_REGISTERS),
             barriers=barriers,
         )
         return sum(cost.busy_cycles(self.kernel.warps)) + cost.barriers * costs.WEIGHTS.barrier
@@ -227,19 +227,19 @@ class _Planner:
     def _needs_barrier(self, candidate: Candidate) -> bool:
         """Guess whether the planner will add a barrier for a candidate."""
         plan = candidate.plan
-        return plan.mapping.moves_points and not self.kernel.has_barrier_beside(plan.copy.root)
+        return plan.mapping.is_remapping and not self.kernel.has_barrier_beside(plan.copy.root)
 
     def _verdicts(
         self, best: Candidate, unchanged: Candidate, refusals: dict[str, str]
     ) -> Iterator[Verdict]:
         if COALESCE in refusals:
-            if best.plan.mapping.moves_points and _saves_sectors(best, unchanged):
+            if best.plan.mapping.is_remapping and _saves_sectors(best, unchanged):
                 done = "remapped, so that neighbouring threads take neighbouring addresses"
                 yield Verdict(COALESCE, True, done)
             elif not _saves_sectors(best, unchanged):
                 yield Verdict(COALESCE, False, refusals[COALESCE] or _costs_more())
-        if mark := best.plan.mark:
-            done = f"filled by {self.kernel.memory.direct_copy}, {mark.size} bytes at a time"
+        if annotation := best.plan.annotation:
+            done = f"filled by {self.kernel.memory.direct_copy}, {annotation.size} bytes at a time"
             yield Verdict(DIRECT, True, done)
         elif DIRECT in refusals:
             yield Verdict(DIRECT, False, refusals[DIRECT] or _costs_more())
@@ -280,7 +280,7 @@ class _Conflicts:
     def made_by(self, candidate: Candidate, unchanged: Candidate) -> frozenset[int]:
         """Return the buffers in which a remapping makes conflicts that a layout must cure."""
         before, after = (self._phases(each).wavefronts().excess for each in (unchanged, candidate))
-        is_worse = candidate.plan.mapping.moves_points and after > before
+        is_worse = candidate.plan.mapping.is_remapping and after > before
         return frozenset(candidate.plan.copy.buffers if is_worse else ())
 
     def _other_accesses(self, position: int) -> tuple[list[Access], Phases, Phases]:
@@ -307,13 +307,17 @@ class _Conflicts:
         unplanned = [a for store in stores for a in store.accesses if a.buffer.same_as(buffer)]
         copied = sum(map(self._phases, planned), kernel.phases_of(unplanned))
         as_it_is = (fused + copied).wavefronts()
-        is_remapped = any(each.plan.mapping.moves_points for each in planned)
+        is_remapped = any(each.plan.mapping.is_remapping for each in planned)
         may_lay_out = options.allows(BANKS) or (is_remapped and options.allows(COALESCE))
         if not may_lay_out or not as_it_is.excess:
             return as_it_is
         example = replace(kernel.table.of(buffer)[0], index=tree.ZERO, rows=1, form="plain")
         accesses = [*others, *unplanned, *(replace(example, width=each.width) for each in planned)]
-        waves = {each.plan.mark.wave for each in planned if each.plan.mark and each.plan.mark.wave}
+        waves = {
+            each.plan.annotation.wave
+            for each in planned
+            if each.plan.annotation and each.plan.annotation.wave
+        }
         problem = kernel.layout_problem(buffer, accesses, phases + copied, waves)
         laid_out = banks.choose(problem, may_grow=position not in self.request.fixed)
         return min(as_it_is, laid_out.wavefronts)

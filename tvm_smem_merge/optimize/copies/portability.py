@@ -1,4 +1,4 @@
-"""Frees a copy of the values that are private to a thread, so that any thread can do any point.
+"""Frees a copy of the values that are private to a thread, so that any thread can do any element.
 
 row = T.bind(Ids[tx // 8])             this differs between threads, so its value is written out
 a[tx] = A[row, start[0] + tx % 8]      start[0] is the same in all threads, so it stays

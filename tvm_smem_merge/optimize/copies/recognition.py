@@ -26,8 +26,8 @@ from tvm.tirx import Buffer, Stmt
 
 from ...analysis.dependences import Effects
 from ...analysis.indices import defining_value
-from ...analysis.outline import as_guard
-from ...analysis.points import Axis, Coverage, Points, iteration_guards
+from ...analysis.outline import as_predicate
+from ...analysis.points import Axis, Coverage, Points, iteration_predicates
 from ...analysis.table import Span, Store
 from ...errors import Unprovable
 from ...ir import tree
@@ -36,7 +36,7 @@ from ...ir.tree import Path
 from ...ir.vectors import first_index
 from ..analyzed import AnalyzedKernel
 from ..costs import iterations
-from .forwarding import Staged, staged_values
+from .forwarding import Forwarded, forwarded_values
 from .nests import Nest, masked_load
 
 
@@ -54,7 +54,7 @@ class Copy:
     """The positions of the shared buffers that it fills or reads."""
     runs: int
     """About how often a block runs the root."""
-    staged: tuple[Staged, ...]
+    forwarded: tuple[Forwarded, ...]
     confined_by: str
     """Why its root is not a larger statement. A barrier or other side effect is not reported."""
 
@@ -82,14 +82,14 @@ def find_copies(
 class _Recognizer:
     def __init__(self, kernel: AnalyzedKernel) -> None:
         self.kernel, self.table, self.invariance = kernel, kernel.table, kernel.invariance
-        self.staged = staged_values(kernel)
+        self.forwarded = forwarded_values(kernel)
         self.failures: dict[tuple[Path, Buffer], str] = {}
 
     def copies(self, is_wanted: Callable[[Store], bool]) -> Iterator[Copy | NotACopy]:
         stores = (store for stores in self.table.stores.values() for store in stores)
         taken: set[Path] = set()
         for store in sorted(filter(self._crosses, stores), key=lambda store: store.path):
-            if store.path in taken or not (store.path in self.staged or is_wanted(store)):
+            if store.path in taken or not (store.path in self.forwarded or is_wanted(store)):
                 continue
             try:
                 copies = self._copies_around(store)
@@ -103,7 +103,7 @@ class _Recognizer:
         """Return whether a store moves values from global to shared memory, or the other way."""
         if not store.accesses or not store.accesses[0].writes:
             return False
-        if store.path in self.staged:
+        if store.path in self.forwarded:
             return True
         sides = {tree.is_global(access.buffer) for access in store.accesses}
         is_shared = not tree.is_global(store.accesses[0].buffer)
@@ -172,7 +172,7 @@ class _Recognizer:
             index, axes = index.base + lane.variable * index.stride, (*axes, lane)
             width //= lane.extent
         unit, points = element_bytes(nest.destination.source), Points(self.kernel.affine, axes)
-        return coverage.add(points.extent_of(index, unit, width, nest.guards))
+        return coverage.add(points.extent_of(index, unit, width, nest.predicates))
 
     def _nests(self, stmt: Stmt, path: Path, root: Path, stores: Sequence[Store]) -> list[_Found]:
         """Return the nests that some stores make within the statement at ``path``."""
@@ -186,19 +186,19 @@ class _Recognizer:
         if isinstance(stmt, tirx.For):
             return [_Found(self._in_loop(stmt, nest, root), own) for nest, own in nests]
         if isinstance(stmt, tirx.IfThenElse):
-            (condition,) = self._expanded([as_guard(stmt.condition)], root)
+            (condition,) = self._expanded([as_predicate(stmt.condition)], root)
             return self._in_branch(condition, inner.get(0, []), inner.get(1, []))
         if isinstance(stmt, tirx.SeqStmt) or _is_unroll_pragma(stmt):
             return nests
         raise Unprovable("it is inside a `while` loop or an attribute", "copy-in-while")
 
     def _leaf(self, store: Store, root: Path) -> Nest:
-        value, staged = store.stmt.value, self.staged.get(store.path)
-        if isinstance(staged, str):
-            raise Unprovable(staged)
-        if staged:
-            value = staged.value
-            self.kernel.dependences.require_commute(value, Span.between(staged.origin, root))
+        value, forwarded = store.stmt.value, self.forwarded.get(store.path)
+        if isinstance(forwarded, str):
+            raise Unprovable(forwarded)
+        if forwarded:
+            value = forwarded.value
+            self.kernel.dependences.require_commute(value, Span.between(forwarded.origin, root))
         elif (carrier := self._carried_load(store)) is not None:
             value = self.invariance.bound_value(carrier, root)
         index, value = self._expanded([store.stmt.indices[0], value], root)
@@ -210,26 +210,30 @@ class _Recognizer:
         index = nest.index.base if isinstance(nest.index, tirx.Ramp) else nest.index
         overlap, buffer = self.kernel.overlap, nest.destination.source
         axis = overlap.loop_axis(loop, buffer, index)
-        own = self._expanded(iteration_guards([loop]), root)
+        own = self._expanded(iteration_predicates([loop]), root)
         return replace(
             nest,
             loops=(axis, *nest.loops),
-            guards=(*own, *nest.guards, *overlap.bounds_guards(loop, axis, buffer, index)),
+            predicates=(
+                *own,
+                *nest.predicates,
+                *overlap.bounds_predicates(loop, axis, buffer, index),
+            ),
             is_unrolled=nest.is_unrolled or loop.kind == tirx.ForKind.UNROLLED,
         )
 
     def _in_branch(
         self, condition: Expr, then: list[_Found], otherwise: list[_Found]
     ) -> list[_Found]:
-        """Join two arms that store to the same elements. Otherwise each gets a guard."""
+        """Join two arms that store to the same elements. Otherwise each gets a predicate."""
         if len(then) == len(otherwise):
             joined = [self._joined(condition, a, b) for a, b in zip(then, otherwise, strict=True)]
             if all(joined):
                 return [found for found in joined if found]
-        guarded = (condition, then), (tirx.Not(condition), otherwise)
+        predicated = (condition, then), (tirx.Not(condition), otherwise)
         return [
-            _Found(replace(nest, guards=(guard, *nest.guards)), stores)
-            for guard, arm in guarded
+            _Found(replace(nest, predicates=(predicate, *nest.predicates)), stores)
+            for predicate, arm in predicated
             for nest, stores in arm
         ]
 
@@ -241,11 +245,11 @@ class _Recognizer:
             old.variable: tree.cast(new.variable, old.variable.ty.dtype)
             for old, new in zip(second.loops, first.loops, strict=True)
         }
-        *guards, index, value = (tree.substituted(expr, renamed) for expr in second.expressions)
+        *predicates, index, value = (tree.substituted(expr, renamed) for expr in second.expressions)
         is_alike = (
             first.destination.source.same_as(second.destination.source)
-            and len(guards) == len(first.guards)
-            and all(map(self._are_equal, [*first.guards, first.index], [*guards, index]))
+            and len(predicates) == len(first.predicates)
+            and all(map(self._are_equal, [*first.predicates, first.index], [*predicates, index]))
         )
         if not is_alike:
             return None
@@ -264,8 +268,8 @@ class _Recognizer:
         """Complete a copy. ``obstacle`` is why its root is not the statement around it."""
         nest, stores = found
         outer = [(path, loop) for path, loop in stores[0].scope.loops if len(path) < len(root)]
-        staged = (self.staged.get(store.path) for store in stores)
-        carriers = tuple(each for each in staged if isinstance(each, Staged))
+        forwarded = (self.forwarded.get(store.path) for store in stores)
+        carriers = tuple(each for each in forwarded if isinstance(each, Forwarded))
         buffers = self._shared_buffers(stores)
         return Copy(root, stores, nest, buffers, iterations(outer), carriers, obstacle)
 

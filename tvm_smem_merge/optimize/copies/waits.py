@@ -1,4 +1,4 @@
-"""Adds a commit and a wait after the direct copies that no pipeline waits for.
+"""Adds a commit and a wait after the async copies that no pipeline waits for.
 
 A copy is waited for before its thread next uses the buffer or may synchronise. To every thread it
 then looks just as the ordinary copy did, so the kernel's own barriers are enough.
@@ -18,35 +18,42 @@ from ...ir import tree
 from ...ir.tree import Path
 from ..analyzed import AnalyzedKernel
 from ..step import Proposal, Request, Step
-from . import marks
+from . import async_copies
 
 
 def propose_waits(kernel: AnalyzedKernel, _: Request) -> Iterator[Proposal[Site]]:
     """Offer the places for those commits and waits. None may be left out."""
-    if not all(marks.Mark.of(attr).is_prefetch for attr in marks.marks_in(kernel.stmt)):
+    if not all(
+        async_copies.Annotation.of(attr).is_prefetch
+        for attr in async_copies.annotations_in(kernel.stmt)
+    ):
         for site in Placer(kernel).sites(kernel.outline.body):
             yield Proposal((), [], site, path=site.path)
 
 
 def apply_waits(kernel: AnalyzedKernel, sites: Sequence[Site]) -> Stmt:
-    return tree.edited(kernel.stmt, [s.inserting(marks.commit(), marks.wait()) for s in sites])
+    return tree.edited(
+        kernel.stmt, [s.inserting(async_copies.commit(), async_copies.wait()) for s in sites]
+    )
 
 
 WAITS = Step("waits", propose_waits, apply_waits)
 
 
 class Placer:
-    """Finds how long the direct copies of one kernel can stay in flight."""
+    """Finds how long the async copies of one kernel can stay in flight."""
 
     def __init__(self, kernel: AnalyzedKernel) -> None:
         self.kernel = kernel
-        self.marks = [path for path in kernel.outline.direct_copies if not self._is_prefetch(path)]
-        self.is_mark = set(self.marks).__contains__
+        self.annotations = [
+            path for path in kernel.outline.annotated_copies if not self._is_prefetch(path)
+        ]
+        self.is_annotation = set(self.annotations).__contains__
 
     def _is_prefetch(self, path: Path) -> bool:
         attr = tree.at(self.kernel.stmt, path)
         assert isinstance(attr, tirx.AttrStmt)
-        return marks.Mark.of(attr).is_prefetch
+        return async_copies.Annotation.of(attr).is_prefetch
 
     def sites(self, block: Block) -> Iterator[Site]:
         """Yield the places for waits. Each block of statements waits for its own copies."""
@@ -60,7 +67,7 @@ class Placer:
             if in_flight and not self._may_overtake(item, in_flight):
                 yield Site(item.path)
                 in_flight = {}
-            if Span.of(item.path).holds_any(self.marks):
+            if Span.of(item.path).holds_any(self.annotations):
                 if self.can_wait_after(item):
                     for buffer in item.copies - in_flight.keys():
                         in_flight[buffer] = Coverage()
@@ -82,7 +89,7 @@ class Placer:
 
         Copies in flight land in any order, so none may overlap another write.
         """
-        if self.is_mark(item.path):
+        if self.is_annotation(item.path):
             return True
         if not item.only_accesses or not self._commute(item.copies, Span.of(item.path)):
             return False

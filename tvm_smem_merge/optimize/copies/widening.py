@@ -21,7 +21,7 @@ from .nests import Nest
 
 
 def with_wide_stores(kernel: AnalyzedKernel, nest: Nest) -> list[Stmt]:
-    """Return a nest of scalars with the widest stores that it can have. Its points may be moved."""
+    """Return a nest of scalars with the widest stores that it can have. It may be remapped."""
     if (mapping := _widest(kernel, nest)) is None:
         return [*nest.views, nest.statement()]
     number, count = counter("member"), mapping.group
@@ -41,20 +41,20 @@ def with_wide_stores(kernel: AnalyzedKernel, nest: Nest) -> list[Stmt]:
 
 
 def _widest(kernel: AnalyzedKernel, nest: Nest) -> Mapping | None:
-    """Return the mapping with the largest groups that are contiguous, aligned and guarded alike."""
+    """Return the mapping with the largest contiguous, aligned groups of equal predicates."""
     if nest.value.ty.dtype == "bool":
         return None  # CUDA has no wide vector of them
     points = Points(kernel.affine, nest.axes)
-    (offsets, origin), active = points.split(nest.index), points.where(nest.guards)
-    conditions = [values for guard in nest.guards for values in points.inputs(guard)]
+    (offsets, origin), active = points.split(nest.index), points.where(nest.predicates)
+    conditions = [values for predicate in nest.predicates for values in points.inputs(predicate)]
     addresses = np.where(active, offsets - offsets.min(), IDLE)
     group = kernel.memory.widest // nest.width
     while group * nest.width >= kernel.memory.word and group > 1:
         for mapping in (replace(each, group=group) for each in by_address(nest, addresses)):
             if not mapping.fits(nest) or any(term.factor % group for term in origin.terms):
                 continue
-            turns = mapping.points(nest)
-            groups = turns[turns[..., 0] != IDLE]
+            slots = mapping.elements(nest)
+            groups = slots[slots[..., 0] != IDLE]
             firsts = groups[:, :1]
             is_run = (offsets[groups] == offsets[firsts] // group * group + np.arange(group)).all()
             if is_run and all((values[groups] == values[firsts]).all() for values in conditions):

@@ -22,7 +22,7 @@ from ...ir.tree import Path
 
 
 def with_unrolling_deferred(kernel: Stmt, only_copies: bool) -> Stmt:
-    """Return a kernel whose simple loops UnrollLoop will mark for unrolling, but not unroll.
+    """Return a kernel whose simple loops UnrollLoop will annotate for unrolling, but not unroll.
 
     With ``only_copies``, for back ends that drop the pragma, only loops that copy are deferred.
     """

@@ -18,7 +18,7 @@ FREE_REGISTERS, DOUBLING = 8, 128
 
 
 class WaveSpan(NamedTuple):
-    """The ``size`` bytes that a wave's direct load fills at once, on a multiple of ``alignment``.
+    """The ``size`` bytes that a wave's load to LDS fills, on a multiple of ``alignment``.
 
     If it ``may_permute``, the whole wave runs the copy, and any lane can do another's part.
     """
@@ -110,7 +110,7 @@ def _suits(layout: BankLayout, affine: AffineAnalysis, access: Access) -> bool:
 
 
 def _keeps(layout: BankLayout, span: WaveSpan) -> bool:
-    """Return whether a wave can still fill its span by one direct load."""
+    """Return whether a wave can still fill its span by one direct-to-LDS load."""
     if isinstance(layout, Padding):
         return layout.period % span.size == span.alignment % span.size == 0
     assert isinstance(layout, Swizzle)

@@ -92,26 +92,28 @@ class Sampler:
             pitch = self._guesses.of(access.pitch) if access.rows > 1 else None
             kind = self._guesses.of(base), pitch, self._surroundings(access), shape
             alike.setdefault(kind, (access, []))[1].append(shift)
-        for (base, pitch, (guards, iterations), _), (access, shifts) in alike.items():
+        for (base, pitch, (predicates, iterations), _), (access, shifts) in alike.items():
             indices = self._values(base) + (
                 self._picks(shifts, -1) if len(shifts) > 1 else shifts[0]
             )
             active = np.arange(self.threads)[None] % self.memory.warp < (access.lanes or math.inf)
-            for guard in guards:
-                active = np.logical_and(active, self._values(guard))
+            for predicate in predicates:
+                active = np.logical_and(active, self._values(predicate))
             pitches = self._values(pitch) if pitch else 0
             indices, pitches, active = np.broadcast_arrays(indices, pitches, active)
             yield Sample(access, indices, pitches, active, iterations * len(shifts) / len(indices))
 
     def _surroundings(self, access: Access) -> tuple[tuple[IndexExpr, ...], float]:
-        """Return the guards that are known at build time, and the iterations. Other guards hold."""
-        guards = tuple(guard for guard in map(self._guesses.of, access.guards) if guard.exact)
+        """Return the predicates known at build time, and the iterations. The others hold."""
+        predicates = tuple(
+            predicate for predicate in map(self._guesses.of, access.predicates) if predicate.exact
+        )
         ranges = (
             self._guesses.of(loop.loop_var).values if isinstance(loop, tirx.For) else None
             for _, loop in access.scope.loops
         )
         counts = (TYPICAL_ITERATIONS if each is None else len(each) for each in ranges)
-        return guards, math.prod(counts) * access.frequency
+        return predicates, math.prod(counts) * access.frequency
 
     def _values(self, value: IndexExpr) -> Any:
         known = self._grid.known

@@ -13,8 +13,8 @@ from ...analysis.table import Span, Store
 from ...ir import tree
 from ...options import BANKS
 from ..analyzed import AnalyzedKernel
+from ..copies.async_copies import Annotation
 from ..copies.instructions.lds import swizzle_sources
-from ..copies.marks import Mark
 from ..costs import Cost, count_accesses
 from ..layout import BankLayout, Swizzle
 from ..memory import banks
@@ -57,7 +57,7 @@ def _choices(
     kernel: AnalyzedKernel, buffer: Buffer, may_grow: bool, is_demanded: bool
 ) -> Iterator[banks.Choice]:
     """Yield the best layouts for a buffer's accesses as they are written, and as they are fused."""
-    waves = {mark.wave for _, mark in _wave_stores(kernel, buffer) if mark.wave}
+    waves = {annotation.wave for _, annotation in _wave_stores(kernel, buffer) if annotation.wave}
     forms, size = [(kernel.table.of(buffer), kernel.phases(buffer))], kernel.size(buffer)
     if not is_demanded and forms[0][1].wavefronts().excess:
         accesses, phases = kernel.compiled(buffer, kernel.memory.widest)
@@ -91,12 +91,14 @@ def apply_layouts(kernel: AnalyzedKernel, changes: Sequence[Relayout]) -> Stmt:
     stmt, edits = with_layouts(kernel, dict(changes)), []
     for position, layout in changes:
         buffer = kernel.buffer_at(position)
-        for store, mark in _wave_stores(kernel, buffer) if isinstance(layout, Swizzle) else ():
+        for store, annotation in (
+            _wave_stores(kernel, buffer) if isinstance(layout, Swizzle) else ()
+        ):
             # These lanes must keep their places, so they swap their sources instead.
             moved, threads = tree.at(stmt, store.path), kernel.overlap.thread_axes(store.scope)
             assert isinstance(moved, tirx.BufferStore)
             in_place = tirx.BufferStore(moved.buffer, moved.value, store.stmt.indices, moved.span)
-            swapped = swizzle_sources(in_place, mark, threads, layout.offset)
+            swapped = swizzle_sources(in_place, annotation, threads, layout.offset)
             edits.append(tree.replacing(store.path, swapped))
     return tree.edited(stmt, edits)
 
@@ -104,11 +106,11 @@ def apply_layouts(kernel: AnalyzedKernel, changes: Sequence[Relayout]) -> Stmt:
 LAYOUTS = Step("layouts", propose_layouts, apply_layouts, same_elements)
 
 
-def _wave_stores(kernel: AnalyzedKernel, buffer: Buffer) -> Iterator[tuple[Store, Mark]]:
-    """Yield the direct copies into a buffer whose lanes must land side by side."""
-    for path in kernel.outline.direct_copies:
+def _wave_stores(kernel: AnalyzedKernel, buffer: Buffer) -> Iterator[tuple[Store, Annotation]]:
+    """Yield the async copies into a buffer whose lanes must land side by side."""
+    for path in kernel.outline.annotated_copies:
         for store in kernel.table.stores_in(buffer, Span.of(path)):
             attr = tree.at(kernel.stmt, path)
             assert isinstance(attr, tirx.AttrStmt)
-            if (mark := Mark.of(attr)).wave:
-                yield store, mark
+            if (annotation := Annotation.of(attr)).wave:
+                yield store, annotation

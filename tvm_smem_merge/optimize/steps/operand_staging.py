@@ -109,7 +109,7 @@ def _staging(kernel: AnalyzedKernel, copy: Copy) -> Staging:
                 raise Unprovable(
                     "it loads the same element under different conditions", "operand-masks"
                 )
-            operands.append(_operand(kernel, nest, load.key, [*nest.guards, *masks.key]))
+            operands.append(_operand(kernel, nest, load.key, [*nest.predicates, *masks.key]))
         except Unprovable as why_not:
             reason = str(why_not)
     if not alike:
@@ -146,14 +146,14 @@ def _data_loads(value: Expr, masks: tuple[Expr, ...]) -> Iterator[tuple[ir.Tenso
 def _operand(
     kernel: AnalyzedKernel, nest: Nest, load: ir.TensorLoad, masks: Sequence[Expr]
 ) -> Operand:
-    """Return the copy that stages each element of a load once, however many points read it."""
+    """Return the copy that stages each element of a load once, however many elements read it."""
     unit, points = element_bytes(load.source), Points(kernel.affine, nest.axes)
     if load.ty.dtype.lanes > 1 or not unit:
         raise Unprovable("its operands are vectors, or do not fill whole bytes", "operand-type")
     offsets, unknown = points.split(load.indices[0])
-    addresses = np.where(points.where(nest.guards), offsets - offsets.min(), IDLE)
+    addresses = np.where(points.where(nest.predicates), offsets - offsets.min(), IDLE)
     if _longest_run(addresses) * unit < min(kernel.memory.direct_sizes):
-        raise Unprovable("their rows are too short for a direct copy", "operand-short-rows")
+        raise Unprovable("their rows are too short for an async copy", "operand-short-rows")
     deciding = [*masks, *(term.part for term in unknown.terms)]
     inputs = [offsets, *(values for expr in deciding for values in points.inputs(expr))]
     for mapping in by_address(nest, addresses):
@@ -169,10 +169,12 @@ def _operand(
     for mask in reversed(masks):
         value = tirx.if_then_else(mask, value, tree.zero(load.ty.dtype))
     number = counter("member")
-    copy = replace(nest, destination=tirx.BufferLoad(buffer, [0]), value=value, guards=(), views=())
+    copy = replace(
+        nest, destination=tirx.BufferLoad(buffer, [0]), value=value, predicates=(), views=()
+    )
     copy = firsts.member(copy, number).substituted({number: tree.ZERO})
     copy = replace(copy, destination=tirx.BufferLoad(buffer, [rank(copy.axes)]))
-    return Operand(load, copy, tirx.BufferLoad(buffer, [firsts.turn(nest)]))
+    return Operand(load, copy, tirx.BufferLoad(buffer, [firsts.slot(nest)]))
 
 
 def _longest_run(addresses: Any) -> int:

@@ -1,4 +1,4 @@
-"""``pipeline_stages``: finds the loops whose direct copies can be issued some iterations early.
+"""``pipeline_stages``: finds the loops whose async copies can be issued some iterations early.
 
     for k in range(n):
         a[tx] = A[k, tx]              a fill: it reads nothing that the loop changes
@@ -42,10 +42,10 @@ def propose_pipelines(kernel: AnalyzedKernel, request: Request) -> Iterator[Prop
     """Offer each number of stages for each loop that both fills a buffer directly and reads it."""
     if not request.options.allows(PIPELINE):
         return
-    marks = kernel.outline.direct_copies
+    annotations = kernel.outline.annotated_copies
     writes = (
         access
-        for path in marks
+        for path in annotations
         for position in kernel.copied_asynchronously
         for access in kernel.table.within(kernel.buffer_at(position), path)
     )
@@ -72,7 +72,7 @@ def propose_pipelines(kernel: AnalyzedKernel, request: Request) -> Iterator[Prop
         yield from _candidates(kernel, around, buffers, request)
         unfilled -= buffers
     if unfilled and request.options.demands(PIPELINE):
-        cause = "no direct copy fills it"
+        cause = "no async copy fills it"
         if kernel.table.has_async_copies:
             cause = "the kernel has asynchronous copies of its own"
         reason = refusal(cause, "pipeline-no-copy")

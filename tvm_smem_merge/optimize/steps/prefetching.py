@@ -24,7 +24,7 @@ from tvm.tirx import Stmt
 from ...ir import effects, tree
 from ...ir.tree import Path
 from ..analyzed import AnalyzedKernel
-from ..copies import marks
+from ..copies import async_copies
 from ..layout import Stages
 from ..relayout import with_layouts
 from .loop_bodies import Body, is_barrier, place_of, with_own_locals
@@ -76,15 +76,15 @@ class _Builder:
         path = place[1].path
         top, rest, after = ([self.statements[i] for i in part] for part in self.body.rest())
         body = tree.replacing((*self.pipeline.path[len(path) :], 0), *self._iteration(top), *rest)
-        epilogue = [marks.wait(), *([] if self._is_followed_by_barrier(path) else after)]
+        epilogue = [async_copies.wait(), *([] if self._is_followed_by_barrier(path) else after)]
         return path, lambda old: [*self._prologue(), tree.edited(old, [body]), *epilogue]
 
     def _prefetch(self) -> Stmt:
         """Return the fills of one iteration, with the bindings and the locals that they need."""
         early = [self.statements[i] for i in self.body.needed_by(self.body.fills)]
         fills = tree.sequence(with_own_locals(self.kernel, early))
-        return marks.map_marks(
-            fills, lambda mark, nest: mark._replace(is_prefetch=True).around(nest)
+        return async_copies.map_annotations(
+            fills, lambda annotation, nest: annotation._replace(is_prefetch=True).around(nest)
         )
 
     def _prologue(self) -> list[Stmt]:
@@ -107,7 +107,7 @@ class _Builder:
         done = self.loop.loop_var - self.loop.min
         is_there = tirx.const(ahead, done.ty.dtype) < self.loop.extent - done
         are_fetched = tirx.const(ahead - 1, done.ty.dtype) < self.loop.extent - done
-        body = [marks.wait(ahead - 1, self.fills, are_fetched), *barrier]
+        body = [async_copies.wait(ahead - 1, self.fills, are_fetched), *barrier]
         body += self._fetch(done + ahead, is_there, last)
         body += self._in_stage_of(done, tirx.if_then_else(last < ahead, last + 1, 0))
         return [*body, tirx.BufferStore(self.counter, self.stage, [0])]
@@ -116,7 +116,7 @@ class _Builder:
         """Return an iteration's fills and their commit. An empty group is committed too."""
         early = tree.substituted(self.fills, {self.loop.loop_var: self.loop.min + iteration})
         fills = tree.renewed(tree.sequence([*self._in_stage_of(iteration, stage), early]))
-        return [tirx.IfThenElse(is_there, fills, None), marks.commit()]
+        return [tirx.IfThenElse(is_there, fills, None), async_copies.commit()]
 
     def _in_stage_of(self, iteration: Expr, stage: Expr) -> list[Stmt]:
         """Return the binding of an iteration's stage, with its value for the barrier planner."""

@@ -6,7 +6,7 @@ from typing import Any
 from tvm import tirx
 
 from ...ir.tree import find_all
-from ...passes.own_pools import owners
+from ...passes.manual_pools import owners
 from ..expressions import bits_of
 from ..naming import Scene, Shape
 

@@ -1,4 +1,4 @@
-"""Simulates AMD's direct loads to LDS and their waits, which a whole wave executes together."""
+"""Simulates AMD's direct-to-LDS loads and their waits, which a whole wave executes."""
 
 import numpy as np
 
@@ -32,7 +32,9 @@ def _load(
     """
     count, shift = size.data.item(), offset.data.item()
     if count not in block.run.direct_sizes:
-        raise CheckError(f"the target has no direct load of {count} bytes: {block.site.text}")
+        raise CheckError(
+            f"the target has no direct-to-LDS load of {count} bytes: {block.site.text}"
+        )
     threads, bases = block.threads, block.rows(base.offset)
     waves, lanes = np.divmod(threads, block.warps.size)
     firsts = np.searchsorted(waves, waves)
@@ -56,7 +58,7 @@ def _load(
 
 
 def _wait(block: Block, _: str, __: Value, counters: Value) -> None:
-    """Run ``s_waitcnt``: complete all but the latest ``vmcnt`` direct loads.
+    """Run ``s_waitcnt``: complete all but the latest ``vmcnt`` direct-to-LDS loads.
 
     On a GPU, ordinary loads count towards ``vmcnt`` too, so it may complete more loads than this.
     """

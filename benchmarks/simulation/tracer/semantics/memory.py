@@ -1,4 +1,4 @@
-"""Executes loads, stores and direct copies."""
+"""Executes loads, stores and async copies."""
 
 from functools import partial
 from typing import Any

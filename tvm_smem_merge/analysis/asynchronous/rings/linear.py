@@ -167,7 +167,7 @@ def product(left: Linear, right: Linear) -> Linear:
 
 
 def remainder_only(value: Linear, period: int, large: int) -> Linear:
-    """Return a value that includes ``value``, and keeps only its remainder from ``large`` on."""
+    """Widen the value to all that have the same remainder, from ``large`` on."""
     least = value.bounds()[0]
     if not value.terms and abs(value.constant) < large:
         return value
@@ -178,7 +178,7 @@ def remainder_only(value: Linear, period: int, large: int) -> Linear:
 
 
 def without_floor(value: Linear) -> Linear:
-    """Return a value that includes ``value``, and forgets how many strides it has at least."""
+    """Widen the value by dropping the lower bound on its unbounded terms."""
     endless = Linear(0, tuple((s, f) for s, f in value.terms if s.most == math.inf and f > 0))
     if not endless.terms or value.bounds()[0] < 0:
         return value

@@ -1,4 +1,4 @@
-"""Says what a target must provide for direct copies, and does the part that all targets share."""
+"""Says what a target must provide for async copies, and does the part that all targets share."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,10 +19,17 @@ from ....ir.effects import COMMIT, WAIT
 from ....ir.sizes import element_bytes
 from ....ir.vectors import run_of
 from ...memory.banks import WaveSpan
-from ..marks import Chunk, Mark, is_mark, map_marks, marks_in, rolled_loop
+from ..async_copies import (
+    Annotation,
+    Chunk,
+    annotations_in,
+    is_annotation,
+    map_annotations,
+    rolled_loop,
+)
 
 
-class Landing(NamedTuple):
+class DestinationLayout(NamedTuple):
     """Where a copy's instructions write, with a row for each iteration and a column per thread.
 
     ``offsets`` are bytes from ``origin``, which all threads share, and are valid where ``active``
@@ -36,8 +43,8 @@ class Landing(NamedTuple):
     is_interchangeable: Callable[[], bool]
 
 
-class DirectCopyInstruction(ABC):
-    """Plans and emits one target's direct copies. The device's ``memory`` has their sizes."""
+class AsyncCopyInstruction(ABC):
+    """Plans and emits one target's async copies. The device's ``memory`` has their sizes."""
 
     can_scatter = True
     """Whether each thread names its own destination, so that a copy can skip padding."""
@@ -49,7 +56,7 @@ class DirectCopyInstruction(ABC):
     def source_alignment(self, size: int) -> int:
         """Return the alignment that the source of a copy of ``size`` bytes needs."""
 
-    def wave_span(self, landing: Landing, size: int) -> WaveSpan | None:
+    def wave_span(self, destination: DestinationLayout, size: int) -> WaveSpan | None:
         """Return what a wave fills at once, or None if each thread names its own destination.
 
         Raise ``Unprovable`` if the instruction cannot write to these places.
@@ -57,7 +64,7 @@ class DirectCopyInstruction(ABC):
         return None
 
     @abstractmethod
-    def copy(self, chunk: Chunk, mark: Mark, span: Any) -> Stmt:
+    def copy(self, chunk: Chunk, annotation: Annotation, span: Any) -> Stmt:
         """Return the statement that starts to copy one chunk, or fills it where its mask fails."""
 
     @abstractmethod
@@ -76,11 +83,11 @@ class DirectCopyInstruction(ABC):
         """Return the run-time test of whether a pointer is a multiple of ``alignment``."""
 
     def before_copies(self) -> list[Stmt]:
-        """Return the statements that must come between ordinary accesses and direct copies."""
+        """Return the statements that must come between ordinary accesses and async copies."""
         return []
 
     def lower(self, kernel: Stmt) -> Stmt:
-        """Return the kernel with real instructions in place of all marks, commits and waits."""
+        """Return the kernel with instructions in place of all annotations, commits and waits."""
 
         def event(attr: tirx.AttrStmt) -> Stmt:
             if attr.attr_key == WAIT:
@@ -94,22 +101,22 @@ class DirectCopyInstruction(ABC):
 
 
 class _Lowering:
-    """Lowers the marks of one kernel, with tests of alignment and fall-backs for when those fail.
+    """Lowers the annotations of one kernel, with tests of alignment and their fall-backs.
 
     TVM accepts a tensor at any address. Each test is made once, by the kernel's ``prologue``.
     """
 
-    def __init__(self, instruction: DirectCopyInstruction, kernel: Stmt) -> None:
+    def __init__(self, instruction: AsyncCopyInstruction, kernel: Stmt) -> None:
         self.instruction = instruction
         self.views = {view.buffer for view in tree.find_all(kernel, tirx.DeclBuffer)}
         self.prologue: list[Stmt] = []
         self.results: dict[tvm_ffi.StructuralKey, Expr] = {}
 
     def lower_runs(self, stmt: Stmt) -> Stmt:
-        """Lower each run of neighbouring marks as one, so that they share a branch."""
-        if is_mark(stmt):
+        """Lower each run of neighbouring annotations as one, so that they share a branch."""
+        if is_annotation(stmt):
             return self._lower_run(stmt)
-        if not marks_in(stmt):
+        if not annotations_in(stmt):
             return stmt
         if not isinstance(stmt, tirx.SeqStmt):
             return tree.with_children(stmt, [*map(self.lower_runs, tree.children(stmt))])
@@ -124,9 +131,9 @@ class _Lowering:
     def _lower_run(self, run: Stmt) -> Stmt:
         copy, is_aligned = self.instruction.copy, self._is_aligned(run)
 
-        def tested_under_its_mask(chunk: Chunk, mark: Mark, span: Any) -> Stmt:
+        def tested_under_its_mask(chunk: Chunk, annotation: Annotation, span: Any) -> Stmt:
             assert is_aligned is not None
-            arguments = Chunk(chunk.destination, chunk.source), mark, span
+            arguments = Chunk(chunk.destination, chunk.source), annotation, span
             slow = tree.renewed(_by_elements(*arguments))
             return masked(chunk, tirx.IfThenElse(is_aligned, copy(*arguments), slow))
 
@@ -140,8 +147,8 @@ class _Lowering:
         return tree.sequence([*self.instruction.before_copies(), lowered])
 
     def _is_aligned(self, run: Stmt) -> Expr | None:
-        """Return the condition under which all marks of a run can be direct, if there is one."""
-        tests = [test for attr in marks_in(run) for test in self._tests(attr)]
+        """Return the condition under which all copies of a run can be async, if there is one."""
+        tests = [test for attr in annotations_in(run) for test in self._tests(attr)]
         if not tests:
             return None
         distinct = (each.key for each in dict.fromkeys(map(tvm_ffi.StructuralKey, tests)))
@@ -156,23 +163,25 @@ class _Lowering:
         return self.results[key]
 
     def _tests(self, attr: tirx.AttrStmt) -> list[Expr]:
-        mark = Mark.of(attr)
-        if not mark.alignment:
+        annotation = Annotation.of(attr)
+        if not annotation.alignment:
             return []
         tensor = _chunk_of(attr).source.source
-        elements = mark.alignment // element_bytes(tensor)
-        offsets = (is_multiple(tree.cast(offset, "uint64"), elements) for offset in mark.offsets)
-        return [self.instruction.is_aligned(tensor.data, mark.alignment), *offsets]
+        elements = annotation.alignment // element_bytes(tensor)
+        offsets = (
+            is_multiple(tree.cast(offset, "uint64"), elements) for offset in annotation.offsets
+        )
+        return [self.instruction.is_aligned(tensor.data, annotation.alignment), *offsets]
 
 
 def _chunk_of(attr: tirx.AttrStmt) -> Chunk:
     (store,) = tree.find_all(attr, tirx.BufferStore)
-    return Chunk.of(store, Mark.of(attr))
+    return Chunk.of(store, Annotation.of(attr))
 
 
 def _can_share_a_branch(stmt: Stmt) -> bool:
-    """Return whether a statement is a mark whose fill is short enough to stand in both arms."""
-    if not is_mark(stmt):
+    """Return whether this is an async copy with a fill short enough to stand in both arms."""
+    if not is_annotation(stmt):
         return False
     fill = _chunk_of(stmt).fill
     stores = [] if fill is None else tree.find_all(fill, tirx.BufferStore)
@@ -190,18 +199,21 @@ def masked(chunk: Chunk, copy: Stmt) -> Stmt:
     return copy if chunk.mask is None else tirx.IfThenElse(chunk.mask, copy, chunk.fill)
 
 
-def _map_chunks(run: Stmt, emit: Callable[[Chunk, Mark, Any], Stmt]) -> Stmt:
-    """Replace each mark by its nest, with what ``emit`` gives in place of the store."""
+def _map_chunks(run: Stmt, emit: Callable[[Chunk, Annotation, Any], Stmt]) -> Stmt:
+    """Replace each annotation by its nest, with what ``emit`` gives in place of the store."""
 
-    def emitted(mark: Mark, store: tirx.BufferStore) -> Stmt:
-        return emit(Chunk.of(store, mark), mark, store.span)
+    def emitted(annotation: Annotation, store: tirx.BufferStore) -> Stmt:
+        return emit(Chunk.of(store, annotation), annotation, store.span)
 
-    return map_marks(
-        run, lambda mark, nest: tree.mapped(nest, (tirx.BufferStore, partial(emitted, mark)))
+    return map_annotations(
+        run,
+        lambda annotation, nest: tree.mapped(
+            nest, (tirx.BufferStore, partial(emitted, annotation))
+        ),
     )
 
 
-def _by_elements(chunk: Chunk, mark: Mark, span: Any) -> Stmt:
+def _by_elements(chunk: Chunk, annotation: Annotation, span: Any) -> Stmt:
     """Copy a chunk one element at a time. If either buffer's elements are vectors, go by those."""
     sides, step = (chunk.destination, chunk.source), ir.Var("element", ir.PrimType("int32"))
     dtype = max((side.ty.dtype for side in sides), key=lambda dtype: dtype.lanes)
@@ -212,4 +224,4 @@ def _by_elements(chunk: Chunk, mark: Mark, span: Any) -> Stmt:
 
     buffer, indices = place(chunk.destination)
     store = tirx.BufferStore(buffer, tirx.BufferLoad(*place(chunk.source)), indices, span)
-    return masked(chunk, rolled_loop(step, mark.size // whole_bytes(dtype), store))
+    return masked(chunk, rolled_loop(step, annotation.size // whole_bytes(dtype), store))

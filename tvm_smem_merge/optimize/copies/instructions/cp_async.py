@@ -10,21 +10,21 @@ from tvm.tirx import Stmt
 
 from ....ir import tree
 from ....ir.opaque import opaque
-from ..marks import Chunk, Mark
+from ..async_copies import Annotation, Chunk
 from ..nests import as_conditional
-from .base import DirectCopyInstruction, is_multiple, masked
+from .base import AsyncCopyInstruction, is_multiple, masked
 
 
-class CpAsync(DirectCopyInstruction):
-    """The direct copy of sm_80 and later."""
+class CpAsync(AsyncCopyInstruction):
+    """The async copy of sm_80 and later."""
 
     def source_alignment(self, size: int) -> int:
         return size
 
-    def copy(self, chunk: Chunk, mark: Mark, span: Any) -> Stmt:
+    def copy(self, chunk: Chunk, annotation: Annotation, span: Any) -> Stmt:
         """Start the copy. If the fill is zeros, the instruction itself writes them."""
         destination, source = map(tirx.address_of, (chunk.destination, chunk.source))
-        dtype, args = chunk.destination.ty.dtype, [destination, 0, source, 0, mark.size]
+        dtype, args = chunk.destination.ty.dtype, [destination, 0, source, 0, annotation.size]
 
         def instruction(*predicate: Expr) -> Stmt:
             call = tirx.call_intrin(dtype, "tirx.s_tir.cp_async_raw", *args, *predicate)

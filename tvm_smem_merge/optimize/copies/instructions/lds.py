@@ -19,8 +19,8 @@ from ....ir import tree
 from ....ir.sizes import element_bytes
 from ....ir.vectors import first_index
 from ...memory.banks import WaveSpan
-from ..marks import Chunk, Mark
-from .base import DirectCopyInstruction, Landing, masked
+from ..async_copies import Annotation, Chunk
+from .base import AsyncCopyInstruction, DestinationLayout, masked
 
 # A count of 63 means that there is no wait.
 _MAX_LOADS_LEFT = 62
@@ -28,39 +28,39 @@ _MAX_LOADS_LEFT = 62
 _NO_LDS_ACCESS, _NO_LOAD = 0xC07F, 0x0F70
 
 
-class GlobalLoadLds(DirectCopyInstruction):
-    """The direct load of gfx942 and gfx950."""
+class GlobalLoadLds(AsyncCopyInstruction):
+    """The direct-to-LDS load of gfx942 and gfx950."""
 
     can_scatter = False
 
     def source_alignment(self, size: int) -> int:
         return self.memory.word
 
-    def wave_span(self, landing: Landing, size: int) -> WaveSpan:
+    def wave_span(self, destination: DestinationLayout, size: int) -> WaveSpan:
         """Prove that the active lanes of each wave land side by side, inside the buffer."""
-        wave, threads = self.memory.warp, landing.offsets.shape[1]
+        wave, threads = self.memory.warp, destination.offsets.shape[1]
         padding = (0, 0), (0, -threads % wave)
-        active = np.pad(landing.active, padding).reshape(-1, wave)
-        bases = np.pad(landing.offsets, padding).reshape(-1, wave) - np.arange(wave) * size
+        active = np.pad(destination.active, padding).reshape(-1, wave)
+        bases = np.pad(destination.offsets, padding).reshape(-1, wave) - np.arange(wave) * size
         used = active.any(axis=1)
         active, bases = active[used], bases[used]
         firsts = bases[np.arange(len(bases)), active.argmax(axis=1)]
-        is_whole = bool(active.all()) and landing.is_interchangeable()
+        is_whole = bool(active.all()) and destination.is_interchangeable()
         # If the first lanes may be idle, the place that the wave names may be below the buffer.
-        is_inside = is_whole or firsts.min(initial=0) + landing.origin.bounds()[0] >= 0
+        is_inside = is_whole or firsts.min(initial=0) + destination.origin.bounds()[0] >= 0
         if not is_inside or (active & (bases != firsts[:, None])).any():
             raise Unprovable(
                 "the lanes of a wave cannot be made to land side by side", "copy-lanes-apart"
             )
-        factors = (term.factor for term in landing.origin.terms)
+        factors = (term.factor for term in destination.origin.terms)
         return WaveSpan(wave * size, math.gcd(MAX_ALIGNMENT, *firsts.tolist(), *factors), is_whole)
 
-    def copy(self, chunk: Chunk, mark: Mark, span: Any) -> Stmt:
+    def copy(self, chunk: Chunk, annotation: Annotation, span: Any) -> Stmt:
         buffer, index = chunk.destination.source, chunk.destination.indices[0]
-        before = mark.rank % self.memory.warp * (mark.size // element_bytes(buffer))
+        before = annotation.rank % self.memory.warp * (annotation.size // element_bytes(buffer))
         base = tree.address(buffer, index - tree.cast(before, index.ty.dtype))
         source = tirx.address_of(chunk.source)
-        load = _intrinsic("llvm.amdgcn.global.load.lds", source, base, mark.size, 0, 0)
+        load = _intrinsic("llvm.amdgcn.global.load.lds", source, base, annotation.size, 0, 0)
         # LLVM would join the loads of two divergent arms, and take one arm's place for both. It
         # moves nothing past a wave barrier, which becomes no instruction.
         barrier = _intrinsic("llvm.amdgcn.wave.barrier")
@@ -81,23 +81,25 @@ class GlobalLoadLds(DirectCopyInstruction):
         return tirx.isnullptr(tirx.call_llvm_pure_intrin(pointer.ty, "llvm.ptrmask", pointer, mask))
 
     def before_copies(self) -> list[Stmt]:
-        """Wait for the wave's earlier LDS accesses, as a direct load could overtake them."""
+        """Wait for the wave's earlier LDS accesses, as a direct-to-LDS load could overtake them."""
         return [tirx.Evaluate(_intrinsic("llvm.amdgcn.s.waitcnt", _NO_LDS_ACCESS))]
 
 
 def swizzle_sources(
     store: tirx.BufferStore,
-    mark: Mark,
+    annotation: Annotation,
     threads: Sequence[Axis],
     swizzle: Callable[[Expr, int], Expr],
 ) -> Stmt:
-    """Return a marked store as it must be in a swizzled buffer, with its lanes side by side.
+    """Return an annotated store as it must be in a swizzled buffer, with its lanes side by side.
 
     A swizzle is its own inverse. So each lane keeps its place, and does the work of the lane whose
     element now lies there.
     """
     index, unit = first_index(store.indices[0]), element_bytes(store.buffer)
-    partner = mark.rank + tree.cast((swizzle(index, unit) - index) // (mark.size // unit), "int32")
+    partner = annotation.rank + tree.cast(
+        (swizzle(index, unit) - index) // (annotation.size // unit), "int32"
+    )
     indices: dict[ir.Var, Expr] = {}
     for variable, extent in reversed(threads):
         indices[variable] = tree.cast(partner % extent, variable.ty.dtype)

@@ -11,8 +11,8 @@ from typing import Any
 import tvm
 
 from ..passes.job import Outcome
+from ..passes.manual_pools import Part, left_to_the_planner
 from ..passes.module import unoptimized
-from ..passes.own_pools import Part, left_to_the_planner
 from .describe import describe
 from .other_builds import lowerings
 from .records import OwnPool

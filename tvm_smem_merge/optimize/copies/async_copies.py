@@ -1,12 +1,12 @@
-"""Represents direct copies and their waits in the IR, in a form that belongs to no target.
+"""Represents async copies and their waits in the IR, in a form that belongs to no target.
 
     with T.attr(facts, "tvm_smem_merge.direct_copy", rank):
         for i in range(2):
             a[ramp(i * 256 + tx * 4, 1, 4)] = T.if_then_else(i < n, A[ramp(..., 1, 4)], 0.0)
 
-A mark holds a nest with one store, each run of which becomes one instruction. The nest writes no
-byte twice. Layouts and pipelining treat the store like any other, and the planner knows that it is
-asynchronous. The modules in ``instructions/`` replace all marks at the end.
+An annotation holds a nest with one store, each run of which becomes one instruction. The nest
+writes no byte twice. Layouts and pipelining treat the store like any other, and the planner knows
+that it is asynchronous. The modules in ``instructions/`` replace all annotations at the end.
 """
 
 from __future__ import annotations
@@ -26,8 +26,8 @@ from ..memory.banks import WaveSpan
 from .nests import Nest, masked_load, with_branches
 
 
-class Mark(NamedTuple):
-    """What is known of a direct copy, besides its nest."""
+class Annotation(NamedTuple):
+    """What is known of an async copy, besides its nest."""
 
     size: int
     """The bytes that one instruction copies."""
@@ -45,21 +45,21 @@ class Mark(NamedTuple):
     """Whether a pipeline waits for it."""
 
     def around(self, nest: Stmt) -> Stmt:
-        """Return the marked statement."""
+        """Return the annotated statement."""
         numbers = [self.size, self.group, self.alignment, self.is_prefetch]
         facts = [numbers, list(self.offsets), list(self.wave or ())]
         return tirx.AttrStmt(facts, DIRECT_COPY, self.rank, nest)
 
     @classmethod
-    def of(cls, stmt: tirx.AttrStmt) -> Mark:
-        """Read the mark of a marked statement."""
+    def of(cls, stmt: tirx.AttrStmt) -> Annotation:
+        """Read the annotation of an annotated statement."""
         (size, group, alignment, is_prefetch), offsets, wave = stmt.node
         span = WaveSpan(*wave) if wave else None
         return cls(size, group, stmt.value, alignment, tuple(offsets), span, is_prefetch)
 
 
 class Chunk(NamedTuple):
-    """The store of a mark, taken apart. ``fill`` does its work where ``mask`` fails."""
+    """The store of an annotation, taken apart. ``fill`` does its work where ``mask`` fails."""
 
     destination: ir.TensorLoad
     source: ir.TensorLoad
@@ -67,13 +67,15 @@ class Chunk(NamedTuple):
     fill: Stmt | None = None
 
     @classmethod
-    def of(cls, store: tirx.BufferStore, mark: Mark) -> Chunk:
-        """Take a marked store apart. Its destination and its source become their first elements."""
+    def of(cls, store: tirx.BufferStore, annotation: Annotation) -> Chunk:
+        """Take an annotated store apart. Each side is given by its first element."""
         load = masked_load(store.value)
         assert load
         destination = tirx.BufferLoad(store.buffer, [first_index(store.indices[0])])
         source = tirx.BufferLoad(load.source.source, [first_index(load.source.indices[0])])
-        fill = None if load.fill is None else with_branches(_fill(store, load.fill, mark.group))
+        fill = (
+            None if load.fill is None else with_branches(_fill(store, load.fill, annotation.group))
+        )
         return cls(destination, source, load.mask, fill)
 
 
@@ -127,30 +129,30 @@ def joined(member: Nest, group: Axis) -> Nest:
             fills = [tree.renewed(tirx.Let(group.variable, n, member.load.fill)) for n in numbers]
             fill = tirx.Shuffle(fills, [*range(value.ty.dtype.lanes)])
         value = tirx.if_then_else(first.load.mask, value, fill)
-    return first.with_expressions([*first.guards, widened(first.destination).indices[0], value])
+    return first.with_expressions([*first.predicates, widened(first.destination).indices[0], value])
 
 
-def is_mark(stmt: Stmt) -> TypeGuard[tirx.AttrStmt]:
-    """Return whether a statement is a marked direct copy."""
+def is_annotation(stmt: Stmt) -> TypeGuard[tirx.AttrStmt]:
+    """Return whether a statement is an annotated async copy."""
     return isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == DIRECT_COPY
 
 
-def marks_in(stmt: Stmt) -> list[tirx.AttrStmt]:
-    """Return the marked direct copies in a statement."""
-    return [attr for attr in tree.find_all(stmt, tirx.AttrStmt) if is_mark(attr)]
+def annotations_in(stmt: Stmt) -> list[tirx.AttrStmt]:
+    """Return the annotated async copies in a statement."""
+    return [attr for attr in tree.find_all(stmt, tirx.AttrStmt) if is_annotation(attr)]
 
 
-def map_marks(stmt: Stmt, change: Callable[[Mark, Stmt], Stmt]) -> Stmt:
-    """Replace each marked statement by what ``change`` makes of its mark and its nest."""
+def map_annotations(stmt: Stmt, change: Callable[[Annotation, Stmt], Stmt]) -> Stmt:
+    """Replace each annotated statement by what ``change`` makes of its annotation and its nest."""
 
     def changed(attr: tirx.AttrStmt) -> Stmt:
-        return change(Mark.of(attr), attr.body) if is_mark(attr) else attr
+        return change(Annotation.of(attr), attr.body) if is_annotation(attr) else attr
 
     return tree.mapped(stmt, (tirx.AttrStmt, changed))
 
 
 def commit() -> Stmt:
-    """Return what closes a thread's group of direct copies."""
+    """Return what closes a thread's group of async copies."""
     return tirx.AttrStmt(0, COMMIT, 0, tirx.Evaluate(0))
 
 
@@ -165,15 +167,15 @@ def wait(groups: int = 0, fills: Stmt | None = None, are_issued: Expr | None = N
     return tirx.AttrStmt([groups, copies], WAIT, condition, tirx.Evaluate(0))
 
 
-def _least_copies(stmt: Stmt, is_marked: bool = False) -> int:
-    """Return how many instructions a statement's marks are sure to issue in every thread."""
+def _least_copies(stmt: Stmt, is_annotated: bool = False) -> int:
+    """Return how many instructions a statement's annotations are sure to issue in every thread."""
     match stmt:
         case tirx.BufferStore():
-            return int(is_marked and isinstance(stmt.value, ir.TensorLoad))
+            return int(is_annotated and isinstance(stmt.value, ir.TensorLoad))
         case tirx.For(extent=tirx.IntImm() as extent) if stmt.step is None:
-            return max(extent.value, 0) * _least_copies(stmt.body, is_marked)
+            return max(extent.value, 0) * _least_copies(stmt.body, is_annotated)
         case tirx.AttrStmt() if stmt.attr_key == DIRECT_COPY:
-            return 0 if Mark.of(stmt).alignment else _least_copies(stmt.body, True)
+            return 0 if Annotation.of(stmt).alignment else _least_copies(stmt.body, True)
         case tirx.AttrStmt() | tirx.SeqStmt():
-            return sum(_least_copies(child, is_marked) for child in tree.children(stmt))
+            return sum(_least_copies(child, is_annotated) for child in tree.children(stmt))
     return 0
