@@ -20,9 +20,9 @@ LAYERS = [
     "planner ir",
     "analysis",
     "optimize repair rewrite verify validate",
-    "pipeline",
+    "passes",
     "report simulate",
-    "plugin tuning tuner inputs demo cli __main__",
+    "plugin tuning autotuner inputs demo cli __main__",
 ]
 LAYER = {name: number for number, names in enumerate(LAYERS) for name in names.split()}
 PACKAGE = Path(tvm_smem_merge.__file__).parent

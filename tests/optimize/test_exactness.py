@@ -8,8 +8,9 @@ import tvm
 from tvm.script import tirx as T
 
 from tvm_smem_merge import MergeWarning, check, plan
-from tvm_smem_merge.analysis import aliases, invariance, ranges
+from tvm_smem_merge.analysis import aliases, ranges
 from tvm_smem_merge.analysis.accesses import AccessFinder
+from tvm_smem_merge.optimize import invariance
 from tvm_smem_merge.optimize.copies.chunks import ChunkProver
 from tvm_smem_merge.planner.budget import Budget
 

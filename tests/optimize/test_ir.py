@@ -125,7 +125,7 @@ def test_the_debug_log_ends_with_the_recipe(caplog):
     logged_steps(Case("pipeline"), caplog)
     recipe = next(text for text in caplog.messages if text.startswith("recipe:"))
     assert recipe.splitlines()[1:] == [
-        "  copies(a) filled by cp.async, 4 bytes at a time",
+        "  copies(a) filled by cp.async, 16 bytes at a time",
         "  pipelines(a) prefetched through 3 stages",
     ]
 

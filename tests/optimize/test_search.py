@@ -62,11 +62,30 @@ PRIVATE_ROWS = """
 def test_the_planner_orders_what_a_step_moved(make, stages, barriers):
     func, options = make(PRIVATE_ROWS), {"coalesce_copies": True, "pipeline_stages": stages}
     (report,) = plan(func, "sm_80", **options).kernels
-    assert report.barriers == report.barriers_added == barriers
-    assert all(added.accesses for added in report.added_barriers)
+    assert report.barriers == barriers
+    if make is tirx_kernel:  # in s_tir, ThreadSync has placed them
+        assert [len(added.accesses) for added in report.added_barriers] == [2] * barriers
     a = np.arange(512, dtype="float32").reshape(8, 64)
     stock, ours = (check(func, "sm_80", [a, a, 5], c) for c in ({}, config(**options)))
     assert not ours.findings and np.array_equal(ours.outputs[1], stock.outputs[1])
+
+
+def test_in_tirx_a_prefetch_with_no_loop_of_its_own_is_ordered():
+    body = """
+        a: float32[64]
+        total = T.alloc_local((1,), "float32")
+        total[0] = 0.0
+        for tile in range(2):
+            for k in range(n):
+                a[tx] = A[k + tile, tx]
+                sync()
+                total[0] += a[flip]
+                sync()
+        X[0, tx] = total[0]
+    """
+    func, a = tirx_kernel(body), np.ones((8, 64), "float32")
+    assert "wait_group_1" in source(func, config(pipeline_stages=3))
+    assert not check(func, "sm_80", [a, a, 4], config(pipeline_stages=3)).findings
 
 
 def test_fit_makes_few_plans_however_many_buffers_there_are(monkeypatch):

@@ -14,7 +14,6 @@ from ..analysis.affine import AffineAnalysis
 from ..analysis.aliases import Aliases
 from ..analysis.dependences import Dependences
 from ..analysis.indices import IndexExprs, defining_value
-from ..analysis.invariance import Invariance
 from ..analysis.outline import Access, Block, Outline, Statement
 from ..analysis.points import OverlapAnalysis
 from ..analysis.ranges import Ranges
@@ -26,6 +25,7 @@ from ..ir import tree
 from ..ir.sizes import size_in_bytes
 from ..ir.tree import Path
 from .copies.nests import masked_load
+from .invariance import Invariance
 from .memory import banks, traffic
 from .memory.fusion import Compiler
 from .memory.sampling import Sampler

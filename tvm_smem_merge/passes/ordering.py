@@ -80,8 +80,8 @@ def _is_moved(version: Optimized, outline: Outline, access: SharedAccess) -> boo
     """Return whether a step may have moved an access. A statement without a line may be any."""
     if access.lands:
         return bool(outline.annotated_copies)
-    stmt = tree.at(version.stmt, access.path)
-    return isinstance(stmt, BufferStore) and tree.location(stmt) in {None, *version.moved_lines}
+    stores = tree.find_all(tree.at(version.stmt, access.path), BufferStore)
+    return any(tree.location(store) in {None, *version.moved_lines} for store in stores)
 
 
 def _regions_of(job: Job, given: PlannerInput) -> Regions:

@@ -11,15 +11,15 @@ from tvm import ir
 from tvm.ir import Expr, Var
 from tvm.tirx import Buffer
 
+from ..analysis.dependences import Dependences
+from ..analysis.indices import LaunchVariable, LoopVariable
+from ..analysis.outline import Scope
+from ..analysis.table import Span
 from ..errors import Unprovable, warn
 from ..ir import effects, tree
 from ..ir.bindings import MAX_INLINED_NODES
 from ..ir.opaque import can_wrap, opaque, with_bare_loads, wrapped_value
 from ..ir.tree import Path, key
-from .dependences import Dependences
-from .indices import LaunchVariable, LoopVariable
-from .outline import Scope
-from .table import Span
 
 
 class Invariance:
