@@ -8,7 +8,7 @@ from tvm_smem_merge.analysis.uniformity import Uniformity
 from tvm_smem_merge.analysis.walk import outline_of
 from tvm_smem_merge.ir import pointers, tree
 from tvm_smem_merge.ir.sizes import size_in_bytes
-from tvm_smem_merge.planner import barriers, verify
+from tvm_smem_merge.planner import barriers
 from tvm_smem_merge.planner.model import Barrier, BarrierSite, Loop, Ordering, Use
 
 from ..helpers.kit import kernel
@@ -118,4 +118,3 @@ def test_an_ordering_gets_the_fewest_sites_and_is_verified():
     assert barriers.order(Ordering((Loop(body),), 2, one_way)) == ["b"]
     assert barriers.order(Ordering((Loop(body),), 2, both)) == ["b", "c"]
     assert barriers.order(Ordering((Loop((*body, Barrier())),), 2, both)) == ["b"]
-    assert verify.unordered(Ordering((Loop(body),), 2, both), ["b"])

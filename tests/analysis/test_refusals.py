@@ -71,7 +71,7 @@ ONE_PHASE = """
 # In each, a wait seems to cover the load into t, which is in fact still in flight.
 WAITS = {
     # The other mbarrier's wait returns at once.
-    "an mbarrier that is chosen at run time [needs mbarrier-operand]": """
+    "an mbarrier that is chosen at run time": """
         WAIT(bar.ptr_to([n % 2]), n % 2)
     """,
     # No thread runs these waits.
@@ -83,7 +83,7 @@ WAITS = {
         if A[0, tx] < 0.0:
             WAIT(BAR, 0)
     """,
-    "a loop of unknown length [reaches trace-loop-length]": """
+    "a loop of unknown length [reaches ring-loop-length]": """
         for i in range(n - 3):
             WAIT(BAR, 0)
     """,
@@ -93,14 +93,14 @@ WAITS = {
                 break
             WAIT(BAR, 0)
     """,
-    "a jump under a condition that is loaded [needs trace-lost-threads]": """
+    "a jump under a condition that is loaded": """
         for i in range(2):
             if A[0, 0] > 0.0:
                 break
             WAIT(BAR, 0)
     """,
     # The pointer was bound while the local still chose the other mbarrier.
-    "an mbarrier that was chosen earlier [needs mbarrier-address]": """
+    "an mbarrier that was chosen earlier [reaches ring-address]": """
         if tx == 0:
             ARRIVE(bar.ptr_to([1]), ONE)
         which = T.alloc_local((1,), "int32")

@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks import hopper
 from tvm_smem_merge import check
-from tvm_smem_merge.analysis.asynchronous import completion, mbarriers, trace
+from tvm_smem_merge.analysis.asynchronous import completion, mbarriers
 from tvm_smem_merge.analysis.asynchronous.rings import proofs, search
 from tvm_smem_merge.passes.module import collecting
 
@@ -407,13 +407,13 @@ NOT_FOLLOWED = {
     "initialised again, in order [needs mbarrier-reinitialised]": lines(
         roles(produced="4", consumed="4"), under("if tx == 0:", INIT_AGAIN)
     ),
-    "never initialised [needs mbarrier-uninitialised]": lines(
+    "never initialised": lines(
         setup(1), under("if tx == 0:", lines(expect(1), load(1, 0)))
     ).replace("full: uint64[1]", "full: uint64[2]"),
-    "a load under a loaded condition [needs trace-control-flow]": lines(
+    "a load under a loaded condition": lines(
         setup(1), LAST_LOAD, wait("0", 1), SYNC, under(LOADED, LAST_LOAD)
     ),
-    "a load after a break [needs trace-early-exit]": lines(
+    "a load after a break": lines(
         setup(1),
         LAST_LOAD,
         under("for k in range(2):", lines(wait("0", 1), under("if k == 0:", "break"))),
@@ -449,18 +449,10 @@ def test_a_ring_with_a_use_that_is_not_followed_stays_live_between_tiles(name):
 
 
 def test_a_ring_in_a_block_of_unknown_size_stays_live():
-    """[needs ring-block-size] [reaches trace-block-size]"""
+    """[needs ring-block-size]"""
     assert pool_bytes(tirx_kernel(lines(roles(), EPILOGUE), 128, "n"), target="sm_90a") >= 4096
 
 
-@pytest.mark.parametrize(
-    ("module", "limit", "name"),
-    [
-        (trace, "MAX_STEPS", "[reaches trace-too-long]"),
-        (mbarriers, "MAX_CONDITIONS", "[reaches mbarrier-conditions]"),
-    ],
-)
-def test_induction_proves_what_is_too_much_to_trace(module, limit, name, monkeypatch):
-    monkeypatch.setattr(module, limit, 0)
+def test_a_load_under_a_condition_on_the_launch_gives_up_its_bytes():
     body = lines(setup(1), under("if n > 0:", lines(LAST_LOAD, wait("0", 1))), EPILOGUE)
     assert run(body, 3) == (set(), "") and shares_bytes(body)

@@ -36,9 +36,9 @@ def plain_locals(kernel: Stmt) -> set[Buffer]:
     return plain
 
 
-def stored(stmt: Stmt) -> set[Buffer]:
-    """Return the buffers that a statement writes with ordinary stores."""
-    return {store.buffer for store in tree.find_all(stmt, tirx.BufferStore)}
+def scalar_locals(kernel: Stmt) -> set[Buffer]:
+    """Return the locals of one element that only their own loads and stores reach."""
+    return {local for local in plain_locals(kernel) if tree.is_constant(local.ty.shape[0], 1)}
 
 
 def single_assignments(

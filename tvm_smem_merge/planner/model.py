@@ -204,23 +204,22 @@ class Plan:
 
 @dataclass(frozen=True)
 class Ordering:
-    """A request to place synchronisation, such as barriers, waits or fences.
+    """A request to place fences.
 
     The uses in ``body`` name tokens, numbered below ``count``, in place of buffers. For each of
     ``pairs``, every path from a use of the first token to a use of the second must pass a barrier
-    or one of the sites that the planner chooses. The same goes for the uses of each of ``hazards``.
+    or one of the sites that the planner chooses.
     """
 
     body: Body
     count: int
     pairs: frozenset[tuple[int, int]]
-    hazards: tuple[Hazard, ...] = ()
 
     @property
     def kernel(self) -> Kernel:
         """The ordering as a kernel, with an empty buffer for each token."""
         tokens = tuple(Buffer(f"token {i}", 0) for i in range(self.count))
-        return Kernel("", tokens, self.body, self.hazards)
+        return Kernel("", tokens, self.body)
 
 
 def walk(body: Body) -> Iterator[Node]:

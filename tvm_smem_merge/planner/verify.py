@@ -8,11 +8,11 @@ It covers every path, but trusts the model: the accesses, hazards, kills and bar
 ``analysis/`` found. ``verify/`` trusts none of those, and checks the kernel that is emitted.
 """
 
-from collections.abc import Collection, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from itertools import combinations
 
 from . import model
-from .model import Body, Kernel, Loop, Ordering, Plan, Use
+from .model import Body, Kernel, Loop, Plan, Use
 
 # What may be true of a buffer. They are strings, because an enum is much slower to hash.
 _READ = "read since the last barrier"
@@ -47,11 +47,6 @@ def objections(kernel: Kernel, plan: Plan) -> list[str]:
     verifier = _Verifier(kernel, sites, overlapping, plan.fences)
     verifier.check_layout(plan)
     return verifier.verdict(kernel.body)
-
-
-def unordered(ordering: Ordering, sites: Collection[Hashable]) -> list[str]:
-    """Return a message for each pair of an ordering that barriers at ``sites`` fail to separate."""
-    return _Verifier(ordering.kernel, {*sites}, ordering.pairs).verdict(ordering.body)
 
 
 def _join(*states: State) -> State:

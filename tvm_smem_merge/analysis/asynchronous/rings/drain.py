@@ -1,8 +1,9 @@
 """Proves that the bulk loads on an mbarrier have all been waited for, whatever the launch.
 
-The argument is that of ``mbarriers.py``: when the kernel ends, the arrivals make whole phases, the
-bytes expected are the bytes copied, and some thread has seen the last phase end. Only differences
-between those counts and the parity of the phase matter, so the states are finitely many.
+When the kernel ends, the arrivals must make whole phases, the bytes expected must be the bytes
+copied, and some thread must have seen the last phase end. A thread whose waits have alternated in
+parity n times has seen n phases end. None of this depends on how the threads interleave. Only the
+differences between the counts and the parity of the phase matter, so the states are finitely many.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 from tvm import tirx
 from tvm.ir import Var
 
-from ....errors import Unprovable
+from ....errors import Unprovable, refusal
 from ....ir.effects import script_name
 from ....ir.tensor_maps import TensorMap
 from ....ir.tree import Path
@@ -21,6 +22,7 @@ from .terms import Apply, Term, Threads, Translator
 
 # A thread that is more phases than this behind the arrivals counts as knowing nothing.
 MAX_LAG = 2
+_UNKNOWN_SIZE = -1
 Place = tuple[int, int]
 """An mbarrier's buffer and offset."""
 
@@ -33,6 +35,7 @@ class Mbarrier(NamedTuple):
     - ``expecting``: the threads that have announced bytes but not yet arrived.
     - ``stale``: for ``refills.py``, each barrier with the threads that have seen no phase since.
     - ``lap``: for ``refills.py``, the destinations that were loaded since one last came again.
+    - ``log``: for ``timeline.py``, its uses so far.
     """
 
     needed: int
@@ -42,6 +45,7 @@ class Mbarrier(NamedTuple):
     expecting: Threads = 0
     stale: tuple[tuple[Path, Threads], ...] = ()
     lap: frozenset[Hashable] = frozenset()
+    log: tuple[Any, ...] = ()
 
     @property
     def phases(self) -> int:
@@ -79,27 +83,19 @@ State = tuple[tuple[Place, Mbarrier], ...]
 def events_of(
     uses: Sequence[AsyncCall], maps: Mapping[Var, TensorMap], translator: Translator
 ) -> dict[Path, Event]:
-    """Return an event for each use of an mbarrier in a buffer on which some load completes.
-
-    Other mbarriers, such as those that tell a producer of an empty stage, only delay threads.
-    """
+    """Return an event for each use of an mbarrier. It has an offset, a number and a size."""
     for call in uses:
         if call.mbarrier is None or call.offset is None:
             raise Unprovable(
                 f"the address that is given to {script_name(call.name)} is unknown", "ring-address"
             )
-    loaded = {call.mbarrier for call in uses if is_load(call)}
     events = {}
     for call in uses:
         step = call.operation
         assert step
-        if call.mbarrier not in loaded or step.kind == "inval":
-            continue
         size: Term = translator.of(step.bytes)
         if call.tensor_map is not None:
-            size = maps.get(call.tensor_map, TensorMap()).bytes
-            if size is None:
-                raise Unprovable("the size of a box is not known", "ring-box-size")
+            size = maps.get(call.tensor_map, TensorMap()).bytes or _UNKNOWN_SIZE
         number = translator.of(step.number)
         if step.kind == "wait":
             number = Apply(tirx.FloorMod, (number, 2))
@@ -134,6 +130,11 @@ class Drain:
         """Whether some buffer of mbarriers has nothing left to prove, and so should be dropped."""
         return bool(self.doubts and self._hopeless())
 
+    def loads_in_doubt(self) -> list[tuple[AsyncCall, str]]:
+        """Return the loads on the mbarriers that are in doubt, each with the reason."""
+        doubts = self.doubts.items()
+        return [(call, why) for at, why in doubts for call in self.loads.get(at, {}).values()]
+
     def drop_hopeless(self) -> set[int | None]:
         """Stop following the mbarriers that have nothing left to prove, and return the others."""
         hopeless = self._hopeless()
@@ -142,8 +143,7 @@ class Drain:
 
     def _hopeless(self) -> set[int | None]:
         """Return the buffers of mbarriers whose loads all go to buffers that are in doubt."""
-        calls = (call for place in self.doubts for call in self.loads.get(place, {}).values())
-        in_doubt = {call.memory for call in calls}
+        in_doubt = {call.memory for call, _ in self.loads_in_doubt()}
         hopeful = {call.mbarrier for call in self.open_loads if call.memory not in in_doubt}
         return {call.mbarrier for call in self.open_loads} - hopeful
 
@@ -153,6 +153,8 @@ class Drain:
         place, mbarriers = (what.mbarrier, offset), dict(state)
         if kind == "load":
             self.loads.setdefault(place, {})[what.path] = what
+        if size == _UNKNOWN_SIZE:
+            self.doubts[place] = refusal("the size of a box is not known", "ring-box-size")
         if place in self.doubts:
             return state
         if (kind == "init") == (place in mbarriers):

@@ -45,6 +45,7 @@ class Branch:
 
     condition: Term
     otherwise: int = -1
+    ends_a_loop: bool = False
 
 
 @dataclass
@@ -75,7 +76,8 @@ Instruction = Event | Assign | Branch | Head | Barrier
 class Program:
     """The instructions that decide ``events``, which are given by the path of their statement.
 
-    ``loop_variables`` are those that count or end a loop's iterations.
+    ``loop_variables`` are those that count or end a loop's iterations. In a program that
+    ``is_unrolled``, no loop is proved by induction, so each must end after a known number of them.
     """
 
     def __init__(
@@ -83,7 +85,9 @@ class Program:
         kernel: Stmt,
         translator: Translator,
         events: Mapping[Path, Sequence[Event | Assign]],
+        is_unrolled: bool = False,
     ) -> None:
+        self.is_unrolled = is_unrolled
         self.translator, self.events = translator, events
         items = list(translator.outline.body.walk())
         self.barriers = {item.path for item in items if item.event == model.Barrier()}
@@ -188,7 +192,7 @@ class Program:
         else:
             test = of(loop.condition)
         start, head = len(self.code), None
-        if self._needs_induction(path):
+        if not self.is_unrolled and self._needs_induction(path):
             breaks = (at for at, jump in self.jumps.items() if jump == "break")
             ends_by_test = not any(tree.is_within(at, path) for at in breaks)
             self.code += (
@@ -197,7 +201,7 @@ class Program:
             )
             self.loop_variables |= {gap, *leaves(test, Variable)}
         leave, outer_jumps, self._pending_jumps = self._branch(test), self._pending_jumps, []
-        body = len(self.code)
+        body, leave.ends_a_loop = len(self.code), True
         self._emit((*path, 0), depth + 1 if head else depth)
         if head and any(isinstance(each, Head) for each in self.code[body:]):
             self._describe_outer_loop(head, test, self.code[body:])

@@ -1,6 +1,6 @@
 """Runs the two proofs about a kernel's rings: that they are drained, and where they are dead."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from tvm.ir import Var
@@ -10,14 +10,15 @@ from ....errors import Unprovable
 from ....ir.tensor_maps import TensorMap
 from ....ir.tree import Path
 from ...indices import IndexExprs
+from ...locals import scalar_locals
 from ...outline import AsyncCall, Outline
-from ..trace import scalar_locals
 from .drain import Drain, events_of, is_load
 from .program import Assign, Event, Program
 from .reads import Reads
 from .refills import Refills
 from .search import explore
 from .terms import Translator
+from .timeline import Timeline
 
 
 class Rings:
@@ -37,23 +38,36 @@ class Rings:
         self.translator = Translator(outline, indices, scalar_locals(kernel))
         self.events = events_of(uses, maps, self.translator)
 
+    def timeline(self) -> Timeline:
+        """Follow every mbarrier through loops of known lengths, or raise ``Unprovable``."""
+        observer = Timeline(self.uses, self.translator.outline)
+        events = {path: [event] for path, event in self.events.items()}
+        explore(Program(self.kernel, self.translator, events, True), self.threads, observer)
+        return observer
+
     def show(self, observer: Drain) -> None:
-        """Show an observer the uses of mbarriers in every launch, or raise ``Unprovable``."""
+        """Show an observer the mbarriers of loads in every launch, or raise ``Unprovable``.
+
+        Other mbarriers, such as those that tell a producer of an empty stage, only delay threads.
+        """
         # The states of a ring that is in doubt may never repeat, so the search restarts without it.
         while followed := observer.drop_hopeless():
-            events = {at: [e] for at, e in self.events.items() if e.what.mbarrier in followed}
+            events = {path: [event] for path, event in self._uses_of(followed)}
             explore(Program(self.kernel, self.translator, events), self.threads, observer)
             if not observer.has_given_up:
                 break
+
+    def _uses_of(self, mbarriers: Collection[int | None]) -> Iterator[tuple[Path, Event]]:
+        for path, event in self.events.items():
+            if event.what.mbarrier in mbarriers and event.what.operation.kind != "inval":
+                yield path, event
 
     def dead_at(self, buffers: Collection[int], calls: Sequence[AsyncCall]) -> dict[int, set[Path]]:
         """Return, for some of ``buffers``, the barriers at which their contents are dead."""
         reads, followed = Reads(self.kernel, calls, self.translator), []
         events: dict[Path, list[Event | Assign]] = {}
         mbarriers = {call.mbarrier for call in self.uses if call.memory in buffers}
-        for path, event in self.events.items():
-            if event.what.mbarrier not in mbarriers:
-                continue
+        for path, event in self._uses_of(mbarriers):
             destination = (reads.address(event.what),) if is_load(event.what) else ()
             events[path] = [event._replace(operands=(*event.operands, *destination))]
         for buffer in buffers:

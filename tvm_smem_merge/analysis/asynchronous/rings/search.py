@@ -101,7 +101,7 @@ def _any_value(launch: Launch) -> Linear:
 
 class _Search:
     def __init__(self, program: Program, observer: Observer, everyone: Threads) -> None:
-        self.code, self.hints = program.code, Hints(program)
+        self.code, self.hints, self.is_unrolled = program.code, Hints(program), program.is_unrolled
         self.observer, self.everyone = observer, everyone
         self.visited: set[Hashable] = set()
         self.steps = 0
@@ -115,13 +115,20 @@ class _Search:
         while pending and not self.observer.has_given_up:
             state = pending.popleft()
             try:
-                for group in state.groups:
-                    while group.is_running:
-                        self._step(state, group)
+                self._run_groups(state)
             except Split as split:
                 pending += self._cases(state, split)
             else:
                 pending += self._next_round(state)
+
+    def _run_groups(self, state: _State) -> None:
+        """Run each group until it stops. In an unrolled program, they keep to program order."""
+        while running := [group for group in state.groups if group.is_running]:
+            earliest = min(group.position for group in running)
+            for group in [group for group in running if group.position == earliest]:
+                self._step(state, group)
+                while group.is_running and not self.is_unrolled:
+                    self._step(state, group)
 
     def _cases(self, state: _State, split: Split) -> Iterator[_State]:
         values = state.values()
@@ -147,6 +154,11 @@ class _Search:
             return
         try:
             group.position = self._execute(instruction, state, group)
+        except Split:
+            if self.is_unrolled and isinstance(instruction, Branch) and instruction.ends_a_loop:
+                reason = "its loop's iterations are counted only at run time"
+                raise Unprovable(reason, "ring-loop-length") from None
+            raise
         except Diverges as diverges:
             others = group.threads & ~diverges.args[0]
             state.groups.append(_Group(others, group.position, dict(group.variables)))

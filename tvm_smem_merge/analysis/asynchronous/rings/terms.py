@@ -21,7 +21,6 @@ from ....ir.opaque import wrapped_value
 from ....ir.pointers import Offset
 from ...indices import Grid, IndexExprs, LoopVariable, defining_value
 from ...outline import Outline
-from ..trace import is_integer, thread_values
 from .linear import MAX_CASES
 
 Threads = int
@@ -95,7 +94,7 @@ class Translator:
         return total
 
     def _translate(self, expr: Expr) -> Term:
-        if not is_integer(expr):
+        if not _is_integer(expr):
             return None
         if isinstance(expr, tirx.IntImm):
             return int(expr.value)
@@ -145,7 +144,7 @@ class Translator:
     def _per_thread(self, expr: Expr) -> Term:
         """Return the values of an expression, if it depends on nothing but the thread's index."""
         meaning = self.indices.of(expr)
-        ids = {var: thread_values(self.outline, var.op) for var in meaning.variables}
+        ids = {var: _thread_values(self.outline, var.op) for var in meaning.variables}
         known = {var: values for var, values in ids.items() if values is not None}
         if not meaning.is_function_of(known):
             return None
@@ -156,6 +155,24 @@ class Translator:
         for thread, value in enumerate(np.broadcast_to(values, self.outline.threads or 1).tolist()):
             threads[int(value)] = threads.get(int(value), 0) | 1 << thread
         return PerThread(tuple(threads.items()))
+
+
+def _thread_values(outline: Outline, name: Any) -> Any:
+    """Return each thread's value of a thread index, or None if ``name`` is not one.
+
+    ``elect_sync`` always elects the same single lane of each warp, so lane 0 stands in for it.
+    """
+    ranks = np.arange(outline.threads or 0)
+    by_warp = {"tirx.cuda.thread_rank": ranks, "tirx.cuda.elect_sync": ranks % 32 == 0}
+    return (outline.thread_ids | by_warp).get(name)
+
+
+def _is_integer(value: Expr) -> bool:
+    """Return whether a value is one integer or boolean."""
+    kind = value.ty
+    return (
+        isinstance(kind, ir.PrimType) and kind.dtype.lanes == 1 and "float" not in str(kind.dtype)
+    )
 
 
 def _is_hard(term: Term) -> bool:
