@@ -24,6 +24,7 @@ def blocks(page, language):
 MODELS = ROOT / "docs/models.md"
 
 
+@pytest.mark.xdist_group("models")
 def test_the_page_on_models_can_be_followed(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (model, pages, vit), (options,) = blocks(MODELS, "python"), blocks(MODELS, "json")

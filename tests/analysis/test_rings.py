@@ -385,7 +385,7 @@ NOT_FOLLOWED = {
     "a stage from the launch [needs ring-run-time-stage]": roles(
         consumer="T.cuda.mbarrier_wait(full.ptr_to([n]), 0)"
     ),
-    "a product of unknowns [needs ring-nonlinear]": in_both_roles(
+    "a product of unknowns [reaches ring-nonlinear]": in_both_roles(
         lambda step: nested("for k in range(n):", "if k * k != 1000000:", body=counting(step))
     ),
     "a box of unknown size [reaches ring-box-size]": lines(

@@ -48,12 +48,12 @@ def test_stock_bytes_are_what_tvm_builds_with_no_flag():
 def test_a_function_that_stock_tvm_cannot_lower_spoils_no_other(monkeypatch):
     from tvm_smem_merge.report import other_builds
 
-    def lower(mod, *rest, real=other_builds.lower):
+    def lower(mod, *rest, real=other_builds.lowered_with_outcomes):
         if "second" in [each.name_hint for each in mod.functions]:
             raise RuntimeError("refused")
         return real(mod, *rest)
 
-    monkeypatch.setattr(other_builds, "lower", lower)
+    monkeypatch.setattr(other_builds, "lowered_with_outcomes", lower)
     report = plan(module(first=TWO_PHASES, second=TWO_PHASES), "sm_80")
     assert [each.stock_bytes for each in report.kernels] == [256, None]
 
@@ -73,11 +73,11 @@ def test_plan_previews_optimize_only_if_that_could_differ(monkeypatch, options, 
 
     calls = []
 
-    def lower(*arguments, real=other_builds.lower):
+    def lower(*arguments, real=other_builds.lowered_with_outcomes):
         calls.append(arguments)
         return real(*arguments)
 
-    monkeypatch.setattr(other_builds, "lower", lower)
+    monkeypatch.setattr(other_builds, "lowered_with_outcomes", lower)
     (reported,) = plan(kernel(COLUMNS), "sm_80", **options).kernels
     assert len(calls) == (2 if is_previewed else 1)  # one is stock TVM's build
     assert reported.optimize_would if is_previewed else reported.optimize_would == ()

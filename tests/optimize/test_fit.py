@@ -252,6 +252,7 @@ def test_a_plan_beside_a_buffer_that_cannot_be_analysed_is_not_called_optimal():
 
 
 @pytest.mark.parametrize("fit", [False, True])
+@pytest.mark.xdist_group("models")
 def test_metaschedule_keeps_a_candidate_that_fit_can_save(fit):
     *_, fits_when_merged = tuning.postprocs(library.TARGET, limit_bytes=512, fit=fit)
     assert fits_when_merged.apply(tvm.s_tir.Schedule(pipelined_copy(4, False))) == fit

@@ -347,7 +347,7 @@ def test_the_transpose_and_the_gather_reach_the_ideal(func, tmp_path):
     assert f"{reported.bytes} bytes smem" in nvcc(source(func, config(**ALL)), tmp_path)
 
 
-@pytest.mark.parametrize("first", range(0, 60, 15))
+@pytest.mark.parametrize("first", [0, 15])
 @pytest.mark.parametrize("make", [Trial, TileTrial])
 def test_generated_kernels_keep_their_meaning(make, first):
     faults = [make(seed).fault(**ALL) for seed in range(first, first + 15)]

@@ -361,7 +361,7 @@ def test_generated_loops_catch_a_broken_proof(owner, name, broken, kind, first, 
 
 
 def test_optimize_leaves_a_copy_alone_that_is_neither_masked_nor_prefetched():
-    """[needs copy-not-prefetched]"""
+    """[reaches copy-not-prefetched]"""
     body = "a: float32[64]\na[tx] = A[0, tx]\nX[0, tx] = a[flip]"
     assert source(kernel(body), config(optimize=True)) == source(kernel(body), ON)
 

@@ -401,7 +401,7 @@ COPIES = {
             a[tx] = 1.0
     """,
     # The same, where the store's index cannot be compared with the copy's.
-    "an element that is stored through a view [needs copy-unknown-access]": """
+    "an element that is stored through a view [reaches copy-unknown-access]": """
         upper = T.decl_buffer((64,), "float32", data=T.address_of(a[64]), scope="shared")
         a[64 + tx] = A[0, tx]
         if tx < n:
@@ -690,7 +690,7 @@ LOOPS = {
             row[0] = row[0] + 1
     """,
     # One warp would miss the pipeline's barrier.
-    "a loop of each warp's own length [needs pipeline-divergent]": """
+    "a loop of each warp's own length [reaches pipeline-divergent]": """
         for k in range(tx // 32 + 2):
             a[tx] = A[k, tx]
             T.tvm_storage_sync("warp")
@@ -705,7 +705,15 @@ LOOPS = {
                 break
     """,
     # The last read would see the first stage, and not the last.
-    "a buffer that is read after the loop [needs pipeline-used-outside]": """
+    # Outside the loop there is no stage to access.
+    "a buffer that is used before the loop [needs pipeline-used-outside]": """
+        a[tx] = A[7, tx]
+        X[7, tx] = a[flip]
+        for k in range(n):
+            a[tx] = A[k, tx]
+            X[k, tx] = a[flip]
+    """,
+    "a buffer that is read after the loop [reaches pipeline-used-outside]": """
         for k in range(n):
             a[tx] = A[k, tx]
             X[k, tx] = a[flip]

@@ -310,7 +310,7 @@ CASES = {
         'T.ptx["ld.shared.b32"](two[0], T.address_of(a[tx * 16]))',
         'X[1, tx] = T.Cast("float16", two[0] >> T.uint32(24))',
     ),
-    "a transposition that loses a copy [needs demand-lost]": Case(
+    "a transposition that loses a copy [reaches demand-lost]": Case(
         lines(
             "a: float16[512]",
             loop("i in range(8)", "a[tx * 8 + i] = A[i, tx] * T.float16(2)"),

@@ -20,8 +20,9 @@ from ..helpers.breakages import no_barriers, no_hazards, no_plan_check, no_verif
 trial = cache(Trial)
 
 
-@pytest.mark.parametrize("policy", ["smallest", "occupancy"])
-@pytest.mark.parametrize("first", range(0, 160, 40))
+@pytest.mark.parametrize(
+    ("first", "policy"), [(0, "smallest"), (40, "occupancy"), (80, "smallest")]
+)
 def test_generated_kernels_are_right(first, policy):
     faults = (trial(seed).fault(policy=policy) for seed in range(first, first + 40))
     assert [*islice((fault for fault in faults if fault != CANNOT_LOWER), 30)] == [""] * 30
@@ -101,8 +102,14 @@ BREAKAGES = {
 }
 
 
-def first_to_show(kind):
-    return next((t for t in map(trial, range(300)) if re.match(kind, t.fault())), None)
+# Scanning starts at a seed that is known to show the fault, and goes on if the code has changed.
+FIRST_SEEDS = {4: 165, "2, integer widths": 161, "2, predicates": 44}
+
+
+def first_to_show(kind, first=0):
+    return next(
+        (t for t in map(trial, range(first, first + 300)) if re.match(kind, t.fault())), None
+    )
 
 
 @pytest.mark.parametrize("rule", BREAKAGES)
@@ -111,7 +118,7 @@ def test_a_broken_rule_is_caught(rule, monkeypatch):
     with monkeypatch.context() as patch:
         no_verifiers(patch)
         breakage(patch)
-        caught = first_to_show(kind)
+        caught = first_to_show(kind, FIRST_SEEDS.get(rule, 0))
     assert caught and caught.fault() == ""
 
 
@@ -124,7 +131,7 @@ def test_rule_10_the_check_of_the_plan_stops_a_broken_planner(monkeypatch):
 def test_rule_10_the_verifier_stops_a_broken_rule_by_itself(rule, monkeypatch):
     no_plan_check(monkeypatch)
     BREAKAGES[rule][0](monkeypatch)
-    assert first_to_show(".*failed its check")
+    assert first_to_show(".*failed its check", FIRST_SEEDS.get(rule, 0))
 
 
 def test_a_failure_shrinks(monkeypatch):

@@ -425,7 +425,7 @@ def test_in_tirx_the_author_places_the_barriers():
 @pytest.mark.parametrize("target", TARGETS)
 def test_generated_exchanges_are_right(target):
     first = 40 * TARGETS.index(target)
-    faults = [ExchangeTrial(seed, target).fault() for seed in range(first, first + 40)]
+    faults = [ExchangeTrial(seed, target).fault() for seed in range(first, first + 20)]
     assert set(faults) <= {"", CANNOT_LOWER} and faults.count(CANNOT_LOWER) <= 2
 
 

@@ -87,7 +87,7 @@ def test_findings(words, expected):
         ("init expect512 load wait read other", 520, 0, None),
         ("other init expect512 load wait read", 520, 1, None),
         ("init expect512 load one_waits other", 520, 0, None),
-        ("init expect512 load other", 1032, 0, "cp_async_bulk.*no thread waits"),
+        ("init expect512 load other", 1032, 0, "cp_async_bulk.*no thread is known to wait"),
         ("write fence sync store stored other", 512, 0, None),
         ("write fence sync store other", 1024, 0, "no wait is proved to cover its T.ptx.cp_async"),
     ],

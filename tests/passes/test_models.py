@@ -17,6 +17,8 @@ from ..helpers.kit import ON
 
 WIDTH = 128
 
+pytestmark = pytest.mark.xdist_group("models")
+
 
 class Block(nn.Module):
     """Normalisation, attention and a projection, then a kernel from TVM's library."""
