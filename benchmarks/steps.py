@@ -16,7 +16,7 @@ from tvm_smem_merge.optimize.step import Step
 from .comparison import OPTIMIZE, head, row
 from .simulation import Job, Simulator, jobs, measure
 
-STEPS = *steps.PREPARATIONS, *steps.OPTIMIZATIONS
+STEPS = steps.FORWARDING, *steps.PREPARATIONS, *steps.OPTIMIZATIONS
 
 
 def without(step: Step[Any]) -> Any:

@@ -59,6 +59,24 @@ def test_short_rows_are_fetched_in_batches(name):
     assert ("4 iterations at a time" in made(func, **FORCED)) == (name == "plain")
 
 
+def test_short_rows_that_pass_through_a_local_are_fetched_in_batches():
+    """dlight's tensor-core matmuls copy in this way."""
+    func = kernel("""
+        a: float32[32]
+        held = T.alloc_local((1,), "float32")
+        total = T.alloc_local((1,), "float32")
+        total[0] = 0.0
+        for k in range(8):
+            if tx < 32:
+                held[0] = A[tx // 4, k * 4 + tx % 4]
+                a[tx] = held[0]
+            total[0] = total[0] * 2.0 + a[flip % 32]
+        X[0, tx] = total[0]
+    """)
+    assert_is_as_stock(func, **FORCED)
+    assert "4 iterations at a time" in made(func, **FORCED)
+
+
 TRANSPOSED = """
         a: float16[576]
         for i in range(8):

@@ -9,7 +9,7 @@ import pytest
 from tvm_smem_merge import MergeWarning, plan
 from tvm_smem_merge.analysis import points
 from tvm_smem_merge.ir.sizes import size_in_bytes
-from tvm_smem_merge.optimize.copies import candidates, chunks, forwarding
+from tvm_smem_merge.optimize.copies import candidates, carriers, chunks
 from tvm_smem_merge.optimize.copies.instructions import lds
 from tvm_smem_merge.optimize.copies.mappings import Mapping
 from tvm_smem_merge.optimize.layout import Packed, Swizzle
@@ -91,7 +91,7 @@ def a_mask_is_tested_once_for_a_chunk(patch):
 
 
 def a_local_is_forwarded_backwards(patch):
-    patch.setattr(forwarding, "np", SimpleNamespace(**vars(np) | {"array_equal": lambda *_: True}))
+    patch.setattr(carriers, "np", SimpleNamespace(**vars(np) | {"array_equal": lambda *_: True}))
     body = """
         a: float32[128]
         held = T.alloc_local((2,), "float32")

@@ -143,7 +143,7 @@ class Search:
     def best(self) -> Candidate:
         """Return the best recipe that is found."""
         best, refusals = self._optimized(self.fitted), list[Proposal[Any]]()
-        base = self.fitted
+        base = self._with_all(self.fitted, steps.FORWARDING)
         for step in steps.PREPARATIONS:
             proposals = self._proposals(base.version, step)
             refusals += (proposal for proposal in proposals if proposal.change is None)
@@ -155,7 +155,7 @@ class Search:
                 else:
                     best, base = candidate, prepared
         best = best.noting(replace(proposal, path=None) for proposal in refusals)
-        return self._after(best, steps.WAITS, self._proposals(best.version, steps.WAITS))
+        return self._with_all(best, steps.WAITS)
 
     def result(self, best: Candidate, original: Stmt, warnings: Sequence[str]) -> Optimized:
         """Return a candidate as the merge takes it."""
@@ -188,6 +188,9 @@ class Search:
 
     def _after(self, start: Candidate, step: Step[Any], chosen: _Proposals) -> Candidate:
         return replace(start.noting(chosen), version=self._applied(start.version, step, chosen))
+
+    def _with_all(self, start: Candidate, step: Step[Any]) -> Candidate:
+        return self._after(start, step, self._proposals(start.version, step))
 
     def _optimized(self, start: Candidate, without: Collection[Proposal[Any]] = ()) -> Candidate:
         """Apply the optimisations. If a change then misses its goal, do it again without that."""

@@ -36,7 +36,7 @@ from ...ir.tree import Path
 from ...ir.vectors import first_index
 from ..analyzed import AnalyzedKernel
 from ..costs import iterations
-from .forwarding import Forwarded, forwarded_values
+from .carriers import Forwarded, forwarded_values
 from .nests import Nest, masked_load
 
 
