@@ -7,7 +7,7 @@ import csv
 import shutil
 import statistics
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from importlib.util import find_spec
 from multiprocessing import Pool
 from pathlib import Path
@@ -90,6 +90,10 @@ def _code(rows: list[Row]) -> Iterator[Sequence[Any]]:
     for arch in ARCHES:
         both = zip(_of(rows, arch, "ours"), _of(rows, arch, "unmerged"), strict=True)
         pairs = [(ours, base) for ours, base in both if base["scope"] == "static"]
+        pairs = [pair for pair in pairs if all("registers" in side for side in pair)]
+        if not pairs:
+            yield [arch, 0, "-", "-", "-", "-"]
+            continue
         cells: list[Any] = [arch, len(pairs)]
         for figure in ("instructions", "registers"):
             ratios = [ours[figure] / base[figure] for ours, base in pairs]
@@ -113,29 +117,39 @@ def summary(rows: list[Row]) -> str:
     return "\n\n".join(tables)
 
 
-def write_csv(rows: list[Row], path: Path) -> None:
-    with path.open("w", newline="") as file:
+def write_csv(rows: Iterable[Row], path: Path) -> list[Row]:
+    """Write each row as it comes, so that an interrupted sweep keeps them. Return them all."""
+    written = []
+    with path.open("w", newline="", buffering=1) as file:
         writer = csv.DictWriter(file, COLUMNS)
         writer.writeheader()
-        writer.writerows(rows)
+        for row in rows:
+            writer.writerow(row)
+            written.append(row)
+    return written
 
 
-def main() -> None:
+def _measured(tilings: Sequence[Tiling]) -> Iterator[Row]:
+    """Measure tilings on all cores, and yield the rows of each when it is done."""
+    with Pool() as pool:
+        for done, rows in enumerate(pool.imap_unordered(measure, tilings), 1):
+            yield from rows
+            print(f"[{done}/{len(tilings)}] {rows[0]['tiling']}", file=sys.stderr, flush=True)
+
+
+def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument(
         "--out", type=Path, default=Path("build/sweep"), help="default: build/sweep"
     )
     parser.add_argument("--only", default="", help="take the tilings whose names hold this text")
-    args = parser.parse_args()
+    args = parser.parse_args(argv)
     if not (tilings := [tiling for tiling in TILINGS if args.only in tiling.name]):
         parser.error(f"no tiling's name holds {args.only!r}; one is {TILINGS[0].name}")
     args.out.mkdir(parents=True, exist_ok=True)
-    rows = []
-    with Pool() as pool:
-        for done, measured in enumerate(pool.imap(measure, tilings), 1):
-            rows += measured
-            print(f"[{done}/{len(tilings)}] {measured[0]['tiling']}", file=sys.stderr, flush=True)
-    write_csv(rows, args.out / "sweep.csv")
+    rows = write_csv(_measured(tilings), args.out / "sweep.csv")
+    names = [tiling.name for tiling in tilings]
+    rows.sort(key=lambda row: names.index(row["tiling"]))  # so that the plot is always the same
     print(summary(rows), f"\nWrote {args.out / 'sweep.csv'}", sep="\n")
     if not find_spec("matplotlib"):
         print('For the plot: pip install ".[plot]"')
