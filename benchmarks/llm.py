@@ -219,6 +219,8 @@ def _full_size(queries: int) -> Attention:
 
 CASES: dict[str, Callable[[], Case]] = {
     "matmul, fp16": lambda: matmul(HALF, TOKENS, WIDTH, WIDTH),
+    "matmul, K by N": lambda: plain_linear(TOKENS, WIDTH, WIDTH),
+    "matmul, int8": lambda: int8_matmul(TOKENS, WIDTH, WIDTH),
     "matmul, fp32": lambda: matmul("float32", TOKENS, WIDTH, WIDTH),
     "gemv": lambda: gemv(WIDTH, WIDTH),
     "softmax": lambda: softmax(256, VOCABULARY),

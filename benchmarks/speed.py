@@ -1,4 +1,4 @@
-"""Times kernels on a GPU through TVM's runtime, beside cuBLAS, or in a simulator.
+"""Times kernels on a GPU through TVM's runtime, or in a simulator, beside cuBLAS and Triton.
 
 python -m benchmarks.speed [--simulate PATH_OF_ACCEL_SIM]
 """
@@ -9,7 +9,9 @@ import argparse
 import re
 import statistics
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -25,37 +27,58 @@ from tvm_smem_merge.passes import lowering
 
 from . import gemm, llm
 from .comparison import ALONE, OPTIMIZE, by_hand, head, row
+from .custom import attention, experts, sparse
 from .simulation import SetupError, Simulator, jobs
 from .simulation.tables import Tables
 from .simulation.tracer.sass import require_tools
 from .tilings import PLAIN_TILINGS, TILINGS, Tiling
+from .triton_peer import compiler, launcher
+from .triton_peer.tiles import Peer, same_tile
 from .variants import launches, variants
 
 Builds = Mapping[str, tuple[Any, dict[str, Any]]]
 """A function and its configuration, by the name of the contender."""
 Size = tuple[int, int, int]
 SIZE = 4096, 4096, 4096
+CUSTOM: dict[str, Callable[[], llm.Case]] = {
+    "flash attention": partial(attention.case, heads=32, tokens=2048),
+    "fused MoE": partial(experts.case, experts=8, tiles=64, width=4096, depth=2048),
+    "block-sparse GEMM": partial(sparse.case, *SIZE),
+}
+TRITON = {"matmul, fp16": Peer(), "matmul, K by N": Peer(k_by_n=True), "matmul, int8": Peer()}
+"""Those of TVM's kernels that Triton also does."""
 
 
-def race(gpu: Gpu, target: Any, builds: Builds, arguments: Sequence[Any], **peers: Timer) -> Any:
-    """Return the median seconds of each build and peer, by name.
+def race(
+    gpu: Gpu,
+    target: Any,
+    builds: Builds,
+    arguments: Sequence[Any],
+    triton: Peer | None = None,
+    **peers: Timer,
+) -> Any:
+    """Return the median seconds of each build and peer, and of Triton's best tile, by name.
 
     The first build gives the expected outputs. Those that differ or do not fit are not timed.
     """
     first, _ = next(iter(builds.values()))
     timers, expected, uploaded = dict(peers), None, gpu.upload(first, arguments)
+    libs = {}
     for name, (func, config) in builds.items():
-        try:
-            lib = lowering.build(func.with_attr("global_symbol", "main"), target, config)
-        except SharedMemoryLimitError:
-            continue
-        outputs = gpu.outputs(lib, "main", gpu.upload(func, arguments))
+        with suppress(SharedMemoryLimitError):
+            libs[name] = lowering.build(func.with_attr("global_symbol", "main"), target, config)
+    tiles = launcher.modules(triton, arguments, target) if triton else {}
+    for name, lib in (libs | tiles).items():
+        outputs = gpu.outputs(lib, "main", gpu.upload(first, arguments))
         if timing.agree(outputs, expected := expected or outputs):
             timers[name] = gpu.timer(lib, "main", uploaded)
         else:
             print(f"WRONG: {name}", file=sys.stderr)
     medians = np.median(timing.interleaved([*timers.values()]), axis=1)
-    return dict(zip(timers, medians, strict=True))
+    seconds = dict(zip(timers, medians, strict=True))
+    if of_tiles := [seconds.pop(name) for name in tiles if name in seconds]:
+        seconds["Triton"] = min(of_tiles)
+    return seconds
 
 
 def cublas(a: Any, b: Any) -> dict[str, Timer]:
@@ -89,7 +112,10 @@ def _speed(seconds: Mapping[str, float], name: str, over: str) -> str:
 
 def drafts(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iterator[str]:
     """Compare draft GEMMs under ``optimize`` with the same tile padded and pipelined by hand."""
-    yield head("Draft under optimize", "Over the draft", "Over by hand", "Over cuBLAS")
+    rivals = {"draft": "the draft", "hand": "by hand", "cuBLAS": "cuBLAS"}
+    if has_triton := compiler.is_installed():
+        rivals["Triton"] = "Triton"
+    yield head("Draft under optimize", *(f"Over {each}" for each in rivals.values()))
     for tiling in tilings:
         draft, (arguments, _) = gemm.gemm(tiling, size), gemm.problem(tiling, size)
         builds = {
@@ -97,25 +123,29 @@ def drafts(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iter
             "ours": (draft, gemm.CONFIG | OPTIMIZE),
             "hand": (gemm.gemm(by_hand(tiling), size), gemm.CONFIG | ALONE),
         }
-        seconds = race(gpu, target, builds, arguments, **cublas(*arguments[:2]))
-        yield row(tiling.name, *(_speed(seconds, "ours", o) for o in ("draft", "hand", "cuBLAS")))
+        triton = same_tile(tiling) if has_triton else None
+        seconds = race(gpu, target, builds, arguments, triton, **cublas(*arguments[:2]))
+        yield row(tiling.name, *(_speed(seconds, "ours", each) for each in rivals))
 
 
 def library(gpu: Gpu, target: Any, cases: Mapping[str, Any]) -> Iterator[str]:
-    """Compare each of TVM's own kernels with itself, built with the flag off."""
+    """Compare each kernel with itself, built with the flag off, and matmuls with Triton's."""
     columns, speeds = ("the flag alone", "optimize", "autotune"), list[list[float]]()
-    yield head("Over the flag off", *columns)
+    has_triton = compiler.is_installed() and bool(TRITON.keys() & cases.keys())
+    yield head("Over the flag off", *columns, *["optimize over Triton"] * has_triton)
     for name, make in cases.items():
         func, arguments = (case := make()).func.with_attr("global_symbol", "main"), case.arguments()
         tuned = search.tune({"main": func}, target, arguments).options
         configs: list[dict[str, Any]] = [ALONE, OPTIMIZE, {**ALONE, OPTIONS: tuned}, {}]
         builds = {key: (func, c) for key, c in zip((*columns, "off"), configs, strict=True)}
-        seconds = race(gpu, target, builds, arguments)
-        if len(seconds) == len(builds):
+        seconds = race(gpu, target, builds, arguments, TRITON.get(name) if has_triton else None)
+        if builds.keys() <= seconds.keys():
             speeds.append([seconds["off"] / seconds[column] for column in columns])
-        yield row(name, *(_speed(seconds, column, "off") for column in columns))
+        over_triton = [_speed(seconds, "optimize", "Triton")] * has_triton
+        yield row(name, *(_speed(seconds, column, "off") for column in columns), *over_triton)
     for name, summary in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
-        yield row(name, *(f"{summary(each):.2f}" for each in zip(*speeds, strict=True)))
+        cells = (f"{summary(each):.2f}" for each in zip(*speeds, strict=True))
+        yield row(name, *cells, *[""] * has_triton)
 
 
 def tiles(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Iterator[str]:
@@ -127,7 +157,7 @@ def tiles(gpu: Gpu, target: Any, tilings: Sequence[Tiling], size: Size) -> Itera
         if not any(each.dynamic for each in launches(func, arch, unmerged).values()):
             builds[f"static {tiling.name}"] = func, unmerged
     arguments, _ = gemm.problem(tilings[0], size)
-    seconds = race(gpu, target, builds, arguments, **cublas(*arguments[:2]))
+    seconds = race(gpu, target, builds, arguments, None, **cublas(*arguments[:2]))
     ours, static = (
         min((name for name in seconds if name.startswith(kind)), key=seconds.get)
         for kind in ("ours", "static")
@@ -148,6 +178,7 @@ def on_gpu(only: str | None) -> int:
     tables = {
         "drafts": drafts(gpu, target, PLAIN_TILINGS, SIZE),
         "library": library(gpu, target, llm.CASES),
+        "custom": library(gpu, target, CUSTOM),
         "tiles": tiles(gpu, target, halves, SIZE),
     }
     print(f"{device.device_name}. Each figure is a ratio of speeds, from interleaved medians.")
@@ -159,21 +190,32 @@ def on_gpu(only: str | None) -> int:
 
 def in_simulator(simulator: Simulator, only: str | None, pattern: str) -> int:
     """Print the tables of simulated speeds, and return 1 if a build got no figure."""
-    groups = {"drafts": jobs.DRAFTS, "library": jobs.LIBRARY, "fitting": jobs.FITTING}
+    groups = {
+        "drafts": jobs.DRAFTS,
+        "library": jobs.LIBRARY,
+        "custom": jobs.CUSTOM,
+        "schedules": jobs.SCHEDULES,
+        "fitting": jobs.FITTING,
+    }
     chosen = {
         group: {name: job for name, job in groups[group].items() if re.search(pattern, name)}
-        for group in ([only] if only else ["library", "drafts"])
+        for group in ([only] if only else ["library", "drafts", "custom", "schedules"])
     }
     if not any(chosen.values()):
         names = ", ".join(name for group in chosen for name in groups[group])
         raise SetupError(f"{pattern!r} matches none of {names}")
     require_tools()
-    tables = Tables(simulator)
+    tables, triton = Tables(simulator), jobs.TRITON if compiler.is_installed() else {}
     print("One SM of an A100, simulated by Accel-Sim. Each speed is a ratio of simulated cycles.")
     for group, members in chosen.items():
-        if members:
-            for line in tables.lines(members, jobs.BY_HAND if group == "drafts" else {}):
-                print(line, flush=True)
+        if not members:
+            continue
+        if group == "schedules":
+            lines = tables.footprints(members)
+        else:
+            lines = tables.lines(members, jobs.BY_HAND if group == "drafts" else {}, triton)
+        for line in lines:
+            print(line, flush=True)
     return 1 if tables.failures else 0
 
 
@@ -188,8 +230,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.speed", description=__doc__)
     parser.add_argument(
         "--only",
-        choices=("drafts", "library", "tiles", "fitting"),
-        help="print one table: tiles needs a GPU, and fitting the simulator",
+        choices=("drafts", "library", "custom", "schedules", "tiles", "fitting"),
+        help="print one table: tiles needs a GPU, and schedules and fitting the simulator",
     )
     group = parser.add_argument_group("with no GPU")
     group.add_argument("--simulate", metavar="ACCEL_SIM", help="the path of accel-sim.out")
@@ -201,8 +243,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     given = parser.parse_args(argv)
     if given.simulate is None:
-        if given.only == "fitting" or given.kernels or given.simulator_source:
-            parser.error("--only fitting, --kernels and --simulator-source need --simulate")
+        if given.only in ("schedules", "fitting"):
+            parser.error(f"--only {given.only} needs --simulate")
+        if given.kernels or given.simulator_source:
+            parser.error("--kernels and --simulator-source need --simulate")
         return on_gpu(given.only)
     if given.only == "tiles":
         parser.error("--only tiles needs a GPU")

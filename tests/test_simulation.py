@@ -1,22 +1,37 @@
 """The tracer of machine code and the simulated benchmarks, with a fake for Accel-Sim."""
 
 import json
+import os
 import shutil
 import sys
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 
 from benchmarks import gemm, library, llm, speed
 from benchmarks.comparison import ALONE, OPTIMIZE
-from benchmarks.simulation import JOBS, Job, SetupError, Simulator, banks, host, jobs, measure
+from benchmarks.simulation import (
+    JOBS,
+    Figures,
+    Job,
+    SetupError,
+    Simulator,
+    banks,
+    host,
+    jobs,
+    measure,
+    tables,
+)
 from benchmarks.simulation.accel_sim import DIFFERENCES, SHIPPED_CONFIGS
 from benchmarks.simulation.errors import TraceError, WrongOutputError
 from benchmarks.simulation.trace import Trace
 from benchmarks.simulation.tracer import sass
 from benchmarks.simulation.tracer.machine import GLOBAL_BASE, Access, Launch, Machine
 from benchmarks.tilings import Tiling
+from benchmarks.triton_peer.tiles import Peer, Tile
+from tvm_smem_merge import demo
 
 from .helpers.kit import kernel
 
@@ -39,8 +54,9 @@ print("gpu_tot_issued_cta =", trace.count("#BEGIN_TB"))
 
 @pytest.fixture
 def simulator(tmp_path, monkeypatch):
-    """Return a fake that is laid out as Accel-Sim is, and use an empty cache."""
+    """Return a fake that is laid out as Accel-Sim is, use an empty cache, and hide Triton."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setitem(sys.modules, "triton", None)
     for name in (*SHIPPED_CONFIGS, "bin/release/accel-sim.out"):
         path = tmp_path / "accel-sim/gpu-simulator" / name
         path.parent.mkdir(parents=True)
@@ -227,6 +243,101 @@ def test_a_draft_is_compared_with_its_twin(simulator, monkeypatch, capsys):
     out = capsys.readouterr().out
     assert "simulated" in out and "| chosen | 1.00 | 1.00 | 0.50 |" in out
     assert "| Geometric mean | 1.00 | 1.00 | 0.50 |" in out
+
+
+# Its kernel is plain CUDA. Four stages bring an async copy, five a wrong sum, and six a failure.
+FAKE_TRITON = """
+import inspect, string, subprocess, sys, tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+SOURCE = string.Template('''
+extern "C" __global__ void matmul(signed char *a, signed char *b, int *c, int rows, void *scratch) {
+  if ($num_stages == 4) asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" :: "r"(0), "l"(a));
+  for (int at = threadIdx.x; at < $DOWN * $ACROSS; at += blockDim.x) {
+    int i = blockIdx.y * $DOWN + at / $ACROSS, j = blockIdx.x * $ACROSS + at % $ACROSS;
+    if (i >= rows) return;
+    int sum = $num_stages == 5;
+#pragma unroll 1
+    for (int k = 0; k < $DEPTH; k++)
+      sum += a[i * $DEPTH + k] * b[j * $N_STRIDE + k * $K_STRIDE];
+    c[i * $WIDTH + j] = sum;
+  }
+}''')
+for name in ("language", "compiler", "backends", "backends.compiler"):
+    sys.modules[f"triton.{name}"] = sys.modules[__name__]
+language = sys.modules[__name__]
+tensor = constexpr = None
+ASTSource = GPUTarget = lambda *given: given
+
+def jit(function):
+    return SimpleNamespace(arg_names=list(inspect.signature(function).parameters))
+
+def compile(source, target, options):
+    kernel, signature, constants, _ = source
+    assert "tvm" not in sys.modules and list(signature) == kernel.arg_names
+    if options["num_stages"] == 6:
+        raise ValueError("too many stages")
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "k.cu").write_text(SOURCE.substitute(constants | options))
+        command = ["nvcc", "-cubin", "--keep", f"-arch=sm_{target[1]}", "k.cu"]
+        subprocess.run(command, cwd=folder, check=True)
+        asm = {"cubin": Path(folder, "k.cubin").read_bytes()}
+        asm["ptx"] = Path(folder, "k.ptx").read_text()
+    return SimpleNamespace(asm=asm, metadata=SimpleNamespace(shared=16))
+"""
+
+
+def test_with_no_triton_there_is_no_column_for_it(simulator, monkeypatch, capsys):
+    monkeypatch.setattr(tables, "measure", lambda *_: Figures(*[1] * 9))
+    monkeypatch.setattr(speed, "require_tools", lambda: None)
+    assert (
+        speed.main(["--simulate", str(simulator.program), "--kernels", "matmul_f16|mma$|moe"]) == 0
+    )
+    out = capsys.readouterr().out
+    assert "Triton" not in out and "| fused_moe | 1.00 | 1.00 | 1, 1, 1 |" in out
+
+
+@needs_tools
+def test_tritons_best_tile_counts_if_all_are_right(simulator, tmp_path, monkeypatch, capsys):
+    (tmp_path / "triton.py").write_text(FAKE_TRITON)
+    monkeypatch.delitem(sys.modules, "triton")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    a, b = llm.sample("int8", 3, 16), llm.sample("int8", 16, 8)
+    job = job_of(library.Example(None, [a, b, np.zeros((3, 8), "int32")], 2, a.astype(int) @ b))
+    stages = {"right": (3, 4), "wrong": (5,), "failing": (6,)}
+    peers = {
+        name: Peer(tuple(Tile(4, 8, 16, 1, each) for each in own), k_by_n=True)
+        for name, own in stages.items()
+    }
+    monkeypatch.setattr(tables, "measure", lambda *_: Figures(2000, *[1] * 8))
+    monkeypatch.setattr(jobs, "LIBRARY", dict.fromkeys([*stages, "other"], job))
+    monkeypatch.setattr(jobs, "TRITON", peers)
+    assert speed.main(["--simulate", str(simulator.program), "--only", "library"]) == 1
+    out, err = capsys.readouterr()
+    assert "| `optimize` over Triton |" in out and "| right | 1.00 | 1.00 | 0.25 |" in out
+    assert "| wrong | 1.00 | 1.00 | - |" in out and "| other | 1.00 | 1.00 |  |" in out
+    assert "| Geometric mean | 1.00 | 1.00 | - |" in out
+    assert "wrong, Triton: the output differs from numpy's" in err
+    assert "failing, Triton: Triton failed: ValueError: too many stages" in err
+
+
+def test_a_schedule_that_stock_tvm_cannot_run_says_why(simulator, monkeypatch):
+    def figures(job, config, _):
+        return Figures(1000 if config == OPTIMIZE else 3000, 64, 0, 32768, 128, 2, 1, 1, 1)
+
+    monkeypatch.setattr(tables, "measure", figures)
+    mixed = gemm.gemm(Tiling("int8", "wmma", k=128, epilogue="strip"), (128, 128, 256))
+    funcs = {"large": demo.gemm(128), "mixed": mixed, "small": copy_job(8).case().func}
+    given = {name: Job(partial(llm.Case, func, list), None) for name, func in funcs.items()}
+    lines = list(tables.Tables(simulator).footprints(given))
+    assert lines[1::3] == [
+        "| large | off | 58,368 (does not fit) | - | - | - |",
+        "| mixed | off | does not build | - | - | - |",
+        "| small | off | 32,768 | 2 | 64 | 1.00 |",
+    ]
+    assert lines[3] == "| large | optimize | 32,768 | 2 | 64 | 3.00 |"
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,7 @@
 """Measures a job under a configuration, and makes sure that its output is right."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -62,6 +62,13 @@ def measure(job: Job, config: Mapping[str, Any], simulator: Simulator) -> Figure
     func, make_arguments = job.case()
     arguments = make_arguments()
     program = host.prepare(func, arguments, {**job.config, **config})
+    return measure_program(job, program, arguments, simulator)
+
+
+def measure_program(
+    job: Job, program: host.Program, arguments: Sequence[Any], simulator: Simulator
+) -> Figures:
+    """Return the figures of a program that does a job, or raise an error if its output is wrong."""
     output = job.output % len(arguments)
     path = cache.path_of(program, simulator, output, job.cold)
     if not path.exists():
@@ -84,7 +91,7 @@ def _simulate(
     results = program.arrays[output]
     result_bytes = results.view(np.uint8).reshape(results.size, -1)
     result_bytes.fill(_UNWRITTEN)
-    kernel = compile_kernel(program.source)
+    kernel = compile_kernel(program.source) if isinstance(program.source, str) else program.source
     machine = Machine(kernel, program.launch, program.memory)
     trace = Trace(machine)
     figures = Figures(

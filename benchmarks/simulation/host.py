@@ -16,18 +16,18 @@ from tvm_smem_merge.simulate.values import element_of
 
 from .errors import TraceError
 from .tracer.machine import GLOBAL_BASE, Array, Launch
-from .tracer.sass import ARCH
+from .tracer.sass import ARCH, Kernel
 
-_ALIGNMENT = 512
+ALIGNMENT = 512
 
 
 class Program(NamedTuple):
-    """A kernel's CUDA source, its launch, and global memory.
+    """A kernel as CUDA source or as machine code, its launch, and global memory.
 
     ``arrays`` has a flat view into ``memory`` for each argument that is an array, by position.
     """
 
-    source: str
+    source: str | Kernel
     launch: Launch
     memory: Array
     arrays: dict[int, Array]
@@ -79,7 +79,7 @@ def _lay_out(values: Sequence[Any]) -> tuple[Array, dict[Memory, int]]:
     starts, size = dict[Memory, int](), 0
     for allocation in dict.fromkeys(each.memory for each in values if isinstance(each, Pointer)):
         starts[allocation] = size
-        size += allocation.size + -allocation.size % _ALIGNMENT
+        size += allocation.size + -allocation.size % ALIGNMENT
     memory = np.zeros(size, np.uint8)
     for allocation, start in starts.items():
         memory[start : start + allocation.size] = allocation.data[: allocation.size]

@@ -9,11 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import gemm, llm, movers
+from tvm_smem_merge import demo
+
+from .. import gemm, llm, movers, scheduled
 from ..comparison import by_hand
+from ..custom import attention, experts, sparse
 from ..library import random
 from ..llm import HALF, Attention, Case
 from ..tilings import Tiling
+from ..triton_peer.tiles import Peer, same_tile
 from . import kernels, references
 from .figures import Job
 
@@ -31,15 +35,16 @@ def _gemm(tiling: Tiling, depth: int, blocks: tuple[int, int] = (18, 36)) -> Job
     return Job(lambda: Case(gemm.gemm(tiling, size), arguments), references.matmul, -1, gemm.CONFIG)
 
 
-def _on_floats(make: Callable[[], Any]) -> Case:
-    """Return a function whose parameters are all arrays of floats, with random arguments."""
+def _sampled(make: Callable[[], Any]) -> Case:
+    """Return a function whose parameters are all arrays, with random arguments."""
     func = make()
-    return Case(func, lambda: [random(_FLOAT, *map(int, each.ty.shape)) for each in func.params])
+    types = [each.ty for each in func.params]
+    return Case(func, lambda: [llm.sample(str(t.dtype.dtype), *map(int, t.shape)) for t in types])
 
 
 def _scalar_gemm(tile: int, depth: int, total_depth: int) -> Job:
     make = partial(kernels.scalar_gemm, (18 * tile, 36 * tile, total_depth), tile, depth)
-    return Job(partial(_on_floats, make), references.matmul)
+    return Job(partial(_sampled, make), references.matmul)
 
 
 def _gather(entries: int, lookups: int, width: int) -> Case:
@@ -90,6 +95,30 @@ BY_HAND = {
 }
 """The same tiles, padded and pipelined by hand, under the names of their drafts."""
 
+TRITON = {
+    "matmul_f16": Peer(dynamic=True),
+    "matmul_kn": Peer(k_by_n=True, dynamic=True),
+    "matmul_int8": Peer(dynamic=True),
+    **{f"draft_{name}": same_tile(t) for name, t in _DRAFT_TILINGS.items()},
+}
+"""The jobs that Triton also does."""
+
+CUSTOM = {
+    "flash_attention": Job(partial(attention.case, 108, 384), attention.expected, -1, gemm.CONFIG),
+    "fused_moe": Job(partial(experts.case, 6, 54, 1536, 768), experts.expected, -1, gemm.CONFIG),
+    "block_sparse": Job(partial(sparse.case, 2304, 2304, 1536), sparse.expected, -1, gemm.CONFIG),
+}
+"""First drafts of kernels that TVM does not ship."""
+
+SCHEDULES = {
+    # The demo's matrices are square. This size gives an SM 6 blocks.
+    "demo_int8": Job(partial(_sampled, partial(demo.gemm, 3200)), references.matmul),
+    "tensorized_f16": Job(
+        partial(_sampled, partial(scheduled.gemm, _ROWS, _COLUMNS, _DEPTH)), references.matmul
+    ),
+}
+"""The demo, and a GEMM from a schedule. Both stage their results as well as their operands."""
+
 _plain = partial(Tiling, layout="plain", epilogue="direct")
 FITTING = {
     "one_warp": _gemm(_plain(m=32, n=32, warps_m=1, warps_n=1), 1024, (36, 36)),
@@ -102,11 +131,15 @@ FITTING = {
     "int8_tile": _gemm(_plain("int8", m=64, k=64, warps_n=4, n=128), 1024),
     "scalar_64x16": _scalar_gemm(tile=64, depth=16, total_depth=128),
     "scalar_32x32": _scalar_gemm(tile=32, depth=32, total_depth=256),
+    "split_k": Job(
+        partial(_sampled, partial(kernels.split_k_gemm, (16, 3456, 768), 4, 8, 64)),
+        references.matmul,
+    ),
     "convolution": Job(
-        partial(_on_floats, partial(kernels.convolution, 108, 128, 32)), references.convolution
+        partial(_sampled, partial(kernels.convolution, 108, 128, 32)), references.convolution
     ),
     "plain_transpose": Job(
-        partial(_on_floats, partial(movers.transpose, 1728, 2048)), references.transpose, cold=True
+        partial(_sampled, partial(movers.transpose, 1728, 2048)), references.transpose, cold=True
     ),
     "gather": Job(partial(_gather, 8192, 10368, 512), references.gather, cold=True),
 }
@@ -116,6 +149,7 @@ JOBS = {
     **LIBRARY,
     **DRAFTS,
     **{name.replace("draft", "hand"): job for name, job in BY_HAND.items()},
+    **CUSTOM,
     **FITTING,
 }
-"""Every job, by name."""
+"""Every job but the schedules, by name."""

@@ -74,3 +74,43 @@ def convolution(height: int, width: int, channels: int) -> Any:
             Y[by, bx * PIXELS + tx // 16 * 4 + i, tx % 16 * 4 + j] = sums[i, j]
 
     return main
+
+
+def split_k_gemm(size: tuple[int, int, int], tile: int, ways: int, depth: int) -> Any:
+    """Return ``C = A @ B.T`` by tiny tiles. ``ways`` threads share each sum, and then add up."""
+    M, N, K = size
+    results, threads = tile * tile, tile * tile * ways
+
+    @T.prim_func(s_tir=True)
+    def main(
+        A: T.Buffer((M, K), "float32"),
+        B: T.Buffer((N, K), "float32"),
+        C: T.Buffer((M, N), "float32"),
+    ):
+        T.func_attr({"tirx.noalias": True})
+        by = T.launch_thread("blockIdx.y", N // tile)
+        bx = T.launch_thread("blockIdx.x", M // tile)
+        tx = T.launch_thread("threadIdx.x", threads)
+        A_shared = T.alloc_buffer((tile, depth), "float32", scope="shared")
+        B_shared = T.alloc_buffer((tile, depth), "float32", scope="shared")
+        parts = T.alloc_buffer((threads,), "float32", scope="shared")
+        total = T.alloc_buffer((1,), "float32", scope="local")
+        result, way = T.meta_var((tx // ways, tx % ways))
+        total[0] = T.float32(0)
+        for k in range(K // depth):
+            for i in range(tile * depth // threads):
+                row, column = T.meta_var(((i * threads + tx) // depth, (i * threads + tx) % depth))
+                A_shared[row, column] = A[bx * tile + row, k * depth + column]
+                B_shared[row, column] = B[by * tile + row, k * depth + column]
+            for i in range(depth // ways):
+                r = T.meta_var(i * ways + way)
+                total[0] += A_shared[result // tile, r] * B_shared[result % tile, r]
+        parts[tx] = total[0]
+        T.tvm_storage_sync("shared")
+        if tx < results:
+            total[0] = T.float32(0)
+            for i in range(ways):
+                total[0] += parts[tx * ways + i]
+            C[bx * tile + tx // tile, by * tile + tx % tile] = total[0]
+
+    return main

@@ -58,16 +58,33 @@ def require_tools() -> tuple[str, str]:
 
 def compile_kernel(source: str) -> Kernel:
     """Return the machine code of the only kernel in some CUDA source."""
-    _, nvdisasm = require_tools()
+    require_tools()
     cubin, log = ptxas.compiled(source, ARCH)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.cubin")
-        path.write_bytes(cubin)
-        _, listing = subprocess.check_output([nvdisasm, "-c", path], text=True).split(_SECTION)
     (usage,) = ptxas.usages_in(log).values()
     static = re.search(r"(\d+) bytes smem", log)
     static_bytes = int(static[1]) if static else 0
-    return Kernel(parse(listing), usage.registers, usage.spilled_bytes, static_bytes)
+    return Kernel(parse(_listing(cubin)), usage.registers, usage.spilled_bytes, static_bytes)
+
+
+def load_kernel(cubin: bytes) -> Kernel:
+    """Return the machine code of a cubin's only kernel, whose shared memory is all dynamic."""
+    code = parse(listing := _listing(cubin))
+    (registers,) = re.findall(r"SHI_REGISTERS=(\d+)", listing)
+    spills = (each.modifiers for each in code.values() if each.name == "STL")
+    spilled_bytes = sum(16 if "128" in each else 8 if "64" in each else 4 for each in spills)
+    return Kernel(code, int(registers), spilled_bytes, static_bytes=0)
+
+
+def _listing(cubin: bytes) -> str:
+    _, nvdisasm = require_tools()
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "kernel.cubin")
+        path.write_bytes(cubin)
+        done = subprocess.run([nvdisasm, "-c", path], capture_output=True, text=True)
+    if done.returncode:
+        raise SetupError(f"nvdisasm failed: {done.stderr.strip()}")
+    _, listing = done.stdout.split(_SECTION)
+    return listing
 
 
 def parse(listing: str) -> dict[int, Instruction]:

@@ -1,0 +1,1 @@
+"""Has Triton, where it is installed, compile the benchmarks' matmuls for comparison."""
