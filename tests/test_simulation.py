@@ -6,6 +6,7 @@ import shutil
 import sys
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -173,6 +174,7 @@ def test_our_settings_follow_the_shipped_ones(simulator):
     [
         ("TEX.LL R0, R1", "does not know the instruction TEX.LL"),
         ("MOV R0, c[0x4][0x0]", "does not know the operand"),
+        ("MOV R0, c[0x2][0x0]", "past the end of its bank"),
         ("LDS R0, [0x2]", "shared memory is misaligned or out of bounds"),
         ("LDG.E R0, [R2.64]", "global memory is misaligned or out of bounds"),
     ],
@@ -180,6 +182,28 @@ def test_our_settings_follow_the_shipped_ones(simulator):
 def test_the_tracer_refuses(line, complaint):
     with pytest.raises(TraceError, match=complaint):
         Trace(assembled(line, "EXIT"))
+
+
+def test_ptxass_literals_are_read_from_their_bank(monkeypatch):
+    listing = """
+//--------------------- .nv.constant0.k ---
+        /*0000*/ .byte 0xff, 0xff, 0xff, 0xff
+//--------------------- .nv.constant2.k ---
+        /*0000*/ .byte 0x00, 0x01, 0x00, 0x00, 0x07, 0x00, 0x00, 0x00
+//--------------------- .text.k ---
+        .sectioninfo @"SHI_REGISTERS=24"
+        /*0000*/ IMAD.WIDE R2, RZ, RZ, c[0x2][0x0] ;
+        /*0010*/ STL.64 [RZ], R2 ;
+        /*0020*/ EXIT ;
+"""
+    printed = SimpleNamespace(returncode=0, stdout=listing)
+    monkeypatch.setattr(sass, "require_tools", lambda: ("nvcc", "nvdisasm"))
+    monkeypatch.setattr(sass, "subprocess", SimpleNamespace(run=lambda *_, **__: printed))
+    code = sass.load_kernel(b"")
+    machine = Machine(code, Launch((1, 1, 1), (32, 1, 1), 0, b""), np.zeros(0, np.uint8))
+    Trace(machine)
+    assert (code.registers, code.spilled_bytes) == (24, 8)
+    assert machine.spaces["local"].view("int32")[:2].tolist() == [256, 7]
 
 
 def test_the_host_code_gives_the_launch():
@@ -289,13 +313,13 @@ def compile(source, target, options):
 
 
 def test_with_no_triton_there_is_no_column_for_it(simulator, monkeypatch, capsys):
-    monkeypatch.setattr(tables, "measure", lambda *_: Figures(*[1] * 9))
+    monkeypatch.setattr(tables, "measure", lambda *_: Figures(1, 255, 8, *[1] * 6))
     monkeypatch.setattr(speed, "require_tools", lambda: None)
     assert (
         speed.main(["--simulate", str(simulator.program), "--kernels", "matmul_f16|mma$|moe"]) == 0
     )
     out = capsys.readouterr().out
-    assert "Triton" not in out and "| fused_moe | 1.00 | 1.00 | 1, 1, 1 |" in out
+    assert "Triton" not in out and "| fused_moe | 1.00 | 1.00 | 255 (spills), " in out
 
 
 @needs_tools

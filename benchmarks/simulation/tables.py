@@ -55,7 +55,7 @@ class Tables:
                 name,
                 *map(_ratio, speeds),
                 *[""] * (len(columns) - len(speeds)),
-                ", ".join(str(each.registers) if each else "-" for each in builds),
+                ", ".join(_registers(each) if each else "-" for each in builds),
                 ", ".join(str(each.resident_blocks) if each else "-" for each in builds),
             )
         for label, summary in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
@@ -112,6 +112,10 @@ def _obstacle_in_stock_tvm(job: Job) -> str | None:
 
 def _speed(build: Figures | None, baseline: Figures | None) -> float | None:
     return baseline.cycles / build.cycles if build and baseline else None
+
+
+def _registers(build: Figures) -> str:
+    return f"{build.registers} (spills)" if build.spilled_bytes else str(build.registers)
 
 
 def _ratio(speed: float | None) -> str:

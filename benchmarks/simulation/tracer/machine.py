@@ -72,7 +72,8 @@ class Machine:
             "local": (np.arange(self.size) * _STACK_BYTES, _STACK_BYTES),
         }
         header = struct.pack("6I16xI", *launch.block, *launch.grid, _STACK_BYTES)
-        self._constants = header.ljust(_PARAMETERS_AT, b"\0") + launch.parameters + bytes(8)
+        parameters = header.ljust(_PARAMETERS_AT, b"\0") + launch.parameters + bytes(8)
+        self._banks = {"0": parameters, "2": kernel.literals}
         self._values: dict[str, Array] = {}
         self.begin(self.alive)
 
@@ -90,8 +91,11 @@ class Machine:
             if register[1] == "R":
                 self.read.append(number)
             return self._values.get(f"{register[1]}{number}", np.zeros(self.size, np.uint32))
-        if constant := re.fullmatch(r"c\[0x0\]\[(0x\w+)\]", operand):
-            (value,) = struct.unpack_from("I", self._constants, int(constant[1], 16) + 4 * offset)
+        if constant := re.fullmatch(r"c\[0x([02])\]\[(0x\w+)\]", operand):
+            bank, at = self._banks[constant[1]], int(constant[2], 16) + 4 * offset
+            if at + 4 > len(bank):
+                raise TraceError(f"{operand} is past the end of its bank")
+            (value,) = struct.unpack_from("I", bank, at)
         elif operand in ("RZ", "URZ", "SRZ"):
             value = 0
         elif re.fullmatch(r"-?(0x[0-9a-f]+|\d+)", operand):

@@ -13,7 +13,7 @@ from tvm_smem_merge.report import ptxas
 from ..errors import SetupError
 
 ARCH = "sm_80"
-_SECTION = "//--------------------- .text."
+_SECTION = "//--------------------- "
 
 
 @dataclass(frozen=True)
@@ -33,12 +33,16 @@ class Instruction:
 
 @dataclass(frozen=True)
 class Kernel:
-    """A kernel's instructions by their addresses, and the resources that ptxas gave it."""
+    """A kernel's instructions by their addresses, and the resources that ptxas gave it.
+
+    ``literals`` are the constants that ptxas keeps in bank 2.
+    """
 
     code: dict[int, Instruction]
     registers: int
     spilled_bytes: int
     static_bytes: int
+    literals: bytes = b""
 
 
 def find_nvdisasm() -> str | None:
@@ -63,28 +67,33 @@ def compile_kernel(source: str) -> Kernel:
     (usage,) = ptxas.usages_in(log).values()
     static = re.search(r"(\d+) bytes smem", log)
     static_bytes = int(static[1]) if static else 0
-    return Kernel(parse(_listing(cubin)), usage.registers, usage.spilled_bytes, static_bytes)
+    listing, literals = _disassembled(cubin)
+    return Kernel(parse(listing), usage.registers, usage.spilled_bytes, static_bytes, literals)
 
 
 def load_kernel(cubin: bytes) -> Kernel:
     """Return the machine code of a cubin's only kernel, whose shared memory is all dynamic."""
-    code = parse(listing := _listing(cubin))
+    listing, literals = _disassembled(cubin)
+    code = parse(listing)
     (registers,) = re.findall(r"SHI_REGISTERS=(\d+)", listing)
     spills = (each.modifiers for each in code.values() if each.name == "STL")
     spilled_bytes = sum(16 if "128" in each else 8 if "64" in each else 4 for each in spills)
-    return Kernel(code, int(registers), spilled_bytes, static_bytes=0)
+    return Kernel(code, int(registers), spilled_bytes, static_bytes=0, literals=literals)
 
 
-def _listing(cubin: bytes) -> str:
+def _disassembled(cubin: bytes) -> tuple[str, bytes]:
+    """Return the listing of a cubin's only kernel, and its literals."""
     _, nvdisasm = require_tools()
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "kernel.cubin")
         path.write_bytes(cubin)
-        done = subprocess.run([nvdisasm, "-c", path], capture_output=True, text=True)
+        done = subprocess.run([nvdisasm, path], capture_output=True, text=True)
     if done.returncode:
         raise SetupError(f"nvdisasm failed: {done.stderr.strip()}")
-    _, listing = done.stdout.split(_SECTION)
-    return listing
+    sections = done.stdout.split(_SECTION)
+    (listing,) = (each for each in sections if each.startswith(".text."))
+    bank = "".join(each for each in sections if each.startswith(".nv.constant2."))
+    return listing, bytes.fromhex("".join(re.findall(r"0x(\w\w)\b", bank)))
 
 
 def parse(listing: str) -> dict[int, Instruction]:
