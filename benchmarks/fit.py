@@ -84,7 +84,7 @@ def _outcomes(mod: Any, target: Any, **options: Any) -> list[Outcome]:
 def counts(mod: Any, target: Any, limit: int | None) -> tuple[int, int, int, int]:
     """Return how many kernels have shared memory, and how many fit in each of the three builds."""
     merged, fitted = (_outcomes(mod, target, limit_bytes=limit, fit=fit) for fit in (False, True))
-    stock = stock_kernels(mod, target, {}, merged[0].budget.device.backend)
+    stock = stock_kernels(mod, target, {}, merged[0].budget.device.backend, compiled=())
 
     def fits_in_stock(outcome: Outcome) -> bool:
         kernel, budget = stock.get(outcome.job.name), outcome.budget

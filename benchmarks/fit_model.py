@@ -12,16 +12,20 @@ import statistics
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
 from tqdm import tqdm
 
 from tvm_smem_merge.config import FLAG, OPTIONS
 from tvm_smem_merge.optimize.costs import WEIGHTS, Estimate, Weights
+from tvm_smem_merge.optimize.steps.rotation import ROTATION
 from tvm_smem_merge.passes.lowering import lower
 from tvm_smem_merge.passes.module import collecting
 
 from .simulation import JOBS, Figures, SetupError, Simulator, measure
+from .steps import without
 
 # ``fit`` changes none of these kernels, but has the first build modelled like the rest.
 BUILDS: list[dict[str, Any]] = [
@@ -32,6 +36,7 @@ BUILDS: list[dict[str, Any]] = [
 ]
 # Without this pull towards the present weights, those that the kernels say little about drift.
 STIFFNESS = 0.002
+MAX_OVERLAP = 16
 
 
 class Build(NamedTuple):
@@ -47,13 +52,13 @@ Kernels = dict[str, list[Build]]
 def builds_of(name: str, simulator: Simulator) -> list[Build]:
     """Return a job's distinct builds, the one with the flag alone first."""
     job, builds = JOBS[name], dict[Figures, Build]()
-    for options in BUILDS:
+    for options, rotates in product(BUILDS, (False, True)):
         config = {FLAG: True, OPTIONS: options}
-        with collecting() as outcomes:
+        with nullcontext() if rotates else without(ROTATION), collecting() as outcomes:
             lower(job.case()[0], "sm_80", {**job.config, **config})
-        if estimate := outcomes[-1].version.estimate:
-            figures = measure(job, config, simulator)
-            builds.setdefault(figures, Build(estimate(), figures))
+            if estimate := outcomes[-1].version.estimate:
+                figures = measure(job, config, simulator)
+                builds.setdefault(figures, Build(estimate(), figures))
     return list(builds.values())
 
 
@@ -61,6 +66,19 @@ def errors(builds: Sequence[Build], weights: Weights) -> list[float]:
     """Return the logarithm of each build's modelled speed-up over its simulated one."""
     ratios = [math.log(b.figures.cycles / b.estimate.cycles(weights)) for b in builds]
     return [ratio - ratios[0] for ratio in ratios[1:]]
+
+
+def errors_by_kind(kernels: Kernels, weights: Weights) -> dict[str, list[float]]:
+    """Return the errors of each change from one build to a later one, by what it does to blocks."""
+    found: dict[str, list[float]] = {"keeps its blocks": [], "costs some": [], "leaves one": []}
+    kinds = list(found)
+    for builds in kernels.values():
+        for old, new in combinations(builds[1:], 2):
+            before, after = old.estimate.blocks, new.estimate.blocks
+            found[kinds[0 if after >= before else 1 if after > 1 else 2]] += errors(
+                [old, new], weights
+            )
+    return found
 
 
 def fitted(kernels: Kernels) -> Weights:
@@ -73,7 +91,7 @@ def fitted(kernels: Kernels) -> Weights:
             mean = statistics.fmean(own)
             total += sum((error - mean) ** 2 for error in own)
         drift = sum(math.log(new / old) ** 2 for new, old in zip(weights, WEIGHTS, strict=True))
-        return total + STIFFNESS * drift if weights.overlap >= 1 else math.inf
+        return total + STIFFNESS * drift if 1 <= weights.overlap <= MAX_OVERLAP else math.inf
 
     best, step = WEIGHTS, 2.0
     while step > 1.02:
@@ -104,9 +122,15 @@ def report(kernels: Kernels) -> str:
         for error in errors(builds, fitted({k: v for k, v in kernels.items() if k != name}))
     ]
     best = ", ".join(f"{name}={value:.3g}" for name, value in fitted(kernels)._asdict().items())
+    kinds = "".join(
+        f"error on a further change that {kind}: {summary(found)}\n"
+        for kind, found in errors_by_kind(kernels, WEIGHTS).items()
+        if found
+    )
     return (
         f"{len(present)} simulated speed-ups of {len(kernels)} kernels\n"
         f"error of the present weights: {summary(present)}\n"
+        f"{kinds}"
         f"error on a kernel that is left out of the fit: {summary(held_out)}\n"
         f"best fit: {best}"
     )

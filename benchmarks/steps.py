@@ -16,7 +16,8 @@ from tvm_smem_merge.optimize.step import Step
 from .comparison import OPTIMIZE, head, row
 from .simulation import Job, Simulator, jobs, measure
 
-STEPS = steps.FORWARDING, *steps.PREPARATIONS, *steps.OPTIMIZATIONS
+_OPTIONAL_FINISHES = (step for step in steps.FINISHES if step is not steps.WAITS)
+STEPS = steps.FORWARDING, *steps.PREPARATIONS, *steps.OPTIMIZATIONS, *_OPTIONAL_FINISHES
 
 
 def without(step: Step[Any]) -> Any:
@@ -48,7 +49,8 @@ def main() -> None:
     parser.add_argument("simulator", help="the path of accel-sim.out")
     parser.add_argument("--kernels", metavar="REGEX", default="", help="simulate those that match")
     given = parser.parse_args()
-    simulator, every = Simulator.find(given.simulator), jobs.LIBRARY | jobs.DRAFTS | jobs.FITTING
+    simulator = Simulator.find(given.simulator)
+    every = jobs.LIBRARY | jobs.DRAFTS | jobs.CUSTOM | jobs.FITTING
     chosen = {name: job for name, job in every.items() if re.search(given.kernels, name)}
     for line in gains(chosen, lambda job: measure(job, OPTIMIZE, simulator).cycles):
         print(line, flush=True)

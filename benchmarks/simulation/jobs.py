@@ -126,6 +126,11 @@ FITTING = {
     "deep_tile": _gemm(_plain(instruction="wmma", m=64, n=64, k=128), 768),
     "wide_tile": _gemm(_plain(n=256, warps_n=4), 512, (18, 12)),
     "lone_block": _gemm(_plain(m=64, k=64), 2048, (9, 12)),
+    # nvcc unrolls the drafts' short loops completely, which it cannot do at a real depth.
+    "long_loop": _gemm(_plain(), 2560, (18, 12)),
+    "long_loop_k64": _gemm(_plain(k=64), 3072, (18, 12)),
+    "long_loop_wmma": _gemm(_plain(instruction="wmma", k=64), 2560, (18, 12)),
+    "long_loop_int8": _gemm(_plain("int8", k=64), 4096, (18, 12)),
     "short_loop": _gemm(_plain(m=64, epilogue="strip"), 128),
     "padded_tile": _gemm(_plain(instruction="wmma", n=64, layout="padded"), 640),
     "int8_tile": _gemm(_plain("int8", m=64, k=64, warps_n=4, n=128), 1024),

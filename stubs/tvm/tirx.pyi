@@ -83,7 +83,7 @@ class Broadcast(Expr):
 class Shuffle(Expr):
     vectors: Sequence[Expr]
     indices: Sequence[Expr]
-    def __init__(self, vectors: Sequence[Expr], indices: Sequence[int]) -> None: ...
+    def __init__(self, vectors: Sequence[Expr], indices: Sequence[int | Expr]) -> None: ...
 
 class Let(Expr):
     var: Var

@@ -8,6 +8,7 @@ import json
 import sys
 from collections import Counter
 from functools import partial
+from importlib import import_module
 from itertools import count
 from multiprocessing import Pool
 
@@ -21,6 +22,7 @@ from .fills import FillTrial
 from .loops import LoopTrial
 from .matrix import MatrixTrial
 from .mutants import MutantTrial
+from .products import ProductTrial
 from .schedules import ScheduleTrial
 from .shapes import ShapeTrial
 from .tight import Tight
@@ -57,6 +59,7 @@ def main():
         ("--mutants", MutantTrial, "are real ones with a few changes"),
         ("--matrix", MatrixTrial, "are only built, for each type, width, mask and target"),
         ("--loops", LoopTrial, "can be pipelined"),
+        ("--products", ProductTrial, "run MMAs in a loop, and store their results"),
         ("--bulk", BulkTrial, "use bulk copies, mbarriers and wgmma"),
         ("--rings", ring_trial, "have a ring whose length comes at launch"),
         ("--shapes", ShapeTrial, "can be restructured, or made to fit"),
@@ -80,11 +83,21 @@ def main():
         action="store_true",
         help="take the hazard analysis and the verifier out, to see the campaign fail",
     )
+    parser.add_argument(
+        "--forced",
+        action="store_true",
+        help="take every preparation and every rotation, whatever the cost model expects",
+    )
     parser.add_argument("--jobs", type=int, help="default: one for each core")
     args = parser.parse_args()
     if args.without_hazards:
         breakages.no_hazards(patch := pytest.MonkeyPatch())
         breakages.no_verifiers(patch)
+    if args.kind is ProductTrial:
+        import_module("tvm.s_tir.tensor_intrin.cuda")  # TVM cannot emit an mma_store without it
+    if args.forced:
+        breakages.every_preparation_pays(patch := pytest.MonkeyPatch())
+        breakages.every_rotation_pays(patch)
     tally, seeds = Counter(), count(args.first_seed)
     given = {
         name: getattr(args, name) for name in ("policies", "options", "target", "kind", "tight")

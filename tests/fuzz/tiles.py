@@ -146,6 +146,8 @@ class TileTrial:
             return fault
         notes = (note for each in self.outcomes for note in each.version.notes if note.made)
         self.made = set(map(self.kind_of, notes))
+        others = " ".join(text for each in self.outcomes for text in each.version.other_changes)
+        self.made |= {word for word in ("bytes at a time", "unrolled") if word in others}
         if self.target.startswith("gfx") and (error := self._compile_error(config(**options))):
             with without_thread_sync():
                 return CANNOT_LOWER if self._compile_error({}) else error

@@ -1,7 +1,8 @@
 """Breaks the pass on purpose, to show that the generated kernels notice."""
 
+from tvm_smem_merge.optimize.costs import Cost
 from tvm_smem_merge.optimize.search import Candidate
-from tvm_smem_merge.optimize.steps import PREPARATIONS
+from tvm_smem_merge.optimize.steps import PREPARATIONS, rotation
 from tvm_smem_merge.optimize.validation import Rejections
 from tvm_smem_merge.passes import ordering, verification
 from tvm_smem_merge.planner import barriers, verify
@@ -30,6 +31,12 @@ def every_preparation_pays(patch):
         return _SCORE(self)._replace(cycles=0.5 ** len(names))
 
     patch.setattr(Candidate, "score", property(biased))
+    patch.setattr(Candidate, "score_in_place_of", lambda self, _: self.score)
+
+
+def every_rotation_pays(patch):
+    """Make the cost model expect a gain from each rotation, and no price."""
+    patch.setattr(rotation, "Cost", lambda **_: Cost(-1e12, -1e12, -1e12, -1e12))
 
 
 def no_validator(patch):

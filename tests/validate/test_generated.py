@@ -11,7 +11,9 @@ from tvm_smem_merge.passes import emission
 from ..fuzz.copies import CopyTrial
 from ..fuzz.matrix import MatrixTrial
 from ..fuzz.mutants import MutantTrial
+from ..fuzz.products import ProductTrial
 from ..fuzz.verdicts import CANNOT_LOWER
+from ..helpers import breakages
 
 FORCED = {"optimize": True, "direct_copies": True, "pipeline_stages": 2}
 
@@ -24,6 +26,13 @@ def faults(kind, seeds, count, **options):
 @pytest.mark.parametrize(("first", "options"), [(0, {"optimize": True}), (30, FORCED)])
 def test_copies_of_every_kind_are_right(first, options):
     assert faults(CopyTrial, range(first, first + 30), 20, **options) == [""] * 20
+
+
+def test_products_are_right_when_rotated_and_widened(monkeypatch):
+    breakages.every_rotation_pays(monkeypatch)
+    trials = [*map(ProductTrial, range(8))]
+    assert [trial.fault(**FORCED) for trial in trials] == [""] * 8
+    assert {"rotated", "bytes at a time"} <= set().union(*(trial.made for trial in trials))
 
 
 def test_mutants_of_real_kernels_are_right():

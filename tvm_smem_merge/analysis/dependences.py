@@ -149,4 +149,4 @@ class Dependences:
             return not isinstance(var.ty, ir.PrimType)
         if tree.is_global(var):
             return var in self.table.changing
-        return tree.is_shared(var) or var.ty.storage_scope == "warp"
+        return tree.is_shared(var)  # TVM exchanges a warp's buffer by shuffles, which need none

@@ -159,6 +159,8 @@ class _Intervals:
                 return expr.value, expr.value
             case ir.Var():
                 return self._of_variable(expr)
+            case tirx.Cast() if _is_float(expr.value.ty.dtype):
+                return self._unknown or _limits(expr.ty.dtype)
             case tirx.Cast() | tirx.Broadcast():
                 return self.bounds(expr.value)
             case tirx.Ramp():

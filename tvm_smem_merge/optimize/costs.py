@@ -34,7 +34,8 @@ class Weights(NamedTuple):
     """The cycles that one of each thing takes. A wavefront takes one.
 
     ``instruction`` and ``mma`` are for one warp. ``dependency`` is how long an instruction
-    waits for its operands. The units' times combine as a p-norm with ``p = overlap``.
+    waits for its operands, and ``stall`` how long the tensor cores wait for an iteration's first
+    fragments. The units' times combine as a p-norm with ``p = overlap``.
     """
 
     sector: float
@@ -43,30 +44,41 @@ class Weights(NamedTuple):
     barrier: float
     round_trip: float
     dependency: float
+    stall: float
     overlap: float
 
 
 WEIGHTS = Weights(
-    sector=1.07,
-    instruction=0.68,
-    mma=4.4,
-    barrier=8.2,
+    sector=1.12,
+    instruction=0.57,
+    mma=4.1,
+    barrier=6.6,
     round_trip=380,
-    dependency=0.92,
-    overlap=3.3,
+    dependency=0.17,
+    stall=95,
+    overlap=3,
 )
 PIPELINED = 0.96
 """Scales the time of a pipelined kernel, as the simulator undervalues prefetching."""
+FEWER_BLOCKS, LONE_BLOCK = 1.02, 1.1
+"""Scale the time of a change whose bytes cost a block on each SM, or that leaves only one.
+
+The model tends to overrate those, so a smaller gain is no reason to make them.
+"""
 INSTRUCTIONS_PER_ACCESS = 2
 """A load or a store, with the arithmetic for its address."""
-TYPICAL_SMS = 108
+TYPICAL_SMS, SCHEDULERS = 108, 4
 ADDRESS_REGISTERS, MAX_REGISTERS = 24, 255
 LIVE_OPERANDS = 0.25
+LEAST_WITH_MMAS = 48
+"""Under TVM's flags, ptxas has given every tensor-core kernel more registers than this."""
 # A prefetch hides most of its latency behind this many of a warp's instructions, or MMAs.
 _HIDING_INSTRUCTIONS, _INSTRUCTIONS_PER_MMA = 3200, 12
 # A shuffle or a transcendental function takes about as long as this many instructions.
 _INSTRUCTIONS_PER_CALL = 8
 _MAX_IN_FLIGHT = 64
+
+_Nest = tuple[tuple[Path, tirx.For | tirx.While], ...]
 
 
 @dataclass(frozen=True)
@@ -74,7 +86,8 @@ class Cost:
     """What one block takes, or what a change adds to that. A saving is negative.
 
     ``instructions``, ``mmas`` and ``registers`` are a thread's. ``round_trips`` are
-    the block's waits for global memory, and ``pipelines`` the loops that prefetch all their fills.
+    the block's waits for global memory, ``stalls`` the iterations that start by loading fragments,
+    and ``pipelines`` the loops that prefetch all their fills.
     ``bytes`` go by the position of the buffer that grows.
     """
 
@@ -85,6 +98,7 @@ class Cost:
     round_trips: float = 0
     registers: float = 0
     barriers: float = 0
+    stalls: float = 0
     pipelines: float = 0
     bytes: Mapping[int, int] = field(default_factory=dict)
 
@@ -111,12 +125,16 @@ class Cost:
 
 
 class Estimate(NamedTuple):
-    """A block's cost, its warps, the blocks on an SM, and the registers that a thread spills."""
+    """A block's cost, its warps, the blocks on an SM, and the registers that a thread spills.
+
+    ``total`` is how many blocks the SM runs in all.
+    """
 
     cost: Cost
     warps: int
     blocks: int
     spilled: float
+    total: int
 
     def cycles(self, weights: Weights = WEIGHTS) -> float:
         """Return the SM's time for each block."""
@@ -124,8 +142,22 @@ class Estimate(NamedTuple):
         busy = sum(cycles**weights.overlap for cycles in units) ** (1 / weights.overlap)
         busy = max(busy, 1) * (1 + self.spilled / ADDRESS_REGISTERS)
         waiting = max(0, self.cost.waiting_cycles(weights))
-        cycles = float(busy / (1 - (waiting / (waiting + busy)) ** self.blocks))
+        # A second wave that is not full hides less. After that, blocks no longer start together.
+        rest = self.total - self.blocks if self.total < 2 * self.blocks else 0
+        waves = {self.blocks: self.total - rest, rest: rest}
+        idle = waiting / (waiting + busy)
+        # Only the other warps of a scheduler can keep its tensor core busy during a stall.
+        stalled = self.cost.stalls * weights.stall * SCHEDULERS / self.warps
+        times = (n * (busy / (1 - idle**size) + stalled / size) for size, n in waves.items() if n)
+        cycles = float(sum(times) / self.total)
         return cycles * PIPELINED if self.cost.pipelines else cycles
+
+    def cycles_in_place_of(self, other: Estimate) -> float:
+        """Return the time by which this is compared with a version that it would replace."""
+        if self.blocks == 1 < other.blocks:
+            return self.cycles() * LONE_BLOCK
+        trades_blocks_for_bytes = self.blocks < other.blocks and self.cost.bytes != other.cost.bytes
+        return self.cycles() * (FEWER_BLOCKS if trades_blocks_for_bytes else 1)
 
 
 class SizeOracle:
@@ -170,8 +202,10 @@ class Model:
         # A block must fit an SM, so a compiler spills what is over.
         most = min(MAX_REGISTERS, 2048 // (self.warps + -self.warps % 4))
         spilled = max(0, cost.registers - most)
-        blocks = self.budget.blocks_per_sm(pool, int(cost.registers - spilled)) or 1
-        return Estimate(cost, self.warps, min(blocks, self._grid_blocks_per_sm), spilled)
+        registers = max(cost.registers - spilled, LEAST_WITH_MMAS if cost.mmas else 0)
+        blocks = self.budget.blocks_per_sm(pool, int(registers)) or 1
+        total = self._grid_blocks_per_sm
+        return Estimate(cost, self.warps, min(blocks, total), spilled, total)
 
     @cached_property
     def _grid_blocks_per_sm(self) -> int:
@@ -200,12 +234,14 @@ class Model:
             wavefronts += phases.wavefronts().actual
         instructions, mmas = count_instructions(kernel.stmt)
         declared = _declared_registers(kernel.stmt, kernel.memory.warp)
+        loops = _main_loops(kernel, sources)
         return Cost(
             wavefronts=wavefronts,
             sectors=traffic.sectors_of(sources, kernel.sampler).actual,
             instructions=instructions + count_accesses(likely),
             mmas=mmas,
-            round_trips=_round_trips(kernel, sources),
+            round_trips=_round_trips(kernel, loops),
+            stalls=sum(iterations(nest) for nest in loops if count_instructions(nest[-1][1])[1]),
             registers=ADDRESS_REGISTERS + declared + _registers_in_flight(kernel, sources),
             barriers=sum(runs for event, runs in _events(kernel, kernel.outline.body, 1) if event),
         )
@@ -315,19 +351,21 @@ def _registers_in_flight(kernel: AnalyzedKernel, sources: Sequence[Access]) -> f
     return min(words, _MAX_IN_FLIGHT)
 
 
-def _round_trips(kernel: AnalyzedKernel, sources: Sequence[Access]) -> float:
-    """Count the waits for global memory: one per iteration of a loop that fills and reads."""
-    computing = _computing_loops(kernel)
-    ahead: dict[Path, int] = {}
-    nests = {}
+def _main_loops(kernel: AnalyzedKernel, sources: Sequence[Access]) -> dict[_Nest, int]:
+    """Return the loops that fill and read shared memory, with how far ahead each fetches."""
+    computing, ahead = _computing_loops(kernel), dict[_Nest, int]()
     for source in sources:
-        if loops := [each for each in source.scope.loops if each[0] in computing]:
-            path = loops[-1][0]
-            distance = _prefetch_distance(kernel, source, path)
-            ahead[path], nests[path] = min(ahead.get(path, distance), distance), loops
+        if nest := tuple(each for each in source.scope.loops if each[0] in computing):
+            distance = _prefetch_distance(kernel, source, nest[-1][0])
+            ahead[nest] = min(ahead.get(nest, distance), distance)
+    return ahead
+
+
+def _round_trips(kernel: AnalyzedKernel, loops: Mapping[_Nest, int]) -> float:
+    """Count the waits for global memory: one for each iteration of the main loops."""
     exposed = (
-        iterations(loops) * exposed_latency(loops[-1][1], kernel.warps, ahead[path])
-        for path, loops in nests.items()
+        iterations(nest) * exposed_latency(nest[-1][1], kernel.warps, ahead)
+        for nest, ahead in loops.items()
     )
     return 1 + sum(exposed)
 

@@ -67,6 +67,8 @@ class Optimized:
     """The changes that made the kernel fit, or else those that would reach ``nearest``."""
     nearest: int | None = None
     """The fewest bytes that ``fit`` could reach, if that was not enough."""
+    other_changes: Sequence[str] = ()
+    """For the report: what was done to the kernel or was refused, other than to a shared buffer."""
 
 
 class Decision(NamedTuple):
@@ -80,6 +82,12 @@ class Decision(NamedTuple):
         accesses = self.kernel.table.of(self.kernel.buffer_at(position))
         path = self.proposal.path or (accesses[0].path if accesses else None)
         return tree.location(tree.at(self.kernel.stmt, path)) if path else None
+
+
+def other_changes(decisions: Iterable[Decision]) -> list[str]:
+    """Return a sentence for each verdict that is about no shared buffer, without repeats."""
+    verdicts = (v for _, proposal in decisions if not proposal.buffers for v in proposal.verdicts)
+    return [*dict.fromkeys(f"{verdict.option}: {verdict.reason}" for verdict in verdicts)]
 
 
 def notes_on(decisions: Iterable[Decision]) -> list[Note]:

@@ -1,10 +1,11 @@
 """Searches for the recipe that fits the limit, does what the options demand, and is fastest.
 
-The search is greedy, and takes the three groups of steps in ``steps/__init__.py`` in turn:
+The search is greedy, and takes the four groups of steps in ``steps/__init__.py`` in turn:
 
 1. A kernel over its limit gets all remedies, and then does without each that it does not need.
 2. Each optimisation's alternatives are compared by the costs that they state.
 3. Each preparation is tried, with all the optimisations after it, and is kept if that pays.
+4. The finishing steps are applied to the best of those versions.
 
 Every comparison is made by ``choose``. Each recipe is applied and analysed only once.
 """
@@ -13,7 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, reduce
 from typing import Any
 
 from tvm.tirx import Stmt
@@ -25,7 +26,7 @@ from . import steps
 from .analyzed import AnalyzedKernel
 from .choice import Score, choose, why_not_chosen
 from .costs import Cost, Estimate, Model, SizeOracle
-from .results import Decision, Optimized, Remedy, notes_on, saving_and_price
+from .results import Decision, Optimized, Remedy, notes_on, other_changes, saving_and_price
 from .step import Goal, Proposal, Request, Step
 from .validation import Rejections
 from .versions import Move, Recipe, Version
@@ -117,6 +118,10 @@ class Candidate:
         met = sum(len(self.changed_by(option)) for option in demands if options.demands(option))
         return Score(self.excess(), (-met,), self.estimate().cycles())
 
+    def score_in_place_of(self, other: Candidate) -> Score:
+        """Return the score by which this is compared with a version that it would replace."""
+        return self.score._replace(cycles=self.estimate().cycles_in_place_of(other.estimate()))
+
     def why_not_reached(self, goal: Goal | None) -> str:
         """Return why the optimisations missed a goal, or "" if they did not."""
         if not goal or not (missed := goal.buffers.difference(self.changed_by(goal.option))):
@@ -143,7 +148,7 @@ class Search:
     def best(self) -> Candidate:
         """Return the best recipe that is found."""
         best, refusals = self._optimized(self.fitted), list[Proposal[Any]]()
-        base = self._with_all(self.fitted, steps.FORWARDING)
+        base = self._with_choices(self.fitted, steps.FORWARDING)
         for step in steps.PREPARATIONS:
             proposals = self._proposals(base.version, step)
             refusals += (proposal for proposal in proposals if proposal.change is None)
@@ -155,7 +160,7 @@ class Search:
                 else:
                     best, base = candidate, prepared
         best = best.noting(replace(proposal, path=None) for proposal in refusals)
-        return self._with_all(best, steps.WAITS)
+        return reduce(self._with_choices, steps.FINISHES, best)
 
     def result(self, best: Candidate, original: Stmt, warnings: Sequence[str]) -> Optimized:
         """Return a candidate as the merge takes it."""
@@ -168,11 +173,12 @@ class Search:
             version.moved_lines,
             version.layouts,
             pipelined=version.changed_by(steps.PIPELINES),
-            unpipelined=version.before(steps.PIPELINES).before(steps.WAITS).kernel,
+            unpipelined=reduce(Version.before, (*steps.FINISHES, steps.PIPELINES), version).kernel,
             estimate=best.estimate,
             unchanged=self.unchanged,
             remedies=self.remedies,
             nearest=self.nearest,
+            other_changes=other_changes(best.decisions),
         )
 
     def _propose(self, version: Version, step: Step[Any]) -> _Proposals:
@@ -189,22 +195,25 @@ class Search:
     def _after(self, start: Candidate, step: Step[Any], chosen: _Proposals) -> Candidate:
         return replace(start.noting(chosen), version=self._applied(start.version, step, chosen))
 
-    def _with_all(self, start: Candidate, step: Step[Any]) -> Candidate:
-        return self._after(start, step, self._proposals(start.version, step))
+    def _with_choices(
+        self, state: Candidate, step: Step[Any], without: Collection[Proposal[Any]] = ()
+    ) -> Candidate:
+        """Apply the best of each set of a step's alternatives."""
+        subjects: dict[Hashable, list[Proposal[Any]]] = {}
+        for proposal in self._proposals(state.version, step):
+            if proposal not in without:
+                subjects.setdefault(proposal.subject, []).append(proposal)
+        chosen = []
+        for alternatives in subjects.values():
+            state, proposal = self._decided(state, alternatives)
+            chosen.append(proposal)
+        return self._after(state, step, chosen)
 
     def _optimized(self, start: Candidate, without: Collection[Proposal[Any]] = ()) -> Candidate:
         """Apply the optimisations. If a change then misses its goal, do it again without that."""
         result = replace(start, sizes=self.oracles(start.version.kernel))
         for step in steps.OPTIMIZATIONS:
-            subjects: dict[Hashable, list[Proposal[Any]]] = {}
-            for proposal in self._proposals(result.version, step):
-                if proposal not in without:
-                    subjects.setdefault(proposal.subject, []).append(proposal)
-            chosen = []
-            for alternatives in subjects.values():
-                result, proposal = self._decided(result, alternatives)
-                chosen.append(proposal)
-            result = self._after(result, step, chosen)
+            result = self._with_choices(result, step, without)
         new = [proposal for _, proposal in result.decisions[len(start.decisions) :]]
         missed = {proposal for proposal in new if result.why_not_reached(proposal.goal)}
         if not missed or without:
@@ -224,11 +233,12 @@ class Search:
             return replace(state, added=state.added + first.cost) if state.model else state, first
         # The model describes the kernel as it is at the first real choice.
         state = replace(state, model=state.model or Model(state.version.kernel, state.sizes))
+        before = state.estimate()
 
         def score(proposal: Proposal[Any] | None) -> Score:
             cost = proposal.cost if proposal else None
             unmet = (0, proposal.fallback) if proposal else (is_forced, 0)
-            return Score(state.excess(cost), unmet, state.estimate(cost).cycles())
+            return Score(state.excess(cost), unmet, state.estimate(cost).cycles_in_place_of(before))
 
         best = choose(offered, score)
         if choose([None, best], score) is None:
@@ -239,9 +249,10 @@ class Search:
         """Return why a prepared kernel is not better than the best so far, or "" if it is."""
         if reason := next(filter(None, (new.why_not_reached(p.goal) for p in changes)), ""):
             return reason
-        if choose([best, new], lambda each: each.score) is new:
+        score = new.score_in_place_of(best)
+        if choose([best.score, score], lambda each: each) is score:
             return ""
-        return why_not_chosen(new.score, best.score, self.limit)
+        return why_not_chosen(score, best.score, self.limit)
 
     def _needs_remedies(self, kernel: AnalyzedKernel) -> bool:
         options, sizes = self.request.options, self.original.sizes

@@ -3,6 +3,7 @@
 from tvm.tirx import Stmt
 
 from ..errors import BUG, InvalidRewrite, Unverified
+from ..validate.dataflow import validate_dataflow
 from ..validate.layouts import validate_layouts
 from ..validate.stores import validate_stores
 from .analyzed import AnalyzedKernel
@@ -23,6 +24,11 @@ def same_elements(before: AnalyzedKernel, after: Stmt) -> None:
     if instruction and not instruction.can_scatter:
         kernels = [_lowered(before, each) for each in kernels]
     validate_layouts(kernels[0], kernels[1], before.memory)
+
+
+def same_dataflow(before: AnalyzedKernel, after: Stmt) -> None:
+    """Validate a change in the order of statements."""
+    validate_dataflow(before.stmt, after)
 
 
 def _lowered(kernel: AnalyzedKernel, stmt: Stmt) -> Stmt:

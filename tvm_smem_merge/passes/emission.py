@@ -8,8 +8,10 @@ from ..analysis.planner_input import PlannerInput
 from ..ir import tree
 from ..ir.labels import Labels, Slot
 from ..ir.opaque import lower_wrappers
+from ..optimize.analyzed import AnalyzedKernel
 from ..optimize.copies.instructions import instruction_for
 from ..optimize.steps.prefetching import without_hints
+from ..optimize.steps.unrolling import apply_unrolling, loops_to_unroll
 from ..planner.policy import plan_without_reuse
 from ..rewrite.indexing import with_indices
 from ..rewrite.pointers import barrier_edits, with_fences, with_pointers
@@ -32,6 +34,8 @@ def emitted(outcome: Outcome, labels: Labels) -> Stmt:
     if not outcome.given.kernel.buffers:
         return stmt
     given, plan, pool = outcome.given, outcome.plan, outcome.pool
+    if pool.dynamic and device.backend.splits_pool and not outcome.job.options.optimize:
+        stmt = _with_fused_reads(outcome)
     if device.backend.access == "pointers":
         stmt = _lowered(outcome, with_pointers(stmt, given, plan, pool, labels))
     else:
@@ -47,11 +51,23 @@ def with_barriers_only(job: Job, stmt: Stmt, given: PlannerInput) -> Stmt:
     return with_fences(stmt, job.device.fence) if job.device.fence else stmt
 
 
+def _with_fused_reads(outcome: Outcome) -> Stmt:
+    """Keep the vector reads that static buffers would lose as parts of one dynamic array."""
+    job, stmt = outcome.job, outcome.version.stmt
+    buffers = (allocation.buffer for allocation in outcome.given.outline.allocations)
+    if not (static := [buffer for buffer in buffers if buffer.ty.storage_scope == "shared"]):
+        return stmt
+    kernel = AnalyzedKernel(stmt, job.aliases(), job.device)
+    return apply_unrolling(kernel, loops_to_unroll(kernel, static))
+
+
 def _lowered(outcome: Outcome, stmt: Stmt) -> Stmt:
     """Lower the attributes and the opaque wrappers that the optimisations added."""
     if outcome.version.stmt.same_as(outcome.job.stmt):
         return stmt
     instruction = instruction_for(outcome.job.device.memory)
     if instruction and outcome.given.outline.annotated_copies:
-        stmt = without_hints(instruction.lower(stmt))
+        # Where buffers index the pool, that is done later, and would not know a copied view.
+        unswitch = outcome.job.device.backend.access == "pointers"
+        stmt = without_hints(instruction.lower(stmt, unswitch))
     return lower_wrappers(stmt)

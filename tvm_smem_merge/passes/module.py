@@ -107,9 +107,9 @@ def without_shared_reuse(mod: Any, options: Mapping[str, Any], storage_rewrite: 
 
         def prepared(kernel: Stmt) -> Stmt:
             _, kernel_options = next(kernels)
-            if any(map(kernel_options.allows, OPTIMIZATIONS)):
+            if is_optimized := any(map(kernel_options.allows, OPTIMIZATIONS)):
                 kernel = with_unrolling_deferred(kernel, only_copies=device.generation is None)
-            return shield.shielded(kernel)
+            return shield.shielded(kernel, with_scalars=is_optimized)
 
         return tree.map_kernels(func, prepared)
 

@@ -95,6 +95,7 @@ def describe(outcome: Outcome, counting: bool = True, usage: Usage | None = None
         padding_bytes=padding,
         fit_bytes=fit_bytes,
         fit_would=fit_would,
+        other_changes=tuple(outcome.version.other_changes),
         unordered=unordered_hazards(outcome) if counting else (),
         repairs=tuple(
             Change(REPAIR, buffer, True, description, if_editable(location))

@@ -1,6 +1,6 @@
 """Lowers a module in other ways for comparison: as stock TVM does, and under ``optimize``."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from ..passes.lowering import device_functions
 from ..passes.trials import lowered_with_outcomes
 from ..planner.model import Barrier
 from ..rewrite.retype import bools_as_words
+from .ptxas import usages
 
 
 class StockKernel(NamedTuple):
@@ -25,12 +26,23 @@ class StockKernel(NamedTuple):
 
     size: int | Expr | None = None
     barriers: int | None = None
+    registers: int | None = None
+
+
+class OptimizedKernel(NamedTuple):
+    """A kernel under ``optimize``."""
+
+    outcome: Outcome
+    registers: int | None = None
 
 
 def stock_kernels(
-    mod: Any, target: Any, config: Mapping[str, Any], backend: Backend
+    mod: Any, target: Any, config: Mapping[str, Any], backend: Backend, compiled: Collection[str]
 ) -> dict[str, StockKernel]:
-    """Return each kernel's shared bytes and barriers with no flag, if TVM can lower it."""
+    """Return each kernel's shared bytes and barriers with no flag, if TVM can lower it.
+
+    Those that are named in ``compiled`` also get their registers, if they compile.
+    """
     kernels = {}
     # Without common subexpressions, symbolic sizes keep the user's names.
     stock = {**config, FLAG: False, STOCK_FLAG: False, "tirx.disable_cse_tir": True}
@@ -40,7 +52,8 @@ def stock_kernels(
             size = None
             with suppress(ValueError):
                 size = declared_bytes(body, backend)
-            kernels[name] = StockKernel(size, count_barriers(func.body))
+            registers = _registers(lowered, name, target) if name in compiled else None
+            kernels[name] = StockKernel(size, count_barriers(func.body), registers)
     return kernels
 
 
@@ -51,14 +64,24 @@ def count_barriers(body: Stmt) -> int:
     return sum(Barrier() in control_effects(name_of(call), list(call.args)) for call in calls)
 
 
-def optimized(mod: Any, target: Any, config: Mapping[str, Any]) -> dict[str, Outcome]:
-    """Return each kernel's outcome with ``optimize`` on."""
-    config = {**config, OPTIONS: {**config.get(OPTIONS, {}), "optimize": True}}
-    return {
-        outcome.given.kernel.name: outcome
-        for _, outcomes in lowerings(mod, target, config)
-        for outcome in outcomes
-    }
+def optimized(
+    mod: Any, target: Any, config: Mapping[str, Any], compiled: Collection[str]
+) -> dict[str, OptimizedKernel]:
+    """Return each kernel's outcome with ``optimize`` on, and the registers of the ``compiled``."""
+    config, kernels = {**config, OPTIONS: {**config.get(OPTIONS, {}), "optimize": True}}, {}
+    for lowered, outcomes in lowerings(mod, target, config):
+        for outcome in outcomes:
+            name = outcome.given.kernel.name
+            registers = _registers(lowered, name, target) if name in compiled else None
+            kernels[name] = OptimizedKernel(outcome, registers)
+    return kernels
+
+
+def _registers(lowered: Any, name: str, target: Any) -> int | None:
+    """Return a kernel's registers, or None if ptxas refuses it, as it does one over the limit."""
+    with suppress(RuntimeError):
+        return usages(lowered, [name], target)[name].registers
+    return None
 
 
 def lowerings(

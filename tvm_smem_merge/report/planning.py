@@ -1,6 +1,6 @@
 """Implements ``plan``, which lowers a module under the flag and reports on each kernel."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -62,24 +62,28 @@ def plan(
         described.sort(key=lambda kernel: -outcomes[kernel.name].plan.size)
     if not collected:
         return Report((), is_model)
-    stock = other_builds.stock_kernels(mod, target, config, collected[0].budget.device.backend)
-    optimized = _optimized(mod, target, config, outcomes)
+    # A kernel with no shared memory is the same in every build.
+    changed = [name for name in names if outcomes[name].given.kernel.buffers]
+    backend = collected[0].budget.device.backend
+    stock = other_builds.stock_kernels(mod, target, config, backend, changed)
+    optimized = _optimized(mod, target, config, outcomes, changed)
     hand_made_pools = own_pools(mod, target, config)
     functions = lowering.device_functions(lowered)
 
     def completed(kernel: KernelReport) -> KernelReport:
-        name, budget = kernel.name, outcomes[kernel.name].budget
+        name, budget, own = kernel.name, outcomes[kernel.name].budget, kernel.registers
         if name in functions:
             kernel = replace(kernel, barriers=other_builds.count_barriers(functions[name].body))
         if name in stock:
-            size, blocks = _price(stock[name].size, sizes, budget, kernel.registers)
+            size, blocks = _price(stock[name].size, sizes, budget, stock[name].registers or own)
             barriers = stock[name].barriers
             kernel = replace(
                 kernel, stock_bytes=size, stock_blocks_per_sm=blocks, stock_barriers=barriers
             )
         if name in optimized:
-            size, blocks = _price(optimized[name].pool.size, sizes, budget, kernel.registers)
-            changes = _further_changes(kernel, optimized[name])
+            outcome, registers = optimized[name]
+            size, blocks = _price(outcome.pool.size, sizes, budget, registers or own)
+            changes = _further_changes(kernel, outcome)
             kernel = replace(
                 kernel, optimize_would=changes, optimize_bytes=size, optimize_blocks_per_sm=blocks
             )
@@ -116,8 +120,12 @@ def _at_sizes(outcome: Outcome, sizes: Mapping[str, int]) -> Outcome:
 
 
 def _optimized(
-    mod: Any, target: Any, config: Mapping[str, Any], outcomes: Mapping[str, Outcome]
-) -> Mapping[str, Outcome]:
+    mod: Any,
+    target: Any,
+    config: Mapping[str, Any],
+    outcomes: Mapping[str, Outcome],
+    compiled: Collection[str],
+) -> Mapping[str, other_builds.OptimizedKernel]:
     """Return each kernel's outcome under ``optimize``, by name.
 
     That takes another lowering, which is skipped when it could only repeat the first.
@@ -127,8 +135,8 @@ def _optimized(
         return {}
     is_already_on = config.get(OPTIONS, {}).get("optimize", False)
     if is_already_on or not any(map(_optimize_would_allow_more, with_buffers)):
-        return outcomes
-    return other_builds.optimized(mod, target, config)
+        return {name: other_builds.OptimizedKernel(each) for name, each in outcomes.items()}
+    return other_builds.optimized(mod, target, config, compiled)
 
 
 def _optimize_would_allow_more(outcome: Outcome) -> bool:

@@ -178,6 +178,7 @@ class KernelReport:
     fit_would: tuple[str, ...] = ()
     unordered: tuple[HazardReport, ...] = ()
     repairs: tuple[Change, ...] = ()
+    other_changes: tuple[str, ...] = ()
 
 
 def all_traffic(kernel: KernelReport) -> tuple[Traffic, ...]:
@@ -190,7 +191,7 @@ def as_laid_out(kernel: KernelReport, pool: OwnPool) -> KernelReport:
     fields: dict[str, Any] = {
         name: value for name, value in vars(pool).items() if hasattr(kernel, name)
     }
-    lists = "added_barriers peak apart changes optimize_would unordered repairs"
+    lists = "added_barriers peak apart changes optimize_would unordered repairs other_changes"
     unused = dict.fromkeys(lists.split(), ())
     figures = {"bytes": kernel.own_bytes, "limit": 0, "barriers_added": 0, "own_pool": None}
     fields |= unused | figures

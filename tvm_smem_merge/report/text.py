@@ -237,8 +237,9 @@ def _traffic(kernel: KernelReport, names: list[str]) -> Iterator[str]:
 
 def _changes(kernel: KernelReport, names: list[str]) -> Iterator[str]:
     """Yield what the options did or refused to do, and then what ``optimize`` would do."""
-    if changes := [change for change in kernel.changes if not _is_needless(kernel, change)]:
-        yield from ["", *_change_lines(changes, names)]
+    changes = [change for change in kernel.changes if not _is_needless(kernel, change)]
+    if lines := [*_change_lines(changes, names), *map(printable, kernel.other_changes)]:
+        yield from ["", *lines]
     if kernel.optimize_would:
         yield from ["", f"with optimize:{_price_of_optimize(kernel)}"]
         yield from (f"  {line}" for line in _change_lines(kernel.optimize_would, names))

@@ -17,17 +17,24 @@ from ..ir.sizes import element_count, is_symbolic
 _MARK = "tvm_smem_merge.keep_alive"
 
 
-def shielded(kernel: Stmt) -> Stmt:
-    """Return the kernel with its shared allocations hoisted and kept alive by dummy calls."""
+def shielded(kernel: Stmt, with_scalars: bool) -> Stmt:
+    """Return the kernel with its shared allocations hoisted and kept alive by dummy calls.
+
+    ``with_scalars`` does the same for the locals that hold one integer. Two of those in the same
+    bytes would no longer be assigned once, and the optimiser could not follow indices through them.
+    """
     allocations: dict[Buffer, Stmt] = {}
     addressed: set[Var] = set()
     reductions: list[ir.Call] = []
     results: set[Var] = set()
 
     def lift(allocation: tirx.AllocBuffer) -> Stmt:
-        if not tree.is_shared(allocation.buffer) and allocation.buffer not in results:
+        buffer = allocation.buffer
+        if not (
+            tree.is_shared(buffer) or buffer in results or (with_scalars and _is_index(buffer))
+        ):
             return allocation
-        allocations[allocation.buffer] = allocation
+        allocations[buffer] = allocation
         return tirx.Evaluate(0)
 
     def note(call: ir.Call) -> Expr:
@@ -42,7 +49,7 @@ def shielded(kernel: Stmt) -> Stmt:
     if reductions:
         results = _results(reductions, kernel)
         body = tree.mapped(body, (tirx.AllocBuffer, lift), (tirx.For, _kept_whole))
-    if not allocations:
+    if all(with_scalars and _is_index(buffer) and buffer not in results for buffer in allocations):
         return kernel
     # Mentioning the buffer itself lets StorageRewrite give it a vector type, as it normally would.
     # If the kernel takes the buffer's pointer, mention an element's address, which prevents that:
@@ -66,6 +73,12 @@ def unshielded(func: tirx.PrimFunc) -> tirx.PrimFunc:
         return stmt
 
     return tree.mapped(func, (tirx.Evaluate, drop_mark))
+
+
+def _is_index(buffer: Buffer) -> bool:
+    """Return whether a buffer is a local that holds one integer."""
+    is_scalar = all(tree.is_constant(extent, 1) for extent in buffer.ty.shape)
+    return tree.is_local(buffer) and is_scalar and "int" in str(buffer.ty.dtype.dtype)
 
 
 def _results(reductions: list[ir.Call], kernel: Stmt) -> set[Var]:

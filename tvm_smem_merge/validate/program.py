@@ -70,8 +70,8 @@ class Axis(NamedTuple):
 class Program:
     """The sites of a kernel.
 
-    ``writes`` has the stores and the async copies into each buffer, and ``views`` the pointer at
-    which each view starts, both by keys.
+    ``writes`` has the stores, the tile stores and the async copies into each buffer, and ``views``
+    the pointer at which each view starts, both by keys.
     """
 
     def __init__(self, kernel: Stmt) -> None:
@@ -107,6 +107,8 @@ class Program:
                 site = self._add(stmt.value, scope)
                 if (copy := async_copy(stmt.value)) and copy.destination:
                     self.writes[key(self.root(copy.destination.base))].append(site)
+                elif tile := tile_store(stmt.value):
+                    self.writes[key(self.root(tile.destination.base))].append(site)
             case tirx.Bind():
                 self._define(stmt.var, self._add(stmt.value, scope))
             case tirx.DeclBuffer():
@@ -168,6 +170,25 @@ def async_copy(call: Any) -> AsyncCopy | None:
     if effects.llvm_name(call) == LOAD_TO_LDS:
         return AsyncCopy(LOAD_TO_LDS, pointed_at(args[2]), pointed_at(args[1]), args[3].value)
     return None
+
+
+class TileStore(NamedTuple):
+    """The operands of an ``mma_store``, with which a warp stores 16x16 results to a tensor."""
+
+    destination: Pointer
+    source: Pointer
+    first: Expr
+    stride: Expr
+
+
+def tile_store(call: Any) -> TileStore | None:
+    """Return the operands of a call, if it is such a store."""
+    if type(call) is not ir.Call or effects.name_of(call) != "tirx.mma_store_legacy":
+        return None
+    destination, source = pointed_at(call.args[2]), pointed_at(call.args[3])
+    if not destination or not source or not tree.is_global(destination.base):
+        return None
+    return TileStore(destination, source, call.args[4], call.args[5])
 
 
 def pointed_at(expr: Expr) -> Pointer | None:

@@ -26,7 +26,7 @@ from ..ir.tree import key
 from ..ir.vectors import is_contiguous
 from . import samples
 from .evaluation import Elements, Evaluator, by_sample, in_program_order
-from .program import CP_ASYNC, AsyncCopy, Program, Scope, Site, async_copy
+from .program import CP_ASYNC, AsyncCopy, Program, Scope, Site, TileStore, async_copy, tile_store
 
 _MAX_ITERATIONS = 4096
 """The most iterations of a nest that fills a temporary."""
@@ -68,7 +68,11 @@ def validate_stores(old: Stmt, new: Stmt, memory: MemoryModel) -> None:
             first = Evaluator(before, is_unrolled)
             with np.errstate(all="ignore"):
                 expected = stored(first, removed, root, memory, is_new=False)
-                second = Evaluator(after, is_unrolled, temporaries, alignments=first.widest_loads)
+                alignments = dict(first.widest_loads)
+                if tree.is_global(root):
+                    widths = (_width(site.node) for site in sites[0])
+                    alignments[name] = max([alignments.get(name, 0), *widths])
+                second = Evaluator(after, is_unrolled, temporaries, alignments=alignments)
                 actual = stored(second, added, root, memory, is_new=True)
                 if not _are_aligned(second, added, memory) and _are_aligned(first, removed, memory):
                     raise InvalidRewrite(root.name, "a vector store is no longer aligned")
@@ -80,7 +84,7 @@ def _loaded_in(kernel: Stmt) -> set[Buffer]:
 
 
 def _destination(program: Program, site: Site) -> Var:
-    copy = async_copy(site.node)
+    copy = async_copy(site.node) or tile_store(site.node)
     return program.root(copy.destination.base if copy and copy.destination else site.node.buffer)
 
 
@@ -130,6 +134,8 @@ def stored(
             addresses, values, problem = _copied(evaluator, copy, site, memory)
             if problem and is_new:
                 raise InvalidRewrite(root.name, problem)
+        elif tile := tile_store(site.node):
+            addresses, values = _tile(evaluator, tile, site)
         else:
             addresses = evaluator.elements(site.node, site).addresses
             values = evaluator.value(site.node.value, site)
@@ -139,16 +145,38 @@ def stored(
     return Stored(*map(np.concatenate, zip(*columns, strict=True)))
 
 
+def _tile(evaluator: Evaluator, tile: TileStore, site: Site) -> tuple[Any, Any]:
+    """Return the addresses and the values that each thread stores of a tile.
+
+    The PTX manual gives this layout for the results of two ``mma.m16n8k16`` side by side.
+    """
+    held: Any = tile.source.base
+    scalar, lane = held.ty.dtype.dtype, evaluator.ranks % evaluator.program.threads["threadIdx.x"]
+    rows, columns = np.array([[0, 0, 8, 8, 0, 0, 8, 8], [0, 1, 0, 1, 8, 9, 8, 9]])
+    offsets = (rows + lane // 4) * evaluator.value(tile.stride, site) + columns + lane % 4 * 2
+    own = np.arange(8) if tree.is_local(held) else np.arange(8) + lane * 8
+    registers = Elements(held, (evaluator.value(tile.first, site) + own) * scalar.bits, scalar)
+    addresses = evaluator.address(tile.destination, site) + offsets * scalar.bits
+    return addresses, evaluator.loaded(registers, site)
+
+
 def _are_aligned(evaluator: Evaluator, sites: Sequence[Site], memory: MemoryModel) -> bool:
-    """Return whether the vector stores to shared memory are aligned. TVM does not split them."""
+    """Return whether the vector stores are aligned. TVM does not split them."""
     for site in sites:
-        if type(store := site.node) is tirx.BufferStore and tree.is_shared(store.buffer):
-            width = element_bits(tree.dtype_of(store.value)) // 8
-            if is_contiguous(store.indices[0]) and width.bit_count() == 1:
-                addresses, active = evaluator.elements(store, site)[1], evaluator.active(site.scope)
-                if not _is_aligned(addresses, active, min(width, memory.widest)):
-                    return False
+        if type(store := site.node) is tirx.BufferStore and is_contiguous(store.indices[0]):
+            root, addresses, _ = evaluator.elements(store, site)
+            start, width = evaluator.base(root) if tree.is_global(root) else 0, _width(store)
+            size = min(width, memory.widest) if width.bit_count() == 1 else 1
+            if not _is_aligned(start + addresses, evaluator.active(site.scope), size):
+                return False
     return True
+
+
+def _width(store: Any) -> int:
+    """Return the bytes that a store writes at once."""
+    tile = tile_store(store)
+    held: Any = tile.source.base if tile else None
+    return element_bits(held.ty.dtype.dtype if tile else tree.dtype_of(store.value)) // 8
 
 
 def _is_aligned(addresses: Any, active: Any, size: int) -> bool:

@@ -20,7 +20,8 @@ class Scope:
     """The conditions and the loops around a step.
 
     ``shape`` has the axes of the loops that run at once, innermost first, and ``repeats`` is how
-    many iterations they stand for.
+    many iterations they stand for. If it ``is_forked``, locals are assigned as if its condition
+    held, and whoever runs it must then undo that where the condition fails.
     """
 
     def __init__(
@@ -29,19 +30,31 @@ class Scope:
         condition: Callable[[], Value] | None = None,
         shape: tuple[int, ...] = (),
         repeats: int = 1,
+        is_forked: bool = False,
     ) -> None:
         self.outer, self.condition, self.shape, self.repeats = outer, condition, shape, repeats
+        self.is_forked = is_forked
 
     def under(self, condition: Callable[[], Value], holds: bool = True) -> Scope:
         """Return the scope in which a condition also holds, or does not."""
         test = condition if holds else lambda: combined(np.logical_not, condition())
         return Scope(self, test, self.shape, self.repeats)
 
+    def forked(self) -> Scope:
+        """Return the same scope, with assignments that ignore its own condition."""
+        return Scope(self.outer, self.condition, self.shape, self.repeats, is_forked=True)
+
     @cached_property
     def active(self) -> Value:
         """Which threads get here with the sample inputs."""
         outer = self.outer.active if self.outer else _ALWAYS
         return both(outer, self.condition()) if self.condition else outer
+
+    @cached_property
+    def assigning(self) -> Value:
+        """Which threads' locals an assignment here changes."""
+        outer = self.outer.assigning if self.outer else _ALWAYS
+        return both(outer, self.condition()) if self.condition and not self.is_forked else outer
 
     @cached_property
     def possible(self) -> Any:

@@ -152,12 +152,28 @@ class _Block:
             self.run(otherwise, scope.under(condition, holds=False))
             return
         self.compare()
-        before = self.past
-        self.run(then.steps, scope.under(condition))
-        self.compare()
-        after_then, self.past = self.past, before
-        self.run(otherwise, scope.under(condition, holds=False))
-        self._join(after_then)
+        before, pasts = self.past, []
+        for steps, holds in ((then.steps, True), (otherwise, False)):
+            self.past, arm, start = before, scope.under(condition, holds), self.variables.time
+            self.run(steps, arm.forked())
+            self._undo_skipped(start, [(arm, self.variables.time)])
+            self.compare()
+            pasts.append(self.past)
+        self._join(pasts[0])
+
+    def _undo_skipped(self, start: int, ends: list[tuple[Scope, int]]) -> None:
+        """Give each local its value from the end of the last scope that the sample inputs enter.
+
+        Until then, assignments hold even in code that those inputs skip. Otherwise a counter of
+        stages would stand still there, and the stages would seem to race.
+        """
+        variables = self.variables
+        for name in variables.assigned_since(self.program.stores, start):
+            value = variables.lookup(name, start)
+            for scope, time in ends:
+                new = variables.lookup(name, time)
+                value = new and Lazy(partial(_updated, value, new, scope))
+            variables.assign(name, value)
 
     def _loop(self, loop: Loop, scope: Scope) -> None:
         if loop.counter is None:
@@ -185,7 +201,8 @@ class _Block:
         inside = Scope(scope, None, shape, scope.repeats * max(header.trips, 1))
         self.run(body.steps, header.enter(Lazy(iterations), inside))
         self.memory.interleave(earlier_copies)
-        self.variables.forget(self.program.stores, since=start)
+        for name in self.variables.assigned_since(self.program.stores, start):
+            self.variables.assign(name, None)
 
     def _in_turn(self, loop: Loop, header: For | While, scope: Scope) -> None:
         """Run the first and the last iterations of a loop.
@@ -198,6 +215,7 @@ class _Block:
         was_repeating, had_jumped = self.is_repeating, self.jumped
         exits, done, numbers = dict[str, _Past](), 0, Iterations()
         chosen = sorted({*range(min(first, trips)), *range(max(trips - last, 0), trips)})
+        start, ends = self.variables.time, list[tuple[Scope, int]]()
         self.loops.append(exits)
         for iteration in chosen[:1] if was_repeating else chosen:
             if iteration == 2 and not numbers.is_read and not loop.body.has_copies:
@@ -210,12 +228,14 @@ class _Block:
                 exits["break"] = _joined(exits.get("break"), self.past)
             self.is_repeating, done = was_repeating or iteration > 0, iteration + 1
             inside = header.enter(partial(numbers.read, iteration), scope)
-            self.run(loop.body.steps, inside)
+            self.run(loop.body.steps, scope if inside is scope else inside.forked())
+            ends.append((inside, self.variables.time))
             self._join(exits.pop("continue", None))
             self.jumped = had_jumped if self.jumped == "continue" else self.jumped
             self.run(loop.test, inside)
         if done < trips:
             self._skip_iterations(loop)
+        self._undo_skipped(start, ends)
         self.loops.pop()
         self.is_repeating = was_repeating
         self._join(exits.get("break"))
@@ -231,8 +251,9 @@ class _Block:
 
 def _updated(old: Callable[[], Value] | None, new: Callable[[], Value], scope: Scope) -> Value:
     """Return a local's value after a store that only the active threads make."""
-    is_whole = scope.active.is_sample is False and scope.active.data.all()
-    value = new() if old is None or is_whole else combined(np.where, scope.active, new(), old())
+    active = scope.assigning
+    is_whole = active.is_sample is False and active.data.all()
+    value = new() if old is None or is_whole else combined(np.where, active, new(), old())
     return value._replace(varies=True)
 
 

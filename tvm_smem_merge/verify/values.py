@@ -129,11 +129,9 @@ class Variables:
         position = bisect_left(times, time)
         return values[position - 1] if position else None
 
-    def forget(self, names: Iterable[int], since: int) -> None:
-        """Make the values of some variables unknown, if they were assigned since some time."""
-        for name in names:
-            if name in self._history and self._history[name][0][-1] >= since:
-                self.assign(name, None)
+    def assigned_since(self, names: Iterable[int], time: int) -> list[int]:
+        """Return those of some variables that have been assigned since some time."""
+        return [n for n in names if n in self._history and self._history[n][0][-1] >= time]
 
     def later(self, term: Term) -> Lazy:
         """Return what gives the value that a term has now."""

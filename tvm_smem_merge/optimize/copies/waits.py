@@ -28,7 +28,7 @@ def propose_waits(kernel: AnalyzedKernel, _: Request) -> Iterator[Proposal[Site]
         for attr in async_copies.annotations_in(kernel.stmt)
     ):
         for site in Placer(kernel).sites(kernel.outline.body):
-            yield Proposal((), [], site, path=site.path)
+            yield Proposal((), [], site, path=site.path, is_forced=True)
 
 
 def apply_waits(kernel: AnalyzedKernel, sites: Sequence[Site]) -> Stmt:

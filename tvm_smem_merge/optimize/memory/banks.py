@@ -14,7 +14,7 @@ from .traffic import Count, Phases
 # wmma needs its tile on a multiple of 32 bytes, and its rows a multiple of 16 apart.
 FRAGMENT_ALIGNMENT, FRAGMENT_PITCH = 32, 16
 # FREE_REGISTERS cost nothing. DOUBLING more than those count like twice the wavefronts.
-FREE_REGISTERS, DOUBLING = 8, 128
+FREE_REGISTERS, DOUBLING = 20, 128
 
 
 class WaveSpan(NamedTuple):

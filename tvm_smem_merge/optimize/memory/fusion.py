@@ -6,6 +6,7 @@ for i, j in T.grid(4, 4):
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tvm import tirx
 
@@ -16,6 +17,14 @@ from ...ir.tree import Path
 
 MAX_UNROLLED = 512
 """A compiler is taken to unroll a nest of loops of up to this many iterations."""
+
+
+class Fusion(NamedTuple):
+    """The reads of ``lanes`` neighbouring iterations of the loop at ``path`` become one."""
+
+    path: Path
+    loop: tirx.For
+    lanes: int
 
 
 class Compiler:
@@ -35,7 +44,7 @@ class Compiler:
             result = wider
         return result
 
-    def _unrolled_loops(self, access: Access) -> Iterator[tirx.For]:
+    def unrolled_loops(self, access: Access) -> Iterator[tuple[Path, tirx.For]]:
         """Yield the loops around an access that will be unrolled, innermost first."""
         iterations = 1
         for number, (path, loop) in enumerate(reversed(access.scope.loops)):
@@ -44,13 +53,13 @@ class Compiler:
             iterations *= loop.extent.value
             if number and (iterations > MAX_UNROLLED or not self.is_plain(path)):
                 return
-            yield loop
+            yield path, loop
 
     def _reused(self, access: Access) -> Access:
         if not access.scope.loops or not self.is_plain(access.scope.loops[-1][0]):
             return access
         index, repeats = self.affine.indices.of(access.index), 1
-        for loop in self._unrolled_loops(access) if index.exact else ():
+        for _, loop in self.unrolled_loops(access) if index.exact else ():
             if self.affine.indices.of(loop.loop_var) not in index.variables:
                 repeats *= max(1, int(loop.extent))
         return replace(access, frequency=access.frequency / repeats) if repeats > 1 else access
@@ -77,22 +86,28 @@ class Compiler:
                 paired += (access for _, access in group)
         return paired
 
-    def _with_loop_fused(self, access: Access, widest: int) -> Access:
-        """Fuse the reads of neighbouring iterations of one loop."""
-        if not _can_fuse(access, widest) or not (loops := list(self._unrolled_loops(access))):
-            return access
+    def fusing_loop(self, access: Access, widest: int) -> Fusion | None:
+        """Return the loop whose neighbouring iterations read neighbouring elements, if any."""
+        if not _can_fuse(access, widest) or not (loops := list(self.unrolled_loops(access))):
+            return None
         index, count = self.affine.for_emission(access.index), access.width // access.unit
         for lanes in (each for each in (16, 8, 4, 2) if each * access.width <= widest):
             rest = index.multiples(lanes * count)[1]
             steps = [(t.factor, t.identity, t.least, t.most % lanes) for t in rest.terms]
-            for loop in loops if not rest.constant else ():
+            for path, loop in loops if not rest.constant else ():
                 if steps == [(count, self.affine.indices.of(loop.loop_var), 0, lanes - 1)]:
-                    lane = tree.cast(loop.loop_var % lanes * count, access.index.ty.dtype)
-                    first, frequency = access.index - lane, access.frequency / lanes
-                    return replace(
-                        access, index=first, width=lanes * access.width, frequency=frequency
-                    )
-        return access
+                    return Fusion(path, loop, lanes)
+        return None
+
+    def _with_loop_fused(self, access: Access, widest: int) -> Access:
+        if not (fusion := self.fusing_loop(access, widest)):
+            return access
+        lanes, count = fusion.lanes, access.width // access.unit
+        first = access.index - tree.cast(
+            fusion.loop.loop_var % lanes * count, access.index.ty.dtype
+        )
+        width, frequency = lanes * access.width, access.frequency / lanes
+        return replace(access, index=first, width=width, frequency=frequency)
 
 
 def _is_plain_read(access: Access) -> bool:

@@ -22,7 +22,7 @@ def propose_forwarding(kernel: AnalyzedKernel, _: Request) -> Iterator[Proposal[
     for copy in find_copies(kernel, lambda _: False) if forwarded_values(kernel) else ():
         if isinstance(copy, Copy) and copy.forwarded:
             plan = CopyPlan(copy, copy.nest, Mapping(), None)
-            yield Proposal(copy.buffers, [], plan, path=copy.stores[0].path)
+            yield Proposal(copy.buffers, [], plan, path=copy.stores[0].path, is_forced=True)
 
 
 FORWARDING = Step("forwarding", propose_forwarding, emit_copies, same_stores)

@@ -51,6 +51,8 @@ class Body(NamedTuple):
             return [*self.kernel.dependences.temporaries(stmt)]
         if isinstance(stmt, tirx.DeclBuffer | tirx.AllocBuffer):
             return [stmt.buffer]
+        if isinstance(stmt, tirx.AttrStmt) and stmt.attr_key == effects.KNOWN_VALUE:
+            return [stmt.node]
         return [stmt.var] if isinstance(stmt, tirx.Bind) else []
 
     def why_barriers_matter(self, stmt: Stmt) -> str:

@@ -15,7 +15,7 @@ from numbers import Integral
 from tvm import ir, tirx
 
 from ...analysis.kills import KillAnalysis
-from ...analysis.outline import Access, LoopStatement
+from ...analysis.outline import Access, LoopStatement, Statement
 from ...analysis.table import Span
 from ...errors import Unprovable, refusal
 from ...ir import tree
@@ -124,11 +124,8 @@ def _require_private_stages(
         raise Unprovable(f"{name} is allocated inside the loop", "pipeline-allocated-inside")
     users = [block.items[i] for i in block.users[position]]
     writers = [item for item in users if position in item.writes]
-    if any(item.reads for item in writers) or users[: len(writers)] != writers:
-        raise Unprovable(
-            f"{name} is not filled once, before it is read, by statements that do nothing else",
-            "pipeline-mixed-fill",
-        )
+    if reason := _why_fills_are_not_apart(kernel, users, position):
+        raise Unprovable(reason)
     writes = [(access, item.path) for item in writers for access in table.within(buffer, item.path)]
     are_apart = len(writers) == 1 or kernel.overlap.are_disjoint(writes)
     if not are_apart or not all(map(Placer(kernel).can_wait_after, writers)):
@@ -140,6 +137,27 @@ def _require_private_stages(
         raise Unprovable(
             f"{name} may carry a value from one iteration to the next", "pipeline-loop-carried"
         )
+
+
+def _why_fills_are_not_apart(kernel: AnalyzedKernel, users: list[Statement], position: int) -> str:
+    """Return why the statements that fill a buffer cannot be taken from those that read it."""
+    name, has_been_read = kernel.buffer_at(position).name, False
+    for item in users:
+        stmt, writes = tree.at(kernel.stmt, item.path), position in item.writes
+        if writes and position in item.reads and isinstance(stmt, tirx.IfThenElse):
+            loads = tree.find_all(stmt.condition, ir.TensorLoad)
+            sources = ", ".join(dict.fromkeys(load.source.name for load in loads))
+            condition = f"a condition on {sources}" if sources else "a condition"
+            reason = f"{name} is filled and read under {condition}, which may skip an iteration"
+            return refusal(reason, "pipeline-conditional-fill")
+        if writes and (has_been_read or position in item.reads):
+            return refusal(f"{name} is also written after it is read", "pipeline-mixed-fill")
+        if writes and item.reads:
+            read = ", ".join(kernel.buffer_at(other).name for other in sorted(item.reads))
+            reason = f"the fill of {name} reads {read}, which is in shared memory too"
+            return refusal(reason, "pipeline-fill-reads-shared")
+        has_been_read |= not writes
+    return ""
 
 
 def _require_early_fills(

@@ -109,8 +109,10 @@ class _Builder:
         are_fetched = tirx.const(ahead - 1, done.ty.dtype) < self.loop.extent - done
         body = [async_copies.wait(ahead - 1, self.fills, are_fetched), *barrier]
         body += self._fetch(done + ahead, is_there, last)
-        body += self._in_stage_of(done, tirx.if_then_else(last < ahead, last + 1, 0))
-        return [*body, tirx.BufferStore(self.counter, self.stage, [0])]
+        body.append(
+            tirx.BufferStore(self.counter, tirx.if_then_else(last < ahead, last + 1, 0), [0])
+        )
+        return [*body, *self._in_stage_of(done, last)]
 
     def _fetch(self, iteration: Expr, is_there: Expr, stage: Expr) -> list[Stmt]:
         """Return an iteration's fills and their commit. An empty group is committed too."""

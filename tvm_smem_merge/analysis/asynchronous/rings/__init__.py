@@ -1,1 +1,1 @@
-"""Proofs by induction about rings of bulk loads whose length is known only at launch."""
+"""Proves when the bulk loads of a ring have landed, whether or not its length is known."""

@@ -27,6 +27,7 @@ from ..async_copies import (
     map_annotations,
     rolled_loop,
 )
+from .unswitching import unswitched
 
 
 class DestinationLayout(NamedTuple):
@@ -86,8 +87,11 @@ class AsyncCopyInstruction(ABC):
         """Return the statements that must come between ordinary accesses and async copies."""
         return []
 
-    def lower(self, kernel: Stmt) -> Stmt:
-        """Return the kernel with instructions in place of all annotations, commits and waits."""
+    def lower(self, kernel: Stmt, unswitch: bool = False) -> Stmt:
+        """Return the kernel with instructions in place of all annotations, commits and waits.
+
+        With ``unswitch``, the fall-back for misaligned tensors gets loops of its own.
+        """
 
         def event(attr: tirx.AttrStmt) -> Stmt:
             if attr.attr_key == WAIT:
@@ -96,7 +100,9 @@ class AsyncCopyInstruction(ABC):
             return self.commit() if attr.attr_key == COMMIT else attr
 
         lowering = _Lowering(self, kernel)
-        lowered = tree.mapped(lowering.lower_runs(kernel), (tirx.AttrStmt, event))
+        lowered = lowering.lower_runs(kernel)
+        lowered = unswitched(lowered, lowering.results.values()) if unswitch else lowered
+        lowered = tree.mapped(lowered, (tirx.AttrStmt, event))
         return tree.edited(lowered, [((0,), lambda body: [*lowering.prologue, body])])
 
 
