@@ -36,7 +36,21 @@ def test_the_fall_back_for_misaligned_tensors_has_a_loop_of_its_own(count):
     assert code.count("if (is_aligned") == 1
     assert "cp_async_legacy" in fast and "element" not in fast
     assert "cp_async_legacy" not in slow and "X_ptr" in slow
+    assert plan(func, "sm_80", pipeline_stages=3).kernels[0].barriers == fast.count("__syncthreads")
     assert_is_as_stock(func, pipeline_stages=3)
+
+
+def test_a_long_loop_is_not_unrolled():
+    body = DOT_PRODUCT.format(scope=" dyn").replace("range(64)", "range(2048)")
+    body = body.replace("[512]", "[2560]").replace("b[d]", "b[tx]")
+    assert "#pragma unroll" not in source(kernel(body, dtype="float16"))
+
+
+def test_no_prologue_divides_by_its_first_iteration():
+    func = kernel(
+        PIPELINED.format(count=6).replace("A[k, tx]", "A[T.if_then_else(k > 0, 7 // k, 0), tx]")
+    )
+    assert_is_as_stock(func, pipeline_stages=2)
 
 
 @pytest.mark.parametrize(

@@ -80,6 +80,9 @@ CASES = {
     "a product that wraps [needs rotation-inexact-index]": {
         "before": 'total[0] += T.Cast("float32", T.Cast("int32", T.Cast("uint8", k * 100)))'
     },
+    "a division under a condition [needs rotation-inexact-index]": {
+        "before": 'total[0] += T.if_then_else(k > 0, 1.0 / T.Cast("float32", k), 0.0)'
+    },
     "a value from before its local changes [needs written-meanwhile]": {
         "before": "old = T.bind(total[0])\n        total[0] = old + 1.0",
         "after": f"total[0] += old\n        {MULTIPLY}",
@@ -92,6 +95,11 @@ def test_a_loop_is_not_rotated(name):
     func = product(**CASES[name])
     assert_is_as_stock(func, **OPTIONS)
     assert not is_rotated(func)
+
+
+@pytest.mark.parametrize("jump", ["break", "continue"])
+def test_an_inner_loop_keeps_its_jumps(jump):
+    assert_is_as_stock(product(inside=f"if n == 3: {jump}", after=MULTIPLY), **OPTIONS)
 
 
 def test_a_buffer_in_the_loop_is_not_duplicated():

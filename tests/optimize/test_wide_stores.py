@@ -71,7 +71,10 @@ def test_results_that_may_not_fill_an_aligned_vector_stay_apart(store):
 @pytest.mark.parametrize(
     "name, store",
     [
-        ("[needs copy-reads-destination]", "flat[tx * 4 + i] = c[i] + flat[tx * 4]"),
+        ("[needs stores-inexact-index]", f"{PAIRS} = (c[i] * 1e9 + c[1]) - c[0] * 1e9"),
+        ("[needs stores-inexact-index]", f'{PAIRS} = (c[i] - 200.0) * T.Cast("float32", i)'),
+        ("[needs stores-inexact-index]", f"if i > 1:\n            {PAIRS} = c[4 % i]"),
+        ("[reaches copy-reads-destination]", "flat[tx * 4 + i] = c[i] + flat[tx * 4]"),
         (
             "[needs stores-inexact-index]",
             f'{PAIRS} = c[i] * T.Cast("float32", T.Cast("int32", T.Cast("uint8", i * 100)))',
@@ -81,6 +84,31 @@ def test_results_that_may_not_fill_an_aligned_vector_stay_apart(store):
 def test_stores_that_would_change_stay_apart(name, store):
     assert_is_as_stock(results(store), coalesce_copies=True)
     assert "are not joined" in changes(results(store))[0]
+
+
+@pytest.mark.parametrize(
+    "store", ["flat[tx * 4 + i] = c[i] + own[0]", "own[i] = c[i] + flat[tx * 4]"]
+)
+def test_no_store_passes_a_load_through_a_view_into_its_tensor(store):
+    view = 'own = T.decl_buffer((4,), "float32", data=T.address_of(flat[tx * 4]))\n    a[tx] ='
+    body = RESULTS.format(store=store, dtype="float32", loop="range").replace("a[tx] =", view)
+    assert_is_as_stock(kernel(body), coalesce_copies=True)
+
+
+def test_each_joined_value_has_its_own_let():
+    body = RESULTS.format(
+        store="flat[tx * 4 + i] = T.Let(v * v, where={v: c[i] + 1.0})",
+        dtype="float32",
+        loop="range",
+    )
+    func = kernel(f"\n    v = T.float32(){body}")
+    assert "gathered" in source(func, config(coalesce_copies=True))
+    assert_is_as_stock(func, coalesce_copies=True)
+
+
+def test_a_tile_with_a_stride_from_the_launch_is_stored_in_pairs():
+    body = TILE.format(scope="local", size=8, mine="i").replace("0, 16, dtype", "0, n * 4, dtype")
+    assert changes(kernel(body, threads=32)) == ("coalesce_copies: X is stored 8 bytes at a time",)
 
 
 @pytest.mark.parametrize(

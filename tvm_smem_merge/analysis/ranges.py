@@ -7,6 +7,7 @@ TVM's own analyzer assumes that nothing wraps and looks through every cast, so p
 """
 
 import operator
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from itertools import product
@@ -14,6 +15,7 @@ from itertools import product
 from tvm import DataType, ir, tirx
 from tvm.ir import Expr, Var
 from tvm.ir.prim.expr import BinaryOpExpr, CmpExpr
+from tvm_ffi import StructuralKey
 
 from ..ir import effects, tree
 from .indices import Definition, LaunchVariable, LoopVariable, defining_value
@@ -31,6 +33,7 @@ _SMALL: Bounds = 0, 64
 _ANY: Bounds = -(1 << 64), 1 << 64
 _ARITHMETIC = {tirx.Add, tirx.Sub, tirx.Mul, tirx.LShift, tirx.Cast, tirx.Ramp}
 _ARITHMETIC |= {tirx.EQ, tirx.NE, tirx.LT, tirx.LE, tirx.GT, tirx.GE}
+_DIVISIONS = {tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod}
 _MONOTONIC: dict[type, Callable[[int, int], int]] = {
     tirx.Add: operator.add,
     tirx.Sub: operator.sub,
@@ -94,21 +97,35 @@ class Ranges:
         Only then may other expressions be substituted for them. The simplifier does not see past a
         load, so arithmetic on a loaded value does not count, wherever the load's index comes from.
         """
-        arithmetic = dict.fromkeys(e for e in tree.find_all(node, Expr) if type(e) in _ARITHMETIC)
-        suspects = [expr for expr in arithmetic if self._misleads(expr)]
-        if not suspects:
-            return True
-        dependent: set[Expr] = set(variables)
-        for bind in tree.find_all(node, tirx.Bind):  # the simplifier inlines those with no load
-            uses = tree.find_all(bind.value, Var)
-            if not dependent.isdisjoint(uses) and not any(map(tree.is_buffer, uses)):
-                dependent.add(bind.var)
+        parts = dict.fromkeys(tree.find_all(node, Expr))
+        suspects = (expr for expr in parts if type(expr) in _ARITHMETIC and self._misleads(expr))
+        inputs = [operand for expr in suspects for operand in tree.operands(expr)]
+        # TVM stops at a division by a constant zero, even under a condition that rules it out.
+        divisors = (tree.operands(expr)[1] for expr in parts if type(expr) in _DIVISIONS)
+        inputs += (each for each in divisors if self.bounds(each)[0] <= 0 <= self.bounds(each)[1])
+        dependent = _dependents(node, variables) if inputs else set()
+        return not any(_depends(expr, dependent) for expr in inputs)
 
-        def depends(expr: Expr) -> bool:
-            is_load = isinstance(expr, ir.TensorLoad)
-            return expr in dependent or (not is_load and any(map(depends, tree.operands(expr))))
+    def can_be_constants(
+        self, node: ir.Node | Sequence[ir.Node], variables: Collection[Expr]
+    ) -> bool:
+        """Return whether the code computes the same with constants in place of ``variables``.
 
-        return not any(depends(operand) for expr in suspects for operand in tree.operands(expr))
+        The simplifier would also fold ``x * 0.0``, and cancel ``c[i] - c[0]`` where ``i`` is 0.
+        """
+        dependent = _dependents(node, variables)
+
+        def may_fold(operation: Expr) -> bool:
+            loads = [*dict.fromkeys(map(StructuralKey, tree.find_all(operation, ir.TensorLoad)))]
+            counts = Counter(load.key.source for load in loads)
+            rivals = [load.key for load in loads if counts[load.key.source] > 1]
+            return _depends(operation, dependent) or not dependent.isdisjoint(
+                tree.find_all(rivals, Var)
+            )
+
+        operations = (e for e in tree.find_all(node, Expr) if isinstance(e, BinaryOpExpr | CmpExpr))
+        on_floats = (each for each in operations if _is_float(each.a.ty.dtype))
+        return self.is_exact(node, variables) and not any(map(may_fold, on_floats))
 
     def _misleads(self, expr: Expr) -> bool:
         """Return whether one operation wraps or rounds where the simplifier assumes it does not."""
@@ -131,6 +148,23 @@ class Ranges:
             return False
         least, most = (self._typical if is_signed else self._sure).unwrapped(expr)
         return _is_integer(dtype) and (least < _limits(dtype)[0] or most > _limits(dtype)[1])
+
+
+def _dependents(node: ir.Node | Sequence[ir.Node], variables: Collection[Expr]) -> set[Expr]:
+    """Return some variables, with the bindings of them that the simplifier inlines."""
+    dependent: set[Expr] = set(variables)
+    for bind in tree.find_all(node, tirx.Bind):
+        uses = tree.find_all(bind.value, Var)
+        if not dependent.isdisjoint(uses) and not any(map(tree.is_buffer, uses)):
+            dependent.add(bind.var)
+    return dependent
+
+
+def _depends(expr: Expr, variables: Collection[Expr]) -> bool:
+    """Return whether an expression uses some variables, other than in the index of a load."""
+    if isinstance(expr, ir.TensorLoad):
+        return expr in variables
+    return expr in variables or any(_depends(each, variables) for each in tree.operands(expr))
 
 
 class _Intervals:

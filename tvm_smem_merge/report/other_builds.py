@@ -5,14 +5,15 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import tvm
-from tvm.ir import Call, Expr
-from tvm.tirx import Evaluate, Stmt
+from tvm.ir import Call, Expr, Var
+from tvm.tirx import Evaluate, IfThenElse, Stmt
 
 from ..config import FLAG, OPTIONS, STOCK_FLAG
 from ..devices import Backend
 from ..ir import tree
 from ..ir.effects import control_effects, name_of
 from ..ir.sizes import declared_bytes
+from ..optimize.copies.instructions.base import IS_ALIGNED
 from ..passes.job import Outcome
 from ..passes.lowering import device_functions
 from ..passes.trials import lowered_with_outcomes
@@ -58,10 +59,16 @@ def stock_kernels(
 
 
 def count_barriers(body: Stmt) -> int:
-    """Return how many block-wide barriers a kernel's code has. One in a loop counts once."""
-    values = (stmt.value for _, stmt in tree.walk(body) if isinstance(stmt, Evaluate))
-    calls = (value for value in values if isinstance(value, Call))
-    return sum(Barrier() in control_effects(name_of(call), list(call.args)) for call in calls)
+    """Return how many block-wide barriers a kernel's code has.
+
+    One in a loop counts once, and so does one that the fall-back for misaligned tensors repeats.
+    """
+    match body:
+        case Evaluate(value=Call() as call):
+            return int(Barrier() in control_effects(name_of(call), list(call.args)))
+        case IfThenElse() if IS_ALIGNED in (var.name for var in tree.find_all(body.condition, Var)):
+            return count_barriers(body.then_case)
+    return sum(map(count_barriers, tree.children(body)))
 
 
 def optimized(

@@ -233,6 +233,12 @@ def _defined(
                 each.where(~(overruns[each.samples] & _is_outside(each, size)))
                 for each in (expected, actual)
             )
+    if any(tile_store(site.node) for site in sites):
+        # With a small stride, the rows of a tile overlap, and its threads store in no set order.
+        places, counts = np.unique(expected.places, return_counts=True)
+        expected, actual = (
+            each.where(~np.isin(each.places, places[counts > 1])) for each in (expected, actual)
+        )
     loops = (scope for site in sites for scope in site.scope.chain() if scope.loop)
     is_cut = sum((evaluator.iterations(loop).is_cut for loop in loops), by_sample(False)) > 0
     if is_cut.any():

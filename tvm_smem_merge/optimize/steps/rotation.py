@@ -78,9 +78,9 @@ class _Rotator:
         inner = (each.buffer for each in tree.find_all(loop, tirx.AllocBuffer))
         if {*own} - {*kernel.dependences.temporaries(loop)} or any(map(tree.is_shared, inner)):
             raise Unprovable("a buffer is allocated inside the loop", "rotation-inner-buffer")
-        counters = [inner.loop_var for inner in tree.find_all(loop, tirx.For)]
-        if not kernel.ranges.is_exact(loop, counters):
-            reason = "it computes on a loop's variable with arithmetic that wraps or rounds"
+        counters = [inner.loop_var for inner in tree.find_all(loop, tirx.For) if _has_mma(inner)]
+        if not kernel.ranges.can_be_constants(loop, counters):
+            reason = "TVM may compute otherwise on a loop's variable once that is a constant"
             raise Unprovable(reason, "rotation-inexact-index")
         unrolled = tree.replacing((*path, 0), *_unrolled(kernel, loop.body, MAX_UNROLLED))
         self.kernel = kernel.changed_to(tree.edited(kernel.stmt, [unrolled]))
@@ -192,7 +192,8 @@ def _is(name: str, stmt: Stmt) -> bool:
 def _is_unrollable(stmt: Stmt, most: int) -> TypeGuard[tirx.For]:
     if not isinstance(stmt, tirx.For) or not isinstance(stmt.extent, tirx.IntImm):
         return False
-    return tree.counts_from_zero(stmt) and 0 < stmt.extent.value <= most
+    has_jump = any(effects.jump_of(inner) for _, inner in tree.walk(stmt))
+    return tree.counts_from_zero(stmt) and 0 < stmt.extent.value <= most and not has_jump
 
 
 def _uses_shared_memory(stmt: Stmt) -> bool:

@@ -17,6 +17,8 @@ from ...ir.tree import Path
 from ..analyzed import AnalyzedKernel
 from ..step import Proposal, Request, Step, Verdict
 
+MAX_STATEMENTS = 1024
+
 
 def loops_to_unroll(kernel: AnalyzedKernel, buffers: Iterable[Buffer]) -> list[Path]:
     """Return the loops around the reads of some buffers that unrolling would fuse."""
@@ -24,7 +26,11 @@ def loops_to_unroll(kernel: AnalyzedKernel, buffers: Iterable[Buffer]) -> list[P
     for access in (access for buffer in buffers for access in kernel.table.of(buffer)):
         fusion = compiler.fusing_loop(access, kernel.memory.widest)
         nest = dict(compiler.unrolled_loops(access)) if fusion else {}
-        if all(_is_left_to_the_compiler(kernel, path) for path in nest):
+        if (
+            nest
+            and _size([*nest.values()][-1]) <= MAX_STATEMENTS
+            and all(_is_left_to_the_compiler(kernel, path) for path in nest)
+        ):
             paths |= dict.fromkeys(nest)
     return [*paths]
 
@@ -42,6 +48,13 @@ def apply_unrolling(kernel: AnalyzedKernel, paths: Sequence[Path]) -> Stmt:
 
 
 UNROLLING = Step("unrolling", propose_unrolling, apply_unrolling)
+
+
+def _size(stmt: Stmt) -> float:
+    """Return how many simple statements there would be, with every loop unrolled."""
+    if isinstance(stmt, tirx.For):
+        return getattr(stmt.extent, "value", 1) * _size(stmt.body)
+    return sum(map(_size, tree.children(stmt))) or float(not isinstance(stmt, tirx.Bind))
 
 
 def _is_left_to_the_compiler(kernel: AnalyzedKernel, path: Path) -> bool:

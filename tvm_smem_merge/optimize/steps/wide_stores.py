@@ -62,14 +62,14 @@ def propose_wide_stores(
             groups = [*_groups(kernel, tensor, _elements(kernel, paths))]
             if (lanes := max(map(len, groups), default=1)) == 1:
                 continue
-            _require_joinable(kernel, tensor, paths)
+            _require_commute(kernel, tensor, paths)
         except Unprovable as reason:
             why = f"the stores to {tensor.name} are not joined, as {reason}"
             yield Proposal((), [Verdict(COALESCE, False, why)], path=paths[0])
             continue
         width = lanes * element_bytes(tensor)
         narrow = tree.renewed(tree.sequence([tree.at(original, path) for path in paths]))
-        wide = tree.sequence([tree.renewed(_joined(group)) for group in groups])
+        wide = tree.sequence([*map(_joined, groups)])
         branch = tirx.IfThenElse(
             CpAsync(kernel.memory).is_aligned(tensor.data, width), wide, narrow
         )
@@ -111,6 +111,8 @@ def _is_definition(kernel: AnalyzedKernel, stmt: Stmt) -> bool:
 def _tensors_stored_by(kernel: AnalyzedKernel, stmt: Stmt) -> set[Buffer]:
     """Return the tensors that a statement stores results to, or none if it does anything else."""
     match stmt:
+        case tirx.BufferStore() if kernel.table.root(stmt.buffer) in kernel.aliases.unknown:
+            return set()  # it may start at another address in each thread
         case tirx.BufferStore() if tree.is_global(stmt.buffer):
             sources = (load.source for load in tree.find_all(stmt.value, ir.TensorLoad))
             is_result = not all(tree.is_global(each) or tree.is_shared(each) for each in sources)
@@ -141,7 +143,7 @@ def _elements(kernel: AnalyzedKernel, paths: Sequence[Path]) -> list[_Element]:
                     exprs, root, lambda _, path: tree.is_within(path, root)
                 )
             known = (tree.substituted(expr, counters) for expr in expansions[stmt])
-            return [tree.mapped(expr, (Expr, folded)) for expr in known]
+            return [tree.renewed(tree.mapped(expr, (Expr, folded))) for expr in known]
 
         match stmt:
             case tirx.BufferStore() if tree.is_global(stmt.buffer):
@@ -165,6 +167,11 @@ def _elements(kernel: AnalyzedKernel, paths: Sequence[Path]) -> list[_Element]:
     nests = ([each for each in store.scope.loops if each[0] >= paths[0]] for store in stores)
     if max(map(iterations, nests)) > MAX_STORES:
         return []
+    statements = [tree.at(kernel.stmt, path) for path in paths]
+    counters = [loop.loop_var for loop in tree.find_all(statements, tirx.For)]
+    if not kernel.ranges.can_be_constants(statements, counters):
+        reason = "TVM may compute otherwise on a loop's variable once that is a constant"
+        raise Unprovable(reason, "stores-inexact-index")
     return [each for path in paths for each in unrolled(tree.at(kernel.stmt, path), path, {})]
 
 
@@ -198,16 +205,16 @@ def _groups(
         first += lanes
 
 
-def _require_joinable(kernel: AnalyzedKernel, tensor: Buffer, paths: Sequence[Path]) -> None:
-    """Check that the stores can all be made at the end of their run, with their loops unrolled."""
-    statements = [tree.at(kernel.stmt, path) for path in paths]
-    found = kernel.dependences.effects(statements)
-    moved = Effects(writes=[kernel.table.root(tensor)], is_pure=found.is_pure)
-    kernel.dependences.require_commute(moved, Span(paths[0], paths[-1]))
-    counters = [loop.loop_var for loop in tree.find_all(statements, tirx.For)]
-    if not kernel.ranges.is_exact(statements, counters):
-        reason = "they compute on a loop's variable with arithmetic that wraps or rounds"
-        raise Unprovable(reason, "stores-inexact-index")
+def _require_commute(kernel: AnalyzedKernel, tensor: Buffer, paths: Sequence[Path]) -> None:
+    """Check that the stores can all be made at the end of their run, after all of its loads."""
+    span, parent = Span(paths[0], paths[-1]), paths[0][:-1]
+    found = kernel.dependences.effects(
+        [tree.at(kernel.stmt, (*parent, i)) for i in range(span.first[-1], span.last[-1] + 1)]
+    )
+    # A view into the tensor counts as another tensor that the kernel may write.
+    tensors = [buffer for buffer in found.reads if tree.is_global(buffer)]
+    moved = Effects(tensors, [kernel.table.root(tensor)], found.is_pure)
+    kernel.dependences.require_commute(moved, span)
 
 
 def _joined(group: Sequence[_Element]) -> Stmt:

@@ -29,6 +29,9 @@ from ..async_copies import (
 )
 from .unswitching import unswitched
 
+IS_ALIGNED = "is_aligned"
+"""The name of each local that holds the result of a test of alignment."""
+
 
 class DestinationLayout(NamedTuple):
     """Where a copy's instructions write, with a row for each iteration and a column per thread.
@@ -162,7 +165,7 @@ class _Lowering:
         if not self.views.isdisjoint(tree.find_all(test, ir.Var)):
             return test  # the tensor is a view, which the prologue cannot name
         if (key := tvm_ffi.StructuralKey(test)) not in self.results:
-            local = tree.declared("is_aligned", 1, "int32", "local")
+            local = tree.declared(IS_ALIGNED, 1, "int32", "local")
             store = tirx.BufferStore(local, tree.cast(test, "int32"), [0])
             self.prologue += [tirx.AllocBuffer(local), store]
             self.results[key] = tirx.NE(tirx.BufferLoad(local, [0]), tree.ZERO)
