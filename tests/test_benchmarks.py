@@ -262,7 +262,7 @@ def test_the_fit_recovers_the_weights_that_made_its_figures():
     truth = WEIGHTS._replace(round_trip=2 * WEIGHTS.round_trip)
 
     def build(trips):
-        estimate = Estimate(Cost(wavefronts=5000, round_trips=trips), 4, 1, 0)
+        estimate = Estimate(Cost(wavefronts=5000, round_trips=trips), 4, 1, 0, 1)
         return fit_model.Build(estimate, SimpleNamespace(cycles=estimate.cycles(truth)))
 
     kernels = {"one": [build(30), build(1)], "other": [build(60), build(10), build(2)]}

@@ -44,9 +44,9 @@ def test_the_report_has_each_buffers_layout():
     """
     report = plan(kernel(body), "sm_80", avoid_bank_conflicts=True, pipeline_stages=2)
     (buffer,) = report.kernels[0].buffers
-    assert [part.kind for part in buffer.layout] == ["padding", "stages"]
-    padding = Padding(**buffer.layout[0].parameters)
-    assert Stages(**buffer.layout[1].parameters, stage=None).size(padding.size(2048)) == buffer.size
+    assert [part.kind for part in buffer.layout] == ["swizzle", "stages"]
+    swizzle = Swizzle(**buffer.layout[0].parameters)
+    assert Stages(**buffer.layout[1].parameters, stage=None).size(swizzle.size(2048)) == buffer.size
     assert Report.from_json(report.to_json()) == report
 
 

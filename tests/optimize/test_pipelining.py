@@ -50,7 +50,8 @@ def verdicts(reported, option="pipeline_stages"):
 @pytest.mark.parametrize("stages", [2, 3, 5])
 def test_any_number_of_iterations_reads_nothing_past_the_source(n, stages):
     reported, code = built(RING, n, pipeline_stages=stages)
-    assert reported.bytes == stages * 256 and code.count("__syncthreads()") == 1
+    assert reported.bytes == stages * 256 and reported.barriers == 1
+    assert code.count("__syncthreads()") == 2  # the fall-back has its own loop
     assert f"wait_group_{stages - 2}();" in code
 
 
@@ -107,7 +108,7 @@ def test_each_form_of_copy_is_pipelined(body):
         (with_fill("if tx < 64 - k:", f"    {FILL}"), "may carry a value"),
         (with_fill("a[tx] = X[k + 1, tx]"), "no async copy"),
         (RING + "    X[1, tx] = a[flip]", "also used outside"),
-        (with_fill(FILL, "a[tx] = a[tx] + 1.0"), "not filled once"),
+        (with_fill(FILL, "a[tx] = a[tx] + 1.0"), "written after it is read"),
         (with_fill(FILL, "if tx == k:", "    a[tx] = -5.0"), "written twice"),
         (
             with_fill('with T.attr(0, "note", 1):', f"    {FILL}", "    b[tx] = 1.0 * k")
@@ -211,7 +212,7 @@ def test_the_epilogue_of_a_persistent_loop_reuses_the_ring():
 
 def test_a_barrier_that_other_memory_needs_stays():
     body = RING + "        X[1, tx] = a[tx]\n        sync()\n        X[2, tx] = X[1, flip]\n"
-    assert built(body)[1].count("__syncthreads()") == 2
+    assert built(body)[0].barriers == 2
 
 
 def test_an_offset_given_at_launch_is_tested_there():

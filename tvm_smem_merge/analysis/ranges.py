@@ -102,7 +102,7 @@ class Ranges:
         inputs = [operand for expr in suspects for operand in tree.operands(expr)]
         # TVM stops at a division by a constant zero, even under a condition that rules it out.
         divisors = (tree.operands(expr)[1] for expr in parts if type(expr) in _DIVISIONS)
-        inputs += (each for each in divisors if self.bounds(each)[0] <= 0 <= self.bounds(each)[1])
+        inputs += filter(self._may_fold_to_zero, divisors)
         dependent = _dependents(node, variables) if inputs else set()
         return not any(_depends(expr, dependent) for expr in inputs)
 
@@ -126,6 +126,10 @@ class Ranges:
         operations = (e for e in tree.find_all(node, Expr) if isinstance(e, BinaryOpExpr | CmpExpr))
         on_floats = (each for each in operations if _is_float(each.a.ty.dtype))
         return self.is_exact(node, variables) and not any(map(may_fold, on_floats))
+
+    def _may_fold_to_zero(self, expr: Expr) -> bool:
+        is_function = isinstance(expr, ir.Call) and not _alternatives(expr)  # such as pow
+        return not is_function and self.bounds(expr)[0] <= 0 <= self.bounds(expr)[1]
 
     def _misleads(self, expr: Expr) -> bool:
         """Return whether one operation wraps or rounds where the simplifier assumes it does not."""

@@ -61,7 +61,7 @@ WEIGHTS = Weights(
 PIPELINED = 0.96
 """Scales the time of a pipelined kernel, as the simulator undervalues prefetching."""
 FEWER_BLOCKS, LONE_BLOCK = 1.02, 1.1
-"""Scale the time of a change whose bytes cost a block on each SM, or that leaves only one.
+"""Scale the time of a change whose bytes cost a quarter of an SM's blocks, or that leaves one.
 
 The model tends to overrate those, so a smaller gain is no reason to make them.
 """
@@ -156,8 +156,8 @@ class Estimate(NamedTuple):
         """Return the time by which this is compared with a version that it would replace."""
         if self.blocks == 1 < other.blocks:
             return self.cycles() * LONE_BLOCK
-        trades_blocks_for_bytes = self.blocks < other.blocks and self.cost.bytes != other.cost.bytes
-        return self.cycles() * (FEWER_BLOCKS if trades_blocks_for_bytes else 1)
+        are_far_fewer = self.blocks <= 0.75 * other.blocks and self.cost.bytes != other.cost.bytes
+        return self.cycles() * (FEWER_BLOCKS if are_far_fewer else 1)
 
 
 class SizeOracle:

@@ -12,7 +12,7 @@ from tvm_smem_merge.passes.lowering import lower
 from ...fuzz.loops import LoopTrial
 from ...fuzz.tiles import TileTrial
 from ...fuzz.verdicts import CANNOT_LOWER
-from ...helpers.kit import config, kernel, source
+from ...helpers.kit import config, kernel
 from ...helpers.transposes import ALL, COPIES, ROWS, arguments, transpose
 
 DIRECT = {"direct_copies": True}
@@ -97,7 +97,7 @@ def test_a_pipeline_counts_its_loads(stages):
     code = lines(func, **options)
     waits = {int(count) for count in re.findall(r"vmcnt\((\d+)\)", "\n".join(code))}
     assert waits == {0, 2 * (stages - 2)} and is_right(func, "gfx942", options)
-    assert source(func, config(**options)).count("__syncthreads()") == 1
+    assert plan(func, "sm_80", **options).kernels[0].barriers == 1
 
 
 @pytest.mark.parametrize(("kind", "arch"), [(TileTrial, "gfx942"), (LoopTrial, "gfx950")])
