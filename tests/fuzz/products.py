@@ -93,12 +93,12 @@ class _Product:
         call = f'T.ptx_legacy.mma({types}, {operands}, False, dtype="float32")'
         return "\n".join(call.replace("h * 4", str(half * 4)) for half in range(2))
 
-    def other_work(self):
+    def other_work(self, name):
         works = [
             "tally[0] = (tally[0] * 3 + k) % 1009",
             'tally[0] = (tally[0] + T.Cast("int32", As[63 - t])) % 1009',
             f"scratch[t] = k + tally[0]\n{SYNC}\ntally[0] = scratch[63 - t] % 1009\n{SYNC}",
-            "seen = T.bind(tally[0])\ntally[0] = seen + 1\nSums[64 + t] = seen",
+            f"{name} = T.bind(tally[0])\ntally[0] = {name} + 1\nSums[64 + t] = {name}",
             SYNC,
         ]
         works += ["c[1] = c[1] + 1.0"] * (self.kind == "local")
@@ -111,7 +111,8 @@ class _Product:
         step = [self.named("step", self.pick(["s", f"(s + k) % {self.steps}"]))]
         step += [self.load("a", "w * 16", 0), *self.pick([together, apart, apart])]
         held = ["early = T.bind(tally[0])"] * (self.rng.random() < 0.15)
-        compute = [*held, *self.other_work(), self.loop("s", self.steps, *step), *self.other_work()]
+        compute = [*held, *self.other_work("before"), self.loop("s", self.steps, *step)]
+        compute += self.other_work("after")
         compute += ["tally[0] = (tally[0] + early) % 1009"] * len(held)
         return "\n".join([self.fill("A"), self.fill("B"), SYNC, *compute, SYNC])
 

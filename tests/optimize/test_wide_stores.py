@@ -1,5 +1,7 @@
 """Results go out to neighbouring elements in vector stores, if the tensor is aligned."""
 
+import re
+
 import pytest
 
 from tvm_smem_merge import MergeWarning, plan
@@ -93,6 +95,26 @@ def test_no_store_passes_a_load_through_a_view_into_its_tensor(store):
     view = 'own = T.decl_buffer((4,), "float32", data=T.address_of(flat[tx * 4]))\n    a[tx] ='
     body = RESULTS.format(store=store, dtype="float32", loop="range").replace("a[tx] =", view)
     assert_is_as_stock(kernel(body), coalesce_copies=True)
+
+
+def test_stores_are_joined_beside_a_pipeline():
+    func = kernel("""
+        a: float32[64]
+        flat = T.decl_buffer((512,), "float32", data=X.data)
+        c = T.alloc_local((2,), "float32")
+        for k in range(n):
+            row = T.bind(T.Cast("int32", A[7, k]) % 4)
+            a[tx] = A[row + k, tx]
+            for i in range(2):
+                c[i] = a[(flip + i) % 64]
+            for i in range(2):
+                flat[k * 128 + tx * 2 + i] = c[i]
+    """)
+    options = {"coalesce_copies": True, "pipeline_stages": 2}
+    assert {"gathered_ptr", "last_stage_ptr"} <= {
+        *re.findall(r"\w+", source(func, config(**options)))
+    }
+    assert_is_as_stock(func, **options)
 
 
 def test_each_joined_value_has_its_own_let():

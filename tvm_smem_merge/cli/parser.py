@@ -18,8 +18,8 @@ def parser() -> ArgumentParser:
         prog=PROGRAM,
         description="Shows and checks how a TVM kernel's shared memory is packed into one pool. "
         "plan, check and tune execute FILE as Python.",
-        epilog="Exit status: 0 if all is well; 1 for findings, outputs that differ, or a kernel that is "
-        "unsafe, over its limit or worse than before; 2 for bad input.",
+        epilog="Exit status: 0 if all is well; 1 for findings, outputs that differ, or a kernel "
+        "that is unsafe, over its limit or worse than before; 2 for bad input.",
     )
     commands = root.add_subparsers(dest="command", required=True)
     commands.add_parser("demo", help="build a GEMM with and without the merge")

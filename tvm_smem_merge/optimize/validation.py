@@ -14,8 +14,11 @@ from .versions import Version
 
 
 def same_stores(before: AnalyzedKernel, after: Stmt) -> None:
-    """Validate a rewrite of copies, with the target's own instructions in place."""
-    validate_stores(before.stmt, _lowered(before, after), before.memory)
+    """Validate a rewrite of stores. New async copies get the target's own instructions."""
+    has_old_copies = annotations_in(before.stmt)  # those have been validated, and are not changed
+    validate_stores(
+        before.stmt, after if has_old_copies else _lowered(before, after), before.memory
+    )
 
 
 def same_elements(before: AnalyzedKernel, after: Stmt) -> None:
