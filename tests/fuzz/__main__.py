@@ -17,6 +17,7 @@ import pytest
 from ..helpers import breakages
 from .bulk import BulkTrial, ring_trial
 from .copies import CopyTrial
+from .epilogues import EpilogueTrial
 from .exchanges import ExchangeTrial
 from .fills import FillTrial
 from .loops import LoopTrial
@@ -64,6 +65,7 @@ def main():
         ("--rings", ring_trial, "have a ring whose length comes at launch"),
         ("--shapes", ShapeTrial, "can be restructured, or made to fit"),
         ("--fills", FillTrial, "fill their buffers early"),
+        ("--epilogues", EpilogueTrial, "stage their results, widen a tile, or leave a ring busy"),
         ("--schedules", ScheduleTrial, "are scheduled with pipelines of their own"),
         ("--values", ValueTrial, "keep wrapping and rounded values in locals"),
     ]
@@ -93,7 +95,7 @@ def main():
     if args.without_hazards:
         breakages.no_hazards(patch := pytest.MonkeyPatch())
         breakages.no_verifiers(patch)
-    if args.kind is ProductTrial:
+    if args.kind in (ProductTrial, EpilogueTrial):
         import_module("tvm.s_tir.tensor_intrin.cuda")  # TVM cannot emit an mma_store without it
     if args.forced:
         breakages.every_preparation_pays(patch := pytest.MonkeyPatch())

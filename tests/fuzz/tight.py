@@ -13,7 +13,7 @@ from ..helpers.kit import config
 from .verdicts import CANNOT_LOWER, cannot_lower
 
 LEAST_SHORTFALL = 16
-REMEDIES = "stages|packed|first use"
+REMEDIES = "stages|packed|first use|strips|widened|waited for"
 
 
 class Tight:
@@ -46,6 +46,8 @@ class Tight:
             "limit_bytes": max(sizes) - max(LEAST_SHORTFALL, max(sizes) * self.percent // 100)
         }
         fitted, outcomes = self.lowered(**options, fit=True)
+        if objections := [w for o in outcomes for w in o.version.warnings if "validation" in w]:
+            return objections[0]
         if not all(outcome.fits for outcome in outcomes):
             self.made = {"does not fit"}
             unchanged, _ = self.lowered(**options, fit=False)

@@ -16,6 +16,7 @@ from ..fuzz.shapes import ShapeTrial
 from ..fuzz.tight import Tight
 from ..fuzz.verdicts import CANNOT_LOWER
 from ..helpers import tint
+from ..helpers.fitting import assert_is_right_or_refused, fitted
 from ..helpers.kit import ON, assert_is_as_stock, config, kernel, pool_bytes, source, under, within
 
 EARLY_FILL = """
@@ -33,11 +34,6 @@ FILL, USE = "v[tx] = A[row[0], tx]", "X[i, tx] = k[flip]"
 
 def early_fill(*lines):
     return kernel(within(EARLY_FILL, "\n            ".join(lines)))
-
-
-def fitted(func, limit, target="sm_80", **options):
-    (planned,) = plan(func, target, fit=True, limit_bytes=limit, **options).kernels
-    return planned, [c.reason for c in planned.changes if c.option == "fit" and c.made]
 
 
 @pytest.mark.parametrize("target", ["sm_80", "gfx942", "opencl", "metal", "webgpu"])
@@ -68,12 +64,6 @@ def test_a_loop_that_fills_two_buffers_is_split(target):
     """)
     assert pool_bytes(func, config(fit=True, limit_bytes=512), target) == 512
     assert_is_as_stock(func, target, fit=True, limit_bytes=512)
-
-
-def assert_is_right_or_refused(func, limit):
-    """Assert that ``fit`` gives up. If it does not, a wrong result is the failure that shows."""
-    with pytest.raises(SharedMemoryLimitError):
-        assert_is_as_stock(func, fit=True, limit_bytes=limit)
 
 
 CANNOT_MOVE = {
@@ -212,8 +202,8 @@ def test_a_kernel_that_cannot_fit_does_not_stop_the_others_of_its_function():
     schedule = tvm.s_tir.Schedule(te.create_prim_func(tensors))
     for name in ("narrow", "wide"):
         pipeline(schedule, name, 4)
-    kernels = plan(schedule.mod["main"], "sm_80", fit=True, limit_bytes=512).kernels
-    assert sorted((each.bytes, each.fits) for each in kernels) == [(512, True), (4096, False)]
+    kernels = plan(schedule.mod["main"], "sm_80", fit=True, limit_bytes=32).kernels
+    assert sorted((each.bytes, each.fits) for each in kernels) == [(32, True), (4096, False)]
 
 
 @pytest.mark.parametrize("is_asynchronous", [False, True])
@@ -240,8 +230,8 @@ def test_the_error_says_what_fit_would_reach():
 def test_the_error_says_how_near_fit_comes(fit):
     with pytest.raises(SharedMemoryLimitError, match=r"(?s)Even .*fit.* 6,144 bytes.*[Ss]hrink.*b"):
         source(kernel(PADDED), config(limit_bytes=6000, fit=fit))
-    with pytest.raises(SharedMemoryLimitError, match=r"(?s)Even .*fit.* 256 bytes"):
-        source(pipelined_copy(4, False), config(limit_bytes=200, fit=fit))
+    with pytest.raises(SharedMemoryLimitError, match=r"(?s)Even .*fit.* 32 bytes"):
+        source(pipelined_copy(4, False), config(limit_bytes=20, fit=fit))
 
 
 def test_a_plan_beside_a_buffer_that_cannot_be_analysed_is_not_called_optimal():

@@ -1,5 +1,7 @@
 """A kernel's report gives exact figures, and says only what helps."""
 
+import re
+
 import pytest
 import tvm
 
@@ -48,7 +50,12 @@ def test_the_barriers_are_those_in_the_source(name, optimize):
     func, target = library.EXAMPLES[name]().func, library.TARGET
     (planned,) = plan(func, target, optimize=optimize).kernels
     ours, stock = (source(func, given, target) for given in (config(optimize=optimize), {}))
-    counts = ours.count("__syncthreads();"), stock.count("__syncthreads();")
+    # The report counts a barrier once, although the fall-back for misaligned tensors repeats it.
+    fallback = r"(?ms)^( +)(if [^\n]*is_aligned[^\n]*\n(?:\1[ #][^\n]*\n)*)\1\} else \{$.*?^\1\}$"
+    counts = (
+        re.sub(fallback, r"\2", ours).count("__syncthreads();"),
+        stock.count("__syncthreads();"),
+    )
     assert (planned.barriers, planned.stock_barriers) == counts
 
 

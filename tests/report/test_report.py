@@ -29,7 +29,7 @@ def test_the_table():
         "main_kernel on sm_80: stock TVM's 256 -> 256 bytes, static, 3 -> 3 barriers",
         "  limit: 166,912 bytes (the most for a block on sm_80)",
         "  sum of the buffers: 512 bytes",
-        "  lower bound: 256 bytes, so the plan is optimal",
+        "  lower bound: 256 bytes, so the plan is optimal for these lifetimes",
         "  blocks per SM, ignoring registers: 32 -> 32; shared memory is not the limit",
         "",
         "  buffer  dtype    offset  size  live in steps",

@@ -190,7 +190,7 @@ def test_fit_does_without_a_remedy_that_fails(monkeypatch):
         for i in range(8):
             a[i * 128 + tx] = A[i, tx]
         for i in range(8):
-            X[i, tx] = a[i * 128 + flip]
+            X[i, tx] = a[i * 128 + flip] + a[tx]
     """
     func, options = kernel(body), {"fit": True, "limit_bytes": 3000}
     assert plan(func, "sm_80", **options).kernels[0].fits

@@ -50,6 +50,11 @@ class Scope(NamedTuple):
         """Return the scope inside a loop."""
         return Scope(self.threads, (*self.loops, (path, loop)), self.conditions)
 
+    @property
+    def predicates(self) -> list[Expr]:
+        """All that must hold to get here, outermost first."""
+        return [as_predicate(condition, holds) for condition, holds in self.conditions]
+
 
 def as_predicate(condition: Expr, holds: bool = True) -> Expr:
     """Return a condition as a boolean, negated unless ``holds``. It may have been an integer."""
@@ -87,7 +92,7 @@ class Access:
     def predicates(self) -> list[Expr]:
         """All that must hold for the access to happen, outermost first."""
         scope = self.scope if self.predicate is None else self.scope.under(self.predicate)
-        return [as_predicate(condition, holds) for condition, holds in scope.conditions]
+        return scope.predicates
 
 
 def no_access() -> None:

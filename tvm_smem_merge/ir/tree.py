@@ -351,6 +351,18 @@ def replacing(path: Path, *new: Stmt) -> tuple[Path, Edit]:
     return path, lambda _: new
 
 
+def joining(first: Path, last: Path, edit: Edit) -> list[tuple[Path, Edit]]:
+    """Return the edits that hand a run of siblings to ``edit`` as one statement."""
+    run: list[Stmt] = []
+
+    def collect(stmt: Stmt) -> Sequence[Stmt]:
+        run.extend([] if is_no_op(stmt) else [stmt])
+        return []
+
+    earlier = [((*first[:-1], position), collect) for position in range(first[-1], last[-1])]
+    return [*earlier, (last, collect), (last, lambda _: edit(sequence(run)))]
+
+
 def edited(root: Stmt, edits: Iterable[tuple[Path, Edit]]) -> Stmt:
     """Apply edits, inner ones first and otherwise in order. Only their ancestors are rebuilt."""
     return sequence(_edited(root, list(edits), 0))

@@ -188,6 +188,9 @@ class SizeOracle:
         return policy.sizer(self._kernel)
 
 
+Oracles = Callable[[AnalyzedKernel], SizeOracle]
+
+
 class Model:
     """Estimates the time of one version of a kernel, and of changes to it."""
 
@@ -196,9 +199,9 @@ class Model:
         self.is_literal = sizes.budget.options.demands(BANKS)
         self.kernel, self.sizes, self.budget, self.warps = kernel, sizes, sizes.budget, kernel.warps
 
-    def estimate(self, added: Cost) -> Estimate:
+    def estimate(self, added: Cost, pool: int | None = None) -> Estimate:
         """Return all that the time depends on. A pool over the limit gets one block to an SM."""
-        cost, pool = self._cost + added, self.sizes.pool(added.bytes)
+        cost, pool = self._cost + added, self.sizes.pool(added.bytes) if pool is None else pool
         # A block must fit an SM, so a compiler spills what is over.
         most = min(MAX_REGISTERS, 2048 // (self.warps + -self.warps % 4))
         spilled = max(0, cost.registers - most)

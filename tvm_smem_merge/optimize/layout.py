@@ -5,7 +5,8 @@
     Transposed(32, 128, 128, 4)                                 a[i * 32 + tx]
     Padding(4, 128).then(Stages(2, 4224, stage))                a[stage * 1056 + tx * 33 + i]
 
-Every field counts bytes or rows. ``relayout.py`` applies a layout to a kernel.
+Only ``Strips`` is not one to one: elements that are never live together share their place.
+Every field counts bytes, rows or copies. ``relayout.py`` applies a layout to a kernel.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from ..analysis.affine import Affine, AffineAnalysis
 
 
 class Layout(ABC):
-    """A one-to-one map of a buffer's bytes."""
+    """A map of a buffer's bytes."""
 
     @abstractmethod
     def offset(self, byte: Any) -> Any:
@@ -41,6 +42,11 @@ class Layout(ABC):
         """The simple layouts that are applied in turn."""
         assert isinstance(self, Part)
         return (self,)
+
+    @property
+    def is_one_to_one(self) -> bool:
+        """Whether an offset holds the same byte throughout, so that ``inverse`` can name it."""
+        return not any(isinstance(part, Strips) for part in self.parts)
 
     def then(self, following: Layout) -> Layout:
         """Return the layout that applies this one, and then another."""
@@ -95,7 +101,7 @@ class Composed(Layout):
 
 
 class BankLayout(Part):
-    """Moves elements between banks. Its ``offset`` also takes an expression in any ``unit``."""
+    """Moves whole pieces of a buffer. Its ``offset`` also takes an expression in any ``unit``."""
 
     @abstractmethod
     def offset(self, index: Any, unit: int = 1) -> Any: ...
@@ -183,6 +189,75 @@ class Padding(BankLayout):
 
     def __str__(self) -> str:
         return f"padded with {self.gap} bytes after every {self.period}"
+
+
+@dataclass(frozen=True)
+class Strips(BankLayout):
+    """Deals the pieces of ``period`` bytes to ``count`` strips in turn, which share their place."""
+
+    count: int
+    period: int
+
+    def strip(self, byte: Any) -> Any:
+        """Return the strip that a byte is in."""
+        return byte // self.period % self.count
+
+    def strip_of(self, affine: AffineAnalysis, index: Expr, unit: int) -> Expr:
+        """Return the strip that an element is in."""
+        length = self.period // unit
+        step, coarse, _ = _coarsened(affine.for_emission(index), length)
+        return coarse.scaled(1, step).expr() // (length // step) % self.count
+
+    def offset(self, index: Any, unit: int = 1) -> Any:
+        length = self.period // unit
+        return index // (length * self.count) * length + index % length
+
+    def inverse(self, offset: int) -> int:
+        """Return the byte of the first strip that has gone to an offset."""
+        return offset // self.period * self.period * self.count + offset % self.period
+
+    def size(self, size: int) -> int:
+        return -(-size // (self.period * self.count)) * self.period
+
+    def split(self, index: Affine, unit: int) -> tuple[Affine, Affine]:
+        length = self.period // unit
+        outer, rest = index.multiples(length * self.count)
+        _, coarse, fine = _coarsened(rest, length)
+        return outer.scaled(1, self.count).plus(fine), coarse
+
+    @property
+    def granule(self) -> int:
+        return self.period & -self.period
+
+
+def _coarsened(index: Affine, length: int) -> tuple[int, Affine, Affine]:
+    """Split off the most terms that cannot carry an index into another piece of some length.
+
+    Return a divisor of that length, the part that is a multiple of it, and the part below it.
+    """
+    steps = {length, 1, *(math.gcd(length, term.factor) for term in index.terms)}
+    step = max(step for step in steps if index.multiples(step)[1].is_below(step))
+    return step, *index.multiples(step)
+
+
+@dataclass(frozen=True)
+class Narrowed(Part):
+    """Keeps each element of ``wide`` bytes in a type of ``narrow`` bytes, at the same index."""
+
+    wide: int
+    narrow: int
+
+    def offset(self, byte: Any) -> Any:
+        return byte // self.wide * self.narrow
+
+    def inverse(self, offset: int) -> int:
+        return offset // self.narrow * self.wide
+
+    def size(self, size: int) -> int:
+        return size // self.wide * self.narrow
+
+    def index(self, affine: AffineAnalysis, index: Expr, unit: int) -> Expr:
+        return index
 
 
 @dataclass(frozen=True)

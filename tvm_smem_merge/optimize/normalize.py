@@ -11,9 +11,10 @@ from functools import partial
 
 from tvm import ir, tirx
 from tvm.ir import Expr, Var
-from tvm.tirx import Stmt
+from tvm.tirx import Buffer, Stmt
 
 from ..analysis.dependences import is_constant
+from ..analysis.locals import scalar_locals
 from ..analysis.outline import Outline
 from ..ir import effects, pointers, tree
 
@@ -61,3 +62,35 @@ def _without_pointers(kernel: Stmt, is_fixed: Callable[[Expr], bool]) -> Stmt:
         return tirx.Evaluate(0) if bind.var in addresses else bind
 
     return tree.substituted(tree.mapped(kernel, (tirx.Bind, unbound)), addresses)
+
+
+def with_single_assignments(kernel: Stmt) -> Stmt:
+    """Give each store to a scalar local a local of its own, if each load sees one known store.
+
+    That is so of ``row = ...`` in a loop that TVM has unrolled. Analysis can then look through it.
+    """
+    counts = Counter(store.buffer for store in tree.find_all(kernel, tirx.BufferStore))
+    scalars = scalar_locals(kernel)
+    for local in (each for each, count in counts.items() if count > 1 and each in scalars):
+        renamed = tree.mapped(kernel, (tirx.SeqStmt, partial(_renamed, local, {local})))
+        is_done = Counter(tree.find_all(renamed, Var))[local] == 1  # only its allocation is left
+        kernel = renamed if is_done else kernel
+    return kernel
+
+
+def _renamed(local: Buffer, names: set[Buffer], sequence: tirx.SeqStmt) -> Stmt:
+    """Return a sequence in which the uses that follow a store to a local have a new local.
+
+    ``names`` collects the new locals. A use that may see a nested store keeps the old one.
+    """
+    current, statements, known = local, list[Stmt](), len(names)
+    for stmt in tree.children(sequence):
+        if isinstance(stmt, tirx.BufferStore) and stmt.buffer.same_as(local):
+            value = tree.substituted(stmt.value, {local: current})
+            names.add(current := tree.declared(local.name, 1, local.ty.dtype, "local"))
+            statements += tirx.AllocBuffer(current), tirx.BufferStore(current, value, stmt.indices)
+        else:
+            if any(store.buffer in names for store in tree.find_all(stmt, tirx.BufferStore)):
+                current = local
+            statements.append(tree.substituted(stmt, {local: current}))
+    return sequence if len(names) == known else tree.sequence(statements)

@@ -1,18 +1,19 @@
 """Searches for the recipe that fits the limit, does what the options demand, and is fastest.
 
-The search is greedy, and takes the four groups of steps in ``steps/__init__.py`` in turn:
+The search is greedy, and takes the groups of steps in ``steps/__init__.py`` in turn:
 
-1. A kernel over its limit gets all remedies, and then does without each that it does not need.
+1. A kernel over its limit gets the remedies that it needs, from ``fitting.py``.
 2. Each optimisation's alternatives are compared by the costs that they state.
 3. Each preparation is tried, with all the optimisations after it, and is kept if that pays.
-4. The finishing steps are applied to the best of those versions.
+4. If remedies would put more blocks on an SM, 2 and 3 are tried with those too.
+5. The finishing steps are applied to the best of those versions.
 
-Every comparison is made by ``choose``. Each recipe is applied and analysed only once.
+Every comparison is made by ``choose``.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, reduce
 from typing import Any
@@ -25,19 +26,13 @@ from ..options import DIRECT, FIT, PIPELINE, Options
 from . import steps
 from .analyzed import AnalyzedKernel
 from .choice import Score, choose, why_not_chosen
-from .costs import Cost, Estimate, Model, SizeOracle
-from .results import Decision, Optimized, Remedy, notes_on, other_changes, saving_and_price
-from .step import Goal, Proposal, Request, Step
+from .costs import Cost, Estimate, Model, Oracles, SizeOracle
+from .fitting import Remedies
+from .results import Decision, Optimized, Remedy, notes_on, other_changes
+from .step import Goal, Proposal, Request, Step, Verdict
 from .validation import Rejections
-from .versions import Move, Recipe, Version
+from .versions import Version, Versions
 
-# Each set of remedies that is tried takes a plan, whose time grows with the number of buffers.
-# Sets are tried until so many buffers have been planned.
-MAX_PLANNED_BUFFERS = 500
-MAX_PRICED_REMEDIES = 8
-"""Up to this many remedies are each described by their own saving, which takes a plan too."""
-
-Oracles = Callable[[AnalyzedKernel], SizeOracle]
 _Proposals = Sequence[Proposal[Any]]
 
 
@@ -137,20 +132,27 @@ class Search:
 
     def __init__(self, kernel: AnalyzedKernel, request: Request, oracles: Oracles) -> None:
         self.request, self.oracles = request, oracles
-        self.original = Candidate(Version(kernel), oracles(kernel))
+        self._versions = Versions(kernel, request)
+        self.original = Candidate(self._versions.original, oracles(kernel))
         self.limit = self.original.sizes.budget.launch_limit
         self.unchanged = Model(kernel, self.original.sizes)
-        self._proposals, self._versions = cache(self._propose), dict[Recipe, Version]()
+        self._remedies = Remedies(self._versions, oracles, self.unchanged)
+        self._needed_to_fit: _Proposals = []
         self.remedies: list[Remedy] = []
         self.nearest: int | None = None
         self.fitted = self._fitted() if self._needs_remedies(kernel) else self.original
 
     def best(self) -> Candidate:
         """Return the best recipe that is found."""
-        best, refusals = self._optimized(self.fitted), list[Proposal[Any]]()
-        base = self._with_choices(self.fitted, steps.FORWARDING)
+        best = self._with_more_blocks(self._prepared(self.fitted))
+        return reduce(self._with_choices, steps.FINISHES, best)
+
+    def _prepared(self, start: Candidate) -> Candidate:
+        """Return the optimised kernel, with the preparations that pay."""
+        best, refusals = self._optimized(start), list[Proposal[Any]]()
+        base = self._with_choices(start, steps.FORWARDING)
         for step in steps.PREPARATIONS:
-            proposals = self._proposals(base.version, step)
+            proposals = self._versions.proposals(base.version, step)
             refusals += (proposal for proposal in proposals if proposal.change is None)
             if changes := [proposal for proposal in proposals if proposal.change is not None]:
                 prepared = self._after(base, step, changes)
@@ -159,8 +161,7 @@ class Search:
                     refusals += (p.refused(f"even with {step.name}, {reason}") for p in changes)
                 else:
                     best, base = candidate, prepared
-        best = best.noting(replace(proposal, path=None) for proposal in refusals)
-        return reduce(self._with_choices, steps.FINISHES, best)
+        return best.noting(replace(proposal, path=None) for proposal in refusals)
 
     def result(self, best: Candidate, original: Stmt, warnings: Sequence[str]) -> Optimized:
         """Return a candidate as the merge takes it."""
@@ -181,26 +182,16 @@ class Search:
             other_changes=other_changes(best.decisions),
         )
 
-    def _propose(self, version: Version, step: Step[Any]) -> _Proposals:
-        request = replace(self.request, needs_layout=version.needs_layout)
-        return list(step.proposals(version.kernel, request))
-
-    def _applied(self, version: Version, step: Step[Any], chosen: _Proposals) -> Version:
-        taken = [proposal for proposal in chosen if proposal.change is not None]
-        recipe = (*version.recipe, *(Move.of(step, proposal) for proposal in taken))
-        if taken and recipe not in self._versions:
-            self._versions[recipe] = version.after(step, taken, recipe)
-        return self._versions[recipe] if taken else version
-
     def _after(self, start: Candidate, step: Step[Any], chosen: _Proposals) -> Candidate:
-        return replace(start.noting(chosen), version=self._applied(start.version, step, chosen))
+        version = self._versions.applied(start.version, step, chosen)
+        return replace(start.noting(chosen), version=version)
 
     def _with_choices(
         self, state: Candidate, step: Step[Any], without: Collection[Proposal[Any]] = ()
     ) -> Candidate:
         """Apply the best of each set of a step's alternatives."""
         subjects: dict[Hashable, list[Proposal[Any]]] = {}
-        for proposal in self._proposals(state.version, step):
+        for proposal in self._versions.proposals(state.version, step):
             if proposal not in without:
                 subjects.setdefault(proposal.subject, []).append(proposal)
         chosen = []
@@ -264,52 +255,47 @@ class Search:
 
     def _fitted(self) -> Candidate:
         """Return a version that fits, or the original if none does. Record the remedies."""
-        start = self.original.version
-        proposals = (each for step in steps.REMEDIES for each in self._proposals(start, step))
-        offered = [proposal for proposal in proposals if proposal.change is not None]
-
-        def score(remedies: _Proposals) -> Score:
-            return Score(max(0, self._bytes(remedies) - self.limit), (), self._cycles(remedies))
-
-        chosen = sorted(offered, key=lambda remedy: -self._cycles([remedy]))
-        # Try to do without all, then without each half, and so on, the most costly first.
-        pending, plans = [chosen], max(2, MAX_PLANNED_BUFFERS // len(start.kernel.positions))
-        while pending and (plans := plans - 1) >= 0:
-            group = set(ordered := pending.pop())
-            fewer = [remedy for remedy in chosen if remedy not in group]
-            chosen = choose([fewer, chosen], score)
-            if chosen is not fewer and len(group) > 1:
-                pending += ordered[len(group) // 2 :], ordered[: len(group) // 2]
-        chosen = [remedy for remedy in offered if remedy in set(chosen)]
-        is_enough, self.remedies = not score(chosen).excess, self._described(chosen)
+        remedies = self._remedies
+        chosen = remedies.needed(remedies.offered(), lambda size: max(0, size - self.limit))
+        is_enough, self.remedies = remedies.bytes(chosen) <= self.limit, remedies.described(chosen)
         noted = self.original.noting(
             Proposal([each.buffer], [each.verdict(is_enough)]) for each in self.remedies
         )
-        self.nearest = None if is_enough else self._bytes(chosen)
-        version = self._remedied(chosen if is_enough else [])
+        self.nearest = None if is_enough else remedies.bytes(chosen)
+        self._needed_to_fit = chosen if is_enough else []
+        return self._remedied(noted, [])
+
+    def _remedied(self, noted: Candidate, further: _Proposals) -> Candidate:
+        version = self._remedies.version([*self._needed_to_fit, *further])
         return replace(noted, version=version, sizes=self.oracles(version.kernel))
 
-    def _remedied(self, remedies: _Proposals) -> Version:
-        version, wanted = self.original.version, set(remedies)
-        for step in steps.REMEDIES:
-            offered = self._proposals(self.original.version, step)
-            version = self._applied(version, step, [each for each in offered if each in wanted])
-        return version
+    def _with_more_blocks(self, best: Candidate) -> Candidate:
+        """Return a version with remedies if that has more blocks on an SM and is faster."""
+        options, budget = self.request.options, self.original.sizes.budget
+        if not options.optimize or options.fit is False or self.request.fixed or self.nearest:
+            return best
+        if budget.over_next_block(self.fitted.sizes.pool({})) is None:
+            return best
 
-    def _bytes(self, remedies: _Proposals) -> int:
-        return self.oracles(self._remedied(remedies).kernel).planned
+        def blocks(size: int) -> int:
+            return self.unchanged.estimate(Cost(), size).blocks
 
-    def _cycles(self, remedies: _Proposals) -> float:
-        return self.unchanged.estimate(sum((each.cost for each in remedies), Cost())).cycles()
-
-    def _described(self, chosen: _Proposals) -> list[Remedy]:
-        """Return what each remedy does, and what that saves and costs."""
-        remedies, is_few = [], len(chosen) <= MAX_PRICED_REMEDIES
-        size, cycles = self._bytes(chosen), self._cycles(chosen)
-        for remedy in chosen:
-            others = [each for each in chosen if each is not remedy] if is_few else []
-            effect = saving_and_price(self._bytes(others) - size, self._cycles(others), cycles)
-            subject = "which" if is_few else f"which with {len(chosen) - 1} other changes"
-            (position,), (verdict,) = remedy.buffers, remedy.verdicts
-            remedies.append(Remedy(position, f"{verdict.reason}, {subject} {effect}"))
-        return remedies
+        if blocks(0) <= max(blocks(self.fitted.sizes.pool({})), best.estimate().blocks):
+            return best
+        offered = self._remedies.offered(steps.REMEDIES_FOR_SPEED)
+        chosen = self._remedies.needed(offered, lambda size: -blocks(size), self._needed_to_fit)
+        if not chosen:
+            return best
+        smaller = self._prepared(self._remedied(self.fitted, chosen))
+        before, after = best.estimate().blocks, smaller.estimate().blocks
+        if after <= before:
+            return best
+        gain = f", for {after} blocks on an SM instead of {before}"
+        notes: _Proposals = [
+            Proposal(each.buffers, [Verdict("optimize", True, each.verdicts[0].reason + gain)])
+            for each in chosen
+        ]
+        if reason := self._why_not_better(smaller, best, []):
+            prefix = f"remedies would put {after} blocks on an SM instead of {before}, but"
+            return best.noting(note.refused(f"{prefix} {reason}") for note in notes)
+        return smaller.noting(notes)

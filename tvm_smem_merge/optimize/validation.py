@@ -3,9 +3,11 @@
 from tvm.tirx import Stmt
 
 from ..errors import BUG, InvalidRewrite, Unverified
+from ..validate.conversions import validate_conversions
 from ..validate.dataflow import validate_dataflow
 from ..validate.layouts import validate_layouts
 from ..validate.stores import validate_stores
+from ..validate.strips import validate_strips
 from .analyzed import AnalyzedKernel
 from .copies.async_copies import annotations_in
 from .copies.instructions import instruction_for
@@ -27,6 +29,16 @@ def same_elements(before: AnalyzedKernel, after: Stmt) -> None:
     if instruction and not instruction.can_scatter:
         kernels = [_lowered(before, each) for each in kernels]
     validate_layouts(kernels[0], kernels[1], before.memory)
+
+
+def same_elements_in_strips(before: AnalyzedKernel, after: Stmt) -> None:
+    """Validate the cutting of buffers into strips."""
+    validate_strips(before.stmt, after, before.memory)
+
+
+def same_conversions(before: AnalyzedKernel, after: Stmt) -> None:
+    """Validate a change in the type of some buffers."""
+    validate_conversions(before.stmt, after)
 
 
 def same_dataflow(before: AnalyzedKernel, after: Stmt) -> None:

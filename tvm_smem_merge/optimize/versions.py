@@ -8,7 +8,8 @@ from __future__ import annotations
 import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any, NamedTuple
 
 from tvm import tirx
@@ -18,7 +19,7 @@ from ..ir import tree
 from ..ir.tree import Path
 from .analyzed import AnalyzedKernel
 from .layout import Layout
-from .step import Proposal, Step
+from .step import Proposal, Request, Step
 
 _log = logging.getLogger(LOGGER)
 
@@ -95,7 +96,8 @@ class Version:
     def moved_lines(self) -> frozenset[str | None]:
         """The source lines of the stores that were moved. Every rewrite keeps a store's line."""
         moved = [stmt for proposal in self.changes() for stmt in proposal.moves]
-        return frozenset(map(tree.location, tree.find_all(moved, tirx.BufferStore)))
+        calls = (each for each in tree.find_all(moved, tirx.Evaluate) if not tree.is_no_op(each))
+        return frozenset(map(tree.location, [*tree.find_all(moved, tirx.BufferStore), *calls]))
 
     def log_recipe(self) -> None:
         """Show the recipe in the debug log, with a line for each change."""
@@ -106,3 +108,26 @@ class Version:
                 for step, buffers, _, description in self.recipe
             )
             _log.debug("recipe:\n%s", "\n".join(lines))
+
+
+class Versions:
+    """Makes the versions of one kernel. Each recipe is applied and analysed only once."""
+
+    def __init__(self, kernel: AnalyzedKernel, request: Request) -> None:
+        self.original, self.request = Version(kernel), request
+        self.proposals, self._made = cache(self._proposals), dict[Recipe, Version]()
+
+    def _proposals(self, version: Version, step: Step[Any]) -> Sequence[Proposal[Any]]:
+        """Return what a step proposes for a version."""
+        request = replace(self.request, needs_layout=version.needs_layout)
+        return list(step.proposals(version.kernel, request))
+
+    def applied(
+        self, version: Version, step: Step[Any], chosen: Sequence[Proposal[Any]]
+    ) -> Version:
+        """Return the version that the changes among some proposals make of another."""
+        taken = [proposal for proposal in chosen if proposal.change is not None]
+        recipe = (*version.recipe, *(Move.of(step, proposal) for proposal in taken))
+        if taken and recipe not in self._made:
+            self._made[recipe] = version.after(step, taken, recipe)
+        return self._made[recipe] if taken else version

@@ -69,5 +69,5 @@ def _lowered(outcome: Outcome, stmt: Stmt) -> Stmt:
     if instruction and outcome.given.outline.annotated_copies:
         # Where buffers index the pool, that is done later, and would not know a copied view.
         unswitch = outcome.job.device.backend.access == "pointers"
-        stmt = without_hints(instruction.lower(stmt, unswitch))
-    return lower_wrappers(stmt)
+        stmt = instruction.lower(stmt, unswitch)
+    return lower_wrappers(without_hints(stmt))

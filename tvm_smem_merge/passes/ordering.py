@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from tvm.tirx import BufferStore, Stmt
+from tvm.tirx import BufferStore, Evaluate, Stmt
 
 from ..analysis.hazards.detection import with_hazards
 from ..analysis.hazards.finder import Race, SharedAccess, races_of, races_within_statements
@@ -80,7 +80,10 @@ def _is_moved(version: Optimized, outline: Outline, access: SharedAccess) -> boo
     """Return whether a step may have moved an access. A statement without a line may be any."""
     if access.lands:
         return bool(outline.annotated_copies)
-    stores = tree.find_all(tree.at(version.stmt, access.path), BufferStore)
+    stmt = tree.at(version.stmt, access.path)
+    if access.writes and isinstance(stmt, Evaluate):  # such as the store of a fragment
+        return tree.location(stmt) in version.moved_lines
+    stores = tree.find_all(stmt, BufferStore)
     return any(tree.location(store) in {None, *version.moved_lines} for store in stores)
 
 

@@ -135,7 +135,7 @@ def _way_out(kernel: KernelReport) -> Iterator[str]:
     elif kernel.fit_would:
         yield f"Even with fit=True it would take {size:,} bytes:"
     else:
-        yield "Even fit=True finds no stage, padding or early fill to give up."
+        yield "Even fit=True finds no remedy that saves any bytes."
     for change in kernel.fit_would:
         yield from wrapped(f"  {printable(change)}", indent="    ", width=WIDTH - 2)
     if size > kernel.limit:
@@ -155,7 +155,7 @@ def _lower_bound(kernel: KernelReport, bound: int) -> str:
         condition = f"{', '.join(pinned)} must stay live throughout"
         return f"lower bound: {bound:,} bytes, but only while {condition}"
     if excess <= 0:
-        return f"lower bound: {bound:,} bytes, so the plan is optimal"
+        return f"lower bound: {bound:,} bytes, so the plan is optimal for these lifetimes"
     line = f"lower bound: {bound:,} bytes, which the pool exceeds by {excess:,}"
     if kernel.padding_bytes:
         share = "all" if kernel.padding_bytes == excess else f"{kernel.padding_bytes:,}"

@@ -34,7 +34,7 @@ _ROW_ALIGNMENT = 16
 """The bytes to which each row of a fragment must be aligned."""
 
 
-class _Access(NamedTuple):
+class Access(NamedTuple):
     """The address of each scalar that an access touches where it is ``active``, and their size.
 
     Its first address must be a multiple of ``alignment`` bytes. A fragment's ``rows`` start at
@@ -48,7 +48,7 @@ class _Access(NamedTuple):
     rows: Any = None
 
 
-class _Layout:
+class Accesses:
     """One kernel, and its accesses to the buffers whose layout changes."""
 
     def __init__(self, program: Program, moved: Container[int], memory: MemoryModel) -> None:
@@ -59,7 +59,7 @@ class _Layout:
         roots = map(self.program.root, tree.find_all(site.node, ir.Var))
         return any(key(root) in self.moved for root in roots)
 
-    def accesses(self, site: Site, skipped: Container[int]) -> dict[int, list[_Access]]:
+    def accesses(self, site: Site, skipped: Container[int]) -> dict[int, list[Access]]:
         """Return a site's accesses by buffer, without its writes to the ``skipped`` buffers."""
         found, node = defaultdict(list), site.node
         parts = [node.value] if type(node) is tirx.BufferStore else [node]
@@ -75,7 +75,7 @@ class _Layout:
                 found[root].append(access)
         return found
 
-    def _within(self, expr: Any, site: Site) -> Iterator[tuple[int, _Access]]:
+    def _within(self, expr: Any, site: Site) -> Iterator[tuple[int, Access]]:
         """Yield the accesses in an expression, except those in the index of another."""
         if type(expr) is ir.TensorLoad and key(self.program.root(expr.source)) in self.moved:
             yield key(self.program.root(expr.source)), self._plain(expr, expr, site)
@@ -88,19 +88,15 @@ class _Layout:
                 else:
                     yield from self._within(operand, site)
 
-    def _plain(self, node: Any, value: Any, site: Site) -> _Access:
+    def _plain(self, node: Any, value: Any, site: Site) -> Access:
         """Return a load or a store. TVM splits a vector load that may be misaligned."""
         _, addresses, scalar = self.evaluator.elements(node, site)
         width = whole_bytes(tree.dtype_of(value))
         is_whole = node is not value and is_contiguous(node.indices[0]) and not width & width - 1
         alignment = max(1, min(width, self.memory.widest)) if is_whole else 1
-        return _Access(
-            addresses, element_bits(scalar), self.evaluator.active(site.scope), alignment
-        )
+        return Access(addresses, element_bits(scalar), self.evaluator.active(site.scope), alignment)
 
-    def _by_instruction(
-        self, call: ir.Call, position: int, pointer: Pointer, site: Site
-    ) -> _Access:
+    def _by_instruction(self, call: ir.Call, position: int, pointer: Pointer, site: Site) -> Access:
         evaluator, args = self.evaluator, tree.elements(call.args)
         root: Any = self.program.root(pointer.base)
         dtype = pointer.dtype or root.ty.dtype.dtype
@@ -114,7 +110,7 @@ class _Layout:
         columns = np.arange(0, 8 * operand.width, bits)
         if operand.stride is None:
             active = active & (lane < (operand.lanes or self.memory.warp))
-            return _Access(first + columns, bits, active, operand.alignment)
+            return Access(first + columns, bits, active, operand.alignment)
         pitch = evaluator.value(args[operand.stride], site).astype(np.int64) * bits
         # The lanes of a warp all name the same fragment.
         rows, active = (
@@ -126,7 +122,7 @@ class _Layout:
             addresses = addresses[
                 ..., np.arange(addresses.shape[-1]).reshape(-1, len(columns)).T.ravel()
             ]
-        return _Access(addresses, bits, active, operand.alignment, rows)
+        return Access(addresses, bits, active, operand.alignment, rows)
 
 
 def _is_unrolled(scope: Scope) -> bool:
@@ -140,13 +136,13 @@ def validate_layouts(old: Stmt, new: Stmt, memory: MemoryModel) -> None:
     moved = [(a, b) for a, b in both if not a.same_as(b)]
     if moved and len(before.sites) != len(after.sites):
         raise InvalidRewrite(moved[0][0].name, "the statements around it have changed")
-    first = _Layout(before, {key(a) for a, _ in moved}, memory)
-    second = _Layout(after, {key(b) for _, b in moved}, memory)
+    first = Accesses(before, {key(a) for a, _ in moved}, memory)
+    second = Accesses(after, {key(b) for _, b in moved}, memory)
     # The lanes of a load to LDS keep their places and swap their sources, so the writes to its
     # buffer are judged by the values that they leave.
     loaded = (pair for pair in moved if any(map(_is_load_to_lds, before.writes[key(pair[0])])))
     by_value = {key(buffer) for pair in loaded for buffer in pair}
-    pairs: dict[int, list[tuple[_Access, _Access]]] = defaultdict(list)
+    pairs: dict[int, list[tuple[Access, Access]]] = defaultdict(list)
     with np.errstate(all="ignore"):
         for one, other in zip(before.sites, after.sites, strict=False):
             if not one.node.same_as(other.node) or first.mentions_a_moved_buffer(one):
@@ -154,7 +150,7 @@ def validate_layouts(old: Stmt, new: Stmt, memory: MemoryModel) -> None:
                 for a, b in moved:
                     pairs[key(a)] += _paired(a, olds[key(a)], news[key(b)])
         for a, b in moved:
-            cell, places = _new_places(a, b, pairs[key(a)])
+            cell, places = new_places(a, bits_in(b), pairs[key(a)])
             if key(a) in by_value:
                 _require_same_values((first, second), (a, b), cell, places)
 
@@ -163,13 +159,11 @@ def _is_load_to_lds(site: Site) -> bool:
     return (copy := async_copy(site.node)) is not None and copy.instruction == LOAD_TO_LDS
 
 
-def _paired(
-    buffer: Buffer, olds: list[_Access], news: list[_Access]
-) -> list[tuple[_Access, _Access]]:
+def _paired(buffer: Buffer, olds: list[Access], news: list[Access]) -> list[tuple[Access, Access]]:
     """Pair the accesses of one statement. A vector may have been taken apart into its lanes."""
     if olds and news and len(olds) != len(news):
         olds, news = (
-            [_Access(joined([access.addresses for access in own]), *own[0][1:3])]
+            [Access(joined([access.addresses for access in own]), *own[0][1:3])]
             for own in (olds, news)
         )
     sizes = ([(each.addresses.shape[-1], each.bits) for each in own] for own in (olds, news))
@@ -178,12 +172,12 @@ def _paired(
     return [*zip(olds, news, strict=True)]
 
 
-def _new_places(
-    old: Buffer, new: Buffer, pairs: Sequence[tuple[_Access, _Access]]
+def new_places(
+    old: Buffer, new_bits: int, pairs: Sequence[tuple[Access, Access]]
 ) -> tuple[int, Any]:
     """Return the bits of a cell that no access splits, and each cell's new place, or -1."""
     cell = math.gcd(*(access.bits for access, _ in pairs)) or 8
-    count, new_count = (_bits_in(buffer) // cell for buffer in (old, new))
+    count, new_count = bits_in(old) // cell, new_bits // cell
     places, origins = np.full(count, -1), np.full(new_count, -1)
 
     def require(is_right: Any, otherwise: str) -> None:
@@ -207,9 +201,9 @@ def _record(table: Any, keys: Any, values: Any) -> Any:
     return ((earlier < 0) | (earlier == values)) & (table[keys] == values)
 
 
-def _moves(buffer: Buffer, old: _Access, new: _Access, cell: int) -> Any:
+def _moves(buffer: Buffer, old: Access, new: Access, cell: int) -> Any:
     """Return the old and the new cells of one pair, wherever the old access is legal."""
-    is_inside = (old.addresses >= 0) & (old.addresses + old.bits <= _bits_in(buffer))
+    is_inside = (old.addresses >= 0) & (old.addresses + old.bits <= bits_in(buffer))
     is_legal = old.active & is_inside.all(axis=-1, keepdims=True)
     starts, step = (
         (old.addresses[..., :1], old.alignment) if old.rows is None else (old.rows, _ROW_ALIGNMENT)
@@ -230,12 +224,12 @@ def _moves(buffer: Buffer, old: _Access, new: _Access, cell: int) -> Any:
     return np.stack([each[is_legal] for each in whole])
 
 
-def _bits_in(buffer: Buffer) -> int:
+def bits_in(buffer: Buffer) -> int:
     return math.prod(map(int, buffer.ty.shape)) * element_bits(buffer.ty.dtype.dtype)
 
 
 def _require_same_values(
-    layouts: tuple[_Layout, _Layout], buffers: tuple[Buffer, Buffer], cell: int, places: Any
+    layouts: tuple[Accesses, Accesses], buffers: tuple[Buffer, Buffer], cell: int, places: Any
 ) -> None:
     """Check that each element that is read has been stored at its new place."""
     expected, actual = (

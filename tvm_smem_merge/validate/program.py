@@ -173,7 +173,7 @@ def async_copy(call: Any) -> AsyncCopy | None:
 
 
 class TileStore(NamedTuple):
-    """The operands of an ``mma_store``, with which a warp stores 16x16 results to a tensor."""
+    """The operands of an ``mma_store``, with which a warp stores 16x16 results."""
 
     destination: Pointer
     source: Pointer
@@ -186,7 +186,7 @@ def tile_store(call: Any) -> TileStore | None:
     if type(call) is not ir.Call or effects.name_of(call) != "tirx.mma_store_legacy":
         return None
     destination, source = pointed_at(call.args[2]), pointed_at(call.args[3])
-    if not destination or not source or not tree.is_global(destination.base):
+    if not destination or not source:
         return None
     return TileStore(destination, source, call.args[4], call.args[5])
 

@@ -11,8 +11,11 @@ from .batching import BATCHING
 from .forwarding import FORWARDING
 from .operand_staging import STAGING
 from .pipelining import PIPELINES
+from .remedies.draining import DRAINING
+from .remedies.narrowing import NARROWING
+from .remedies.sinking import SINKING
+from .remedies.strips import STRIPS
 from .rotation import ROTATION
-from .sinking import SINKING
 from .transposing import TRANSPOSING
 from .unpadding import UNPADDING, UNPADDING_TO_FIT
 from .unrolling import UNROLLING
@@ -25,11 +28,15 @@ __all__ = [
     "PIPELINES",
     "PREPARATIONS",
     "REMEDIES",
+    "REMEDIES_FOR_SPEED",
     "WAITS",
 ]
 
-REMEDIES: Sequence[Step[Any]] = SINKING, UNPADDING_TO_FIT
-"""These save bytes, and are taken only for ``fit``. All propose changes to the original kernel."""
+REMEDIES_FOR_SPEED: Sequence[Step[Any]] = NARROWING, STRIPS, DRAINING
+"""These remedies cost so little that ``optimize`` may take them for one more block on an SM."""
+
+REMEDIES: Sequence[Step[Any]] = SINKING, UNPADDING_TO_FIT, *REMEDIES_FOR_SPEED
+"""These save bytes, for ``fit``."""
 
 PREPARATIONS: Sequence[Step[Any]] = TRANSPOSING, UNPADDING, STAGING, BATCHING
 """These pay only through the optimisations that follow. ``FORWARDING`` comes before any of them."""

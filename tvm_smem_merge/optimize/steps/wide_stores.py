@@ -56,7 +56,7 @@ def propose_wide_stores(
     """Offer to widen each run of statements that only stores results to one tensor."""
     if not request.options.allows(COALESCE) or kernel.device.generation is None:
         return
-    original, kernel = kernel.stmt, with_tile_stores_as_loops(kernel)
+    original, kernel = kernel.stmt, with_tile_stores_as_loops(kernel, tree.is_global)
     for tensor, paths in _runs(kernel, kernel.stmt, ()):
         try:
             groups = [*_groups(kernel, tensor, _elements(kernel, paths))]

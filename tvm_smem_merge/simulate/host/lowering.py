@@ -75,7 +75,8 @@ def _layouts_of(outcome: Outcome) -> dict[str, Relayout | None]:
         if original and position < len(original.kernel.positions):
             size = original.kernel.size(original.kernel.buffer_at(position))
             is_unique = names.count(names[position]) == 1
-            layouts[names[position]] = Relayout(size, layout.inverse) if is_unique else None
+            is_known = is_unique and layout.is_one_to_one
+            layouts[names[position]] = Relayout(size, layout.inverse) if is_known else None
     return layouts
 
 

@@ -16,18 +16,18 @@ from typing import NamedTuple
 from tvm import tirx
 from tvm.tirx import Stmt
 
-from ...analysis.outline import Block, Statement
-from ...analysis.table import Span
-from ...errors import Unprovable
-from ...ir import tree
-from ...ir.tree import Path
-from ...options import FIT
-from .. import costs
-from ..analyzed import AnalyzedKernel
-from ..costs import Cost
-from ..step import Proposal, Request, Step, Verdict
-from ..validation import same_stores
-from .loop_bodies import with_own_locals
+from ....analysis.outline import Block, Statement
+from ....analysis.table import Span
+from ....errors import Unprovable
+from ....ir import tree
+from ....ir.tree import Path
+from ....options import FIT
+from ... import costs
+from ...analyzed import AnalyzedKernel
+from ...costs import Cost
+from ...step import Proposal, Request, Step, Verdict
+from ...validation import same_stores
+from ..loop_bodies import with_own_locals
 
 
 class Sinking(NamedTuple):

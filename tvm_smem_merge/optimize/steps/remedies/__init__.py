@@ -1,0 +1,1 @@
+"""The steps that only save bytes. ``../unpadding.py`` does that too, but also serves copies."""
