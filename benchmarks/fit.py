@@ -9,29 +9,38 @@ import argparse
 import sys
 import warnings
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 
 import tvm
 from tvm.relax.frontend.nn.llm import kv_cache
 
+from tvm_smem_merge import check
 from tvm_smem_merge.config import FLAG, OPTIONS
 from tvm_smem_merge.passes import lowering
 from tvm_smem_merge.passes.job import Outcome
 from tvm_smem_merge.passes.module import collecting
+from tvm_smem_merge.passes.trials import lowered_with_outcomes
 from tvm_smem_merge.report.other_builds import stock_kernels
 
-from . import llama, vit
+from . import gemm, llama, vit
 from .comparison import ALONE, head, row
 from .simulation import JOBS, SetupError, Simulator, measure
+from .tilings import TILINGS, Tiling
 
 KIB = 1024
 HEAD_WIDTHS = 64, 128, 256, 512
 T4_LIMIT = 64 * KIB
-SIMULATED = {
-    **dict.fromkeys(("matmul_f16", "matmul_kn", "matmul_int4"), T4_LIMIT),
-    "prefill": 21 * KIB,
-    "padded_tile": 12 * KIB,
-}
+SIMULATED = [
+    *((name, T4_LIMIT) for name in ("matmul_f16", "matmul_kn", "matmul_int4")),
+    ("prefill", 21 * KIB),
+    ("padded_tile", 12 * KIB),
+    ("staged_wmma", 40 * KIB),
+    ("staged_wmma", 20 * KIB),
+    ("staged_mma", 20 * KIB),
+    ("widened_tiles", 16 * KIB),
+    ("busy_ring", 48 * KIB),
+]
 """The jobs to simulate, each with a limit. Between them they need every remedy."""
 
 
@@ -104,10 +113,29 @@ def table() -> Iterator[str]:
             yield row(name, str(device), *map(str, counts(kernels(target), target, device.limit)))
 
 
+def tilings_table(tilings: Sequence[Tiling] = TILINGS) -> Iterator[str]:
+    """Yield the lines of the table of GEMM tilings that are usable: they fit, and are right."""
+    yield head("Device", "Tilings", "Usable with the flag", "With `fit`")
+    # Turing has neither cp.async nor the shapes of mma that the other tilings use.
+    on_turing = [each for each in tilings if each.instruction == "wmma" and not each.stages]
+    for arch, own in ("sm_75", on_turing), ("sm_86", tilings):
+        usable = (sum(_is_usable(each, arch, fit) for each in own) for fit in (False, True))
+        yield row(arch, str(len(own)), *map(str, usable))
+
+
+def _is_usable(tiling: Tiling, arch: str, fit: bool) -> bool:
+    size, config = tiling.small_problem(), {**gemm.CONFIG, FLAG: True, OPTIONS: {"fit": fit}}
+    func, (arguments, expected) = gemm.gemm(tiling, size), gemm.problem(tiling, size)
+    if not all(outcome.fits for outcome in lowered_with_outcomes(func, arch, config)[1]):
+        return False
+    result = check(func, arch, arguments, config)
+    return not result.findings and bool((result.outputs[2] == expected).all())
+
+
 def prices(simulator: Simulator) -> Iterator[str]:
     """Yield the lines of the table of simulated cycles, with ``fit`` over those without."""
     yield head("Kernel", "Limit", "Bytes", "With `fit`", "Simulated cycles over the flag alone")
-    for name, limit in SIMULATED.items():
+    for name, limit in SIMULATED:
         tight = {FLAG: True, OPTIONS: {"fit": True, "limit_bytes": limit}}
         before, after = (measure(JOBS[name], config, simulator) for config in (ALONE, tight))
         sizes = (f"{figures.shared_bytes:,}" for figures in (before, after))
@@ -120,7 +148,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--simulator-source", metavar="FOLDER", help="Accel-Sim's folder")
     given = parser.parse_args(argv)
     warnings.simplefilter("ignore")
-    for line in table():
+    for line in chain(table(), [""], tilings_table(), [""]):
         print(line, flush=True)
     if given.simulate:
         try:

@@ -190,7 +190,7 @@ def gemm(t: Tiling, size: tuple[int, int, int]) -> Any:
                     for i in T.unroll(down):
                         for j in T.unroll(across):
                             multiply(a, b, c, i, j)
-            if t.stages > 1:
+            if t.stages > 1 and t.drains:
                 T.ptx.cp.async_.wait_group(0)
             corner = T.meta_var((top + first_row) * N + left + first_column)
             if t.epilogue == "direct":

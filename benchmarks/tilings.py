@@ -30,6 +30,8 @@ class Tiling:
     epilogue: Literal["direct", "strip", "tile"] = "strip"
     tiles: int = 1
     scope: Literal["shared", "shared.dyn"] = "shared"
+    drains: bool = True
+    """Whether a pipeline is followed by a wait for all of its copies."""
 
     def __post_init__(self) -> None:
         if self.layout == "swizzled" and self.instruction == "wmma":

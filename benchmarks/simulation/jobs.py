@@ -42,8 +42,8 @@ def _sampled(make: Callable[[], Any]) -> Case:
     return Case(func, lambda: [llm.sample(str(t.dtype.dtype), *map(int, t.shape)) for t in types])
 
 
-def _scalar_gemm(tile: int, depth: int, total_depth: int) -> Job:
-    make = partial(kernels.scalar_gemm, (18 * tile, 36 * tile, total_depth), tile, depth)
+def _scalar_gemm(tile: int, depth: int, total_depth: int, dtype: str = _FLOAT) -> Job:
+    make = partial(kernels.scalar_gemm, (18 * tile, 36 * tile, total_depth), tile, depth, dtype)
     return Job(partial(_sampled, make), references.matmul)
 
 
@@ -150,11 +150,20 @@ FITTING = {
 }
 """Further tiles, depths and numbers of threads, to fit the cost model to."""
 
+REMEDIED = {
+    "staged_wmma": _gemm(Tiling(instruction="wmma", epilogue="tile"), 512),
+    "staged_mma": _gemm(Tiling(m=64, n=128, layout="swizzled", epilogue="tile"), 512),
+    "widened_tiles": _scalar_gemm(tile=64, depth=64, total_depth=128, dtype=HALF),
+    "busy_ring": _gemm(Tiling(layout="swizzled", stages=3, drains=False), 512),
+}
+"""Kernels whose peak is a staged result, a widened tile, or a ring with copies in flight."""
+
 JOBS = {
     **LIBRARY,
     **DRAFTS,
     **{name.replace("draft", "hand"): job for name, job in BY_HAND.items()},
     **CUSTOM,
     **FITTING,
+    **REMEDIED,
 }
 """Every job but the schedules, by name."""

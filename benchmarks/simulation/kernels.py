@@ -10,15 +10,18 @@ PIXELS, CHANNELS, FILTERS = 32, 16, 64
 """What a convolution's block takes at a time."""
 
 
-def scalar_gemm(size: tuple[int, int, int], tile: int, depth: int) -> Any:
-    """Return ``C = A @ B.T`` in floats, by square tiles, ``depth`` deep at a time."""
+def scalar_gemm(size: tuple[int, int, int], tile: int, depth: int, dtype: str = "float32") -> Any:
+    """Return ``C = A @ B.T`` in fp32, by square tiles, ``depth`` deep at a time.
+
+    Operands of another ``dtype`` are widened on their way into shared memory.
+    """
     M, N, K = size
     each, threads = tile // SIDE, SIDE * SIDE
 
     @T.prim_func(s_tir=True)
     def main(
-        A: T.Buffer((M, K), "float32"),
-        B: T.Buffer((N, K), "float32"),
+        A: T.Buffer((M, K), dtype),
+        B: T.Buffer((N, K), dtype),
         C: T.Buffer((M, N), "float32"),
     ):
         T.func_attr({"tirx.noalias": True})
