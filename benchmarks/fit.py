@@ -118,13 +118,15 @@ def tilings_table(tilings: Sequence[Tiling] = TILINGS) -> Iterator[str]:
     yield head("Device", "Tilings", "Usable with the flag", "With `fit`")
     # Turing has neither cp.async nor the shapes of mma that the other tilings use.
     on_turing = [each for each in tilings if each.instruction == "wmma" and not each.stages]
-    for arch, own in ("sm_75", on_turing), ("sm_86", tilings):
-        usable = (sum(_is_usable(each, arch, fit) for each in own) for fit in (False, True))
-        yield row(arch, str(len(own)), *map(str, usable))
+    for device in Device("sm_75"), Device("sm_80", T4_LIMIT), Device("sm_86"):
+        own = on_turing if device.target == "sm_75" else tilings
+        usable = (sum(_is_usable(each, device, fit) for each in own) for fit in (False, True))
+        yield row(str(device), str(len(own)), *map(str, usable))
 
 
-def _is_usable(tiling: Tiling, arch: str, fit: bool) -> bool:
-    size, config = tiling.small_problem(), {**gemm.CONFIG, FLAG: True, OPTIONS: {"fit": fit}}
+def _is_usable(tiling: Tiling, device: Device, fit: bool) -> bool:
+    arch, options = device.target, {"fit": fit, "limit_bytes": device.limit}
+    size, config = tiling.small_problem(), {**gemm.CONFIG, FLAG: True, OPTIONS: options}
     func, (arguments, expected) = gemm.gemm(tiling, size), gemm.problem(tiling, size)
     if not all(outcome.fits for outcome in lowered_with_outcomes(func, arch, config)[1]):
         return False

@@ -143,6 +143,7 @@ class _Kernel:
             f'{place} = {value} + T.Cast("float32", A[1, {column}])',
             f"{self.named('scaled', f'{value} * 2.0', 'float32')}\n{place} = scaled",
             f"held[1] = {value} + 1.0\n{place} = held[1]",
+            f"held[0] = {value}\nat: T.int32 = row * {pitch} + {column}\nout[at] = held[0]",
         ]
         flawed = [
             f"tally[0] = (tally[0] * 3 + e) % 1009\n{place} = {value} + tally[0] % 5",

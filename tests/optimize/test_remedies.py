@@ -63,6 +63,12 @@ IN_STRIPS = {
     "unrolled scalars": staged(
         copy="at: T.int32 = i * 64 + flip\nv: T.float32 = c[at]\nX[i, tx] = v", loop="T.unroll(8)"
     ),
+    "scalars that TVM lays together": staged(
+        copy="v: T.float32 = c[i * 64 + flip]\nw: T.float32 = v * 2.0\nX[i, tx] = w"
+    ),
+    "a guarded read past the end": staged(
+        copy="X[i, tx] = T.if_then_else(i < 7, c[i * 64 + 64 + tx], 0.0)"
+    ),
     "a fill in another order": staged(fill="c[(i * 3 % 8) * 64 + tx] = acc[i]"),
     "a row for each thread": staged(fill="c[tx * 8 + i] = acc[i]"),
     "a persistent block": staged(fill=f"{FILL} + k", around="for k in range(n):"),
@@ -86,6 +92,18 @@ def test_a_scalar_that_a_loop_carries_keeps_one_local():
 NOT_IN_STRIPS = {
     "[needs strips-order]": staged(copy="X[i % 3, tx] = c[(7 - i) * 64 + (tx + i * 9) % 64]"),
     "[needs strips-straddled]": staged(copy=f"{COPY} + c[511 - i * 64]"),
+    "an index that an earlier statement of the fill assigns": staged(
+        fill=under(
+            "if i < 4:",
+            "t[0] = acc[i]\nrow: T.int32 = i * 64 + tx\nc[row] = t[0]\nc[511 - row] = acc[i + 4]",
+        ),
+        around="if n == 3:",
+    ),
+    "a strided vector that straddles strips in some threads": staged(
+        copy="X[tx // 32, T.ramp(tx % 32 * 2, 1, 2)] = c[T.ramp(tx * 4 + 100, 8, 2)]",
+        loop="range(1)",
+        around="if n == 3:",
+    ),
     "[needs strips-loop-carried]": staged(
         fill=under("if k == 0:", FILL), around="for k in range(2):"
     ),
@@ -208,6 +226,16 @@ STAYS_WIDE = {
         more='sync()\nX[1, tx] = T.Cast("float16", T.Shuffle([a[T.ramp(tx, 1, 5)]], [4]))'
     ),
     "[needs narrow-promoted]": widened('T.Cast("int32", A[i, tx] * A[2, tx])', "int32", "int8"),
+    "an inverted byte": widened('T.Cast("int32", ~A[i, tx])', "int32", "uint8"),
+    "four bytes in a word": widened(
+        'T.reinterpret("int32", A[i, T.ramp(tx % 16 * 4, 1, 4)])', "int32", "int8"
+    ),
+    "[needs narrow-broadcast]": widened(
+        'T.Cast("int32", A[i, tx])',
+        "int32",
+        "int8",
+        'sync()\na[T.ramp(tx % 32 * 4, 1, 4)] = T.Broadcast(T.Cast("int32", A[2, tx % 32]), 4)',
+    ),
 }
 
 

@@ -69,6 +69,7 @@ def with_single_assignments(kernel: Stmt) -> Stmt:
 
     That is so of ``row = ...`` in a loop that TVM has unrolled. Analysis can then look through it.
     """
+    kernel = _without_views_of_locals(kernel)
     counts = Counter(store.buffer for store in tree.find_all(kernel, tirx.BufferStore))
     scalars = scalar_locals(kernel)
     for local in (each for each, count in counts.items() if count > 1 and each in scalars):
@@ -76,6 +77,22 @@ def with_single_assignments(kernel: Stmt) -> Stmt:
         is_done = Counter(tree.find_all(renamed, Var))[local] == 1  # only its allocation is left
         kernel = renamed if is_done else kernel
     return kernel
+
+
+def _without_views_of_locals(kernel: Stmt) -> Stmt:
+    """Write a local in place of each view of its own type, as StorageRewrite's reuse leaves."""
+    roots: dict[Buffer, Buffer] = {}
+
+    def dropped(view: tirx.DeclBuffer) -> Stmt:
+        pointer = pointers.resolve(view.data, tree.is_buffer)
+        if not pointer or pointer.offset != () or not tree.is_buffer(root := pointer.base):
+            return view
+        if not tree.is_local(root) or root.ty.dtype.dtype != view.buffer.ty.dtype.dtype:
+            return view
+        roots[view.buffer] = roots.get(root, root)
+        return tirx.Evaluate(0)
+
+    return tree.substituted(tree.mapped(kernel, (tirx.DeclBuffer, dropped)), roots)
 
 
 def _renamed(local: Buffer, names: set[Buffer], sequence: tirx.SeqStmt) -> Stmt:

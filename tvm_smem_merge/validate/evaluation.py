@@ -72,6 +72,8 @@ class Evaluator:
         self.program, self.is_unrolled = program, is_unrolled
         self.temporaries, self.blank, self.alignments = temporaries, blank, alignments or {}
         self.widest_loads: dict[int, int] = {}
+        self.assumed: Container[Scope] = ()
+        """The arms of branches that count as taken."""
         self.ranks = np.arange(math.prod(program.threads.values()))[:, None]
         self._known: dict[int, _Known] = {}
         self.active, self.iterations = cache(self._active), cache(self._iterations)
@@ -117,6 +119,8 @@ class Evaluator:
             return _ALWAYS
         if scope.condition is None:
             runs = self.iterations(scope).runs
+        elif scope in self.assumed:
+            runs = _ALWAYS
         else:
             header = self.program.sites[scope.position]
             runs = self.value(scope.condition, header).astype(bool) == scope.holds

@@ -59,7 +59,8 @@ def _validate(
     for old, *parts in zip(olds, *news, strict=True):
         if (sum(each.active.astype(int) for each in parts) != old.active).any():
             raise InvalidRewrite(whole.name, "an access to it is not made in exactly one strip")
-        if any((each.active & (each.addresses >= size)).any() for each in parts):
+        was_inside = (old.addresses < bits_in(whole)).all(axis=-1, keepdims=True)
+        if any((was_inside & each.active & (each.addresses >= size)).any() for each in parts):
             raise InvalidRewrite(whole.name, "an access goes past the end of its strip")
         places = (np.where(e.active, e.addresses + i * size, 0) for i, e in enumerate(parts))
         pairs.append((old, parts[0]._replace(addresses=sum(places))))
@@ -68,5 +69,7 @@ def _validate(
 
 def _accesses(program: Program, buffer: Buffer, memory: MemoryModel) -> list[Access]:
     finder = Accesses(program, {key(buffer)}, memory)
-    sites = filter(finder.mentions_a_moved_buffer, program.sites)
+    sites = [*filter(finder.mentions_a_moved_buffer, program.sites)]
+    # A branch around the whole epilogue might be taken in no sample.
+    finder.evaluator.assumed = set.intersection(*(set(site.scope.chain()) for site in sites))
     return [access for site in sites for access in finder.accesses(site, ())[key(buffer)]]

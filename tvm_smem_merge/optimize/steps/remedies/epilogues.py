@@ -89,7 +89,7 @@ def epilogue_of(kernel: AnalyzedKernel, buffer: Buffer) -> Epilogue | None:
         raise Unprovable("other work lies between its fill and its use", "strips-other-work")
     copies = [*finder.tasks(statements[middle.stop :], Scope(), takes_rest=False)]
     span = Span(writes[0][: depth + 1], copies[-1].span.last[: depth + 1])
-    _require_scoped(fills, statements[middle.start :])
+    _require_scoped(kernel, fills, statements[middle.start :])
     locals_ = _require_independent(kernel, buffer, fills, copies)
     if outer := [path for path, _ in accesses[0].scope.loops if len(path) < depth]:
         _require_dead_before(kernel, position, block, len(outer))
@@ -123,9 +123,9 @@ def _block_of(kernel: AnalyzedKernel, position: int, uses: Span) -> Block:
     raise Unprovable("not all threads are sure to come to its uses together", "strips-divergent")
 
 
-def _require_scoped(fills: Sequence[Task], later: _Statements) -> None:
+def _require_scoped(kernel: AnalyzedKernel, fills: Sequence[Task], later: _Statements) -> None:
     """Raise ``Unprovable`` if later statements use a variable that a fill defines."""
-    defined = {_defined_by(stmt) for task in fills for stmt in task.statements}
+    defined = {_defined_by(kernel, stmt) for task in fills for stmt in task.statements}
     if not defined.isdisjoint(tree.find_all([stmt for _, stmt in later], Var)):
         raise Unprovable("its fill binds a value that is used later", "strips-binding")
 
@@ -168,7 +168,10 @@ def _require_dead_before(kernel: AnalyzedKernel, position: int, block: Block, de
         raise Unprovable("it may hold values from an earlier iteration", "strips-loop-carried")
 
 
-def _defined_by(stmt: Stmt) -> Var | None:
+def _defined_by(kernel: AnalyzedKernel, stmt: Stmt) -> Var | None:
+    """Return the variable, the buffer or the local that is assigned once, if it defines one."""
+    if isinstance(stmt, tirx.BufferStore):
+        return next(iter(kernel.dependences.temporaries(stmt)), None)
     if isinstance(stmt, tirx.DeclBuffer | tirx.AllocBuffer):
         return stmt.buffer
     return stmt.var if isinstance(stmt, tirx.Bind) else None
@@ -187,12 +190,10 @@ class _Finder:
 
     def is_definition(self, stmt: Stmt) -> bool:
         """Return whether a statement only defines a value that no task changes, and note it."""
-        if isinstance(stmt, tirx.BufferStore):
-            if not self.kernel.dependences.temporaries(stmt) or not self._is_fixed(stmt.value):
-                return False
-            self.repeatable.add(stmt.buffer)
-            return True
-        return tree.is_no_op(stmt) or (_defined_by(stmt) is not None and self._is_fixed(stmt))
+        if _defined_by(self.kernel, stmt) is None or not self._is_fixed(stmt):
+            return tree.is_no_op(stmt)
+        self.repeatable.update(self.kernel.dependences.temporaries(stmt))
+        return True
 
     def _is_fixed(self, code: ir.Node | Sequence[ir.Node]) -> bool:
         found = self.kernel.dependences.effects(code)
@@ -220,7 +221,7 @@ class _Finder:
                 start += 1
             end, at = users[0], start
             while at <= end:
-                end = max(end, last_use.get(_defined_by(statements[at][1]), 0))
+                end = max(end, last_use.get(_defined_by(self.kernel, statements[at][1]), 0))
                 if (at := at + 1) > end:
                     users = [i for i in users if i > end]
                     stop = users[0] if users else len(statements) if takes_rest else end

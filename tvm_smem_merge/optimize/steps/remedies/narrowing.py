@@ -13,7 +13,6 @@ from typing import NamedTuple
 import numpy as np
 from tvm import DataType, ir, tirx
 from tvm.ir import Expr
-from tvm.ir.prim.expr import BinaryOpExpr
 from tvm.tirx import Buffer, Stmt
 
 from ....errors import Unprovable
@@ -86,7 +85,7 @@ def _require_narrowable(kernel: AnalyzedKernel, buffer: Buffer, widening: Wideni
     is_addressed = any(access.form != "plain" for access in accesses)
     if buffer in kernel.table.obstacles or has_views or is_addressed:
         raise Unprovable("it is not only loaded and stored in its own type", "narrow-other-use")
-    lanes = {access.width // access.unit for access in accesses}
+    lanes = {access.rows * access.width // access.unit for access in accesses}
     if buffer.ty.dtype.dtype.lanes > 1 or not lanes <= {1, 2, 4, 8}:
         raise Unprovable("TVM cannot convert such a vector on every target", "narrow-lanes")
     for store in kernel.table.stores[buffer]:
@@ -119,10 +118,12 @@ def _last_operation(value: Expr) -> Operation | None:
 
 def _widening_of(value: Expr) -> Widening | None:
     """Return the last operations of a value, from the last point at which it is narrower."""
-    operations, bits = list[Operation](), value.ty.dtype.bits
+    operations, bits, lanes = list[Operation](), value.ty.dtype.bits, value.ty.dtype.lanes
     while value.ty.dtype.bits == bits and (operation := _last_operation(value)):
         operations.insert(0, operation)
         value = tree.operands(value)[0]
+        if value.ty.dtype.lanes != lanes:  # several values are packed into one
+            return None
     narrow = value.ty.dtype.with_lanes(1)
     is_widened = narrow.bits < bits and str(narrow) in _NARROW_TYPES
     return Widening(narrow, (*operations,)) if is_widened else None
@@ -135,18 +136,33 @@ def _narrowed(value: Expr, widening: Widening) -> Expr:
         choice = tirx.Select if isinstance(value, tirx.Select) else tirx.if_then_else
         return choice(condition, *(_narrowed(arm, widening) for arm in arms))
     if isinstance(value, tirx.Broadcast):
-        return _spread(_narrowed(value.value, widening), value.ty.dtype.lanes)
+        scalar, lanes = _narrowed(value.value, widening), value.ty.dtype.lanes
+        is_word = isinstance(scalar, tirx.IntImm) and lanes * widening.narrow.bits <= 32
+        if _is_small_integer(scalar) and not is_word:
+            raise Unprovable("TVM cannot emit such a vector of equal lanes", "narrow-broadcast")
+        return _spread(scalar, lanes)
     if isinstance(value, tirx.IntImm | tirx.FloatImm):
         return _narrowed_constant(value, widening)
     if _widening_of(value) != widening:
         raise Unprovable("not all of its values are widened in the same way", "narrow-mixed")
     for _ in widening.operations:
         value = tree.operands(value)[0]
-    results = (e.ty.dtype for e in tree.find_all(value, Expr) if isinstance(e, BinaryOpExpr))
-    if "int" in str(widening.narrow) and widening.narrow.bits < 32 and value.ty.dtype in results:
+    is_stored = (_is_in_range(each) for each in _alternatives(value))
+    if _is_small_integer(value) and not all(is_stored):
         # C computes in int, and would wrap such a result only now that it is stored.
         raise Unprovable("its values are computed in a narrow integer type", "narrow-promoted")
     return value
+
+
+def _is_small_integer(value: Expr) -> bool:
+    return "int" in str(value.ty.dtype) and value.ty.dtype.bits < 32
+
+
+def _is_in_range(value: Expr) -> bool:
+    """Return whether C gives an expression a value of the expression's own type."""
+    operation = _last_operation(value)
+    is_converted = operation is not None and operation.kind != "shift"
+    return is_converted or isinstance(value, ir.TensorLoad | ir.Var | tirx.IntImm)
 
 
 def _narrowed_constant(constant: tirx.IntImm | tirx.FloatImm, widening: Widening) -> Expr:

@@ -194,7 +194,7 @@ class _Runs:
         first = _values(points, task.first) * task.accesses[0].unit
         origin = _values(points, access.index) * access.unit
         pitch = _known(constant_pitch(access, self.kernel.affine)) * access.unit
-        if access.rows > 1:  # the lanes of a warp all name the same fragment
+        if access.form == "fragment":  # the lanes of a warp all name the same one
             is_run &= np.arange(len(is_run)) % self.kernel.memory.warp == 0
         numbers = np.arange(access.rows)[:, None]
         columns = np.broadcast_arrays(first[is_run], origin[is_run], numbers, pitch, access.width)
@@ -239,7 +239,9 @@ def _edits(stmt: Stmt, cut: Cut) -> Iterator[tuple[Path, Edit]]:
     def in_a_loop(body: Stmt) -> list[Stmt]:
         # The planner could not see through the predicates that no strip reads an earlier one.
         body = tree.sequence([tirx.AttrStmt(0, effects.KILL, position, tirx.Evaluate(0)), body])
-        loop = tirx.For(strip, 0, layout.count, tirx.ForKind.SERIAL, body)
+        # Once nvcc has unrolled the loop, most predicates are constants.
+        kind = tirx.ForKind.SERIAL if kernel.device.generation is None else tirx.ForKind.UNROLLED
+        loop = tirx.For(strip, 0, layout.count, kind, body)
         return [*(tree.at(stmt, path) for path in epilogue.definitions), loop]
 
     yield from tree.joining(*epilogue.span, in_a_loop)
