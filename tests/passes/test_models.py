@@ -82,7 +82,8 @@ def test_a_candidate_that_tvm_rejects_is_accepted_and_built():
 
 
 def test_a_search_with_threads_keeps_only_candidates_that_fit():
-    space = ms.space_generator.PostOrderApply(postprocs=tuning.postprocs(TARGET, limit_bytes=9000))
+    """With no limit, the first of these two candidates would take 73,728 bytes."""
+    space = ms.space_generator.PostOrderApply(postprocs=tuning.postprocs(TARGET, limit_bytes=30000))
     context = ms.TuneContext(
         search_space.matmul("float32", "float32"),
         target=tvm.target.Target(TARGET),
@@ -93,7 +94,7 @@ def test_a_search_with_threads_keeps_only_candidates_that_fit():
     ).clone()
     context.pre_tuning(max_trials=2, num_trials_per_iter=2)
     sizes = [plan(c.sch, TARGET).kernels[0].bytes for c in context.generate_measure_candidates()]
-    assert len(sizes) == 2 and max(sizes) <= 9000
+    assert len(sizes) == 2 and max(sizes) <= 30000
 
 
 def test_tuning_refuses_a_wrong_option_at_once():

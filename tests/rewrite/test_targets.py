@@ -187,6 +187,7 @@ def test_opencl_runs_on_one_static_pool(body, tmp_path):
     assert (complaints, outputs["X"]) == ("", expected(kernel(body)).ravel().tolist())
 
 
+@pytest.mark.xdist_group("models")  # dlight imports TVM's tensor intrinsics, which is slow
 @pytest.mark.parametrize("name", LIBRARY)
 def test_metal_has_one_aligned_pool(name, example):
     func = example(name, "metal")

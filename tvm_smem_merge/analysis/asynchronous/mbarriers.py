@@ -65,10 +65,10 @@ def count(
     try:
         rings = Rings(kernel, outline, uses, maps, indices)
         with suppress(Unprovable):
-            timeline = rings.timeline()
-            in_doubt = [*timeline.uncovered, *timeline.loads_in_doubt()]
-            exact = Count(timeline.covered, {}, timeline.is_in_order)
-            return _with_pins(exact, in_doubt, timeline.left_valid)
+            if timeline := rings.timeline():
+                in_doubt = [*timeline.uncovered, *timeline.loads_in_doubt()]
+                exact = Count(timeline.covered, {}, timeline.is_in_order)
+                return _with_pins(exact, in_doubt, timeline.left_valid)
         rings.show(drain)
     except Unprovable as doubt:
         reason = f"an mbarrier cannot be followed: {doubt}"

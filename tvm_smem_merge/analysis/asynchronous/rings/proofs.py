@@ -38,12 +38,15 @@ class Rings:
         self.translator = Translator(outline, indices, scalar_locals(kernel))
         self.events = events_of(uses, maps, self.translator)
 
-    def timeline(self) -> Timeline:
-        """Follow every mbarrier through loops of known lengths, or raise ``Unprovable``."""
+    def timeline(self) -> Timeline | None:
+        """Follow every mbarrier through loops of known lengths, or raise ``Unprovable``.
+
+        Return None if the kernel can run in too many ways.
+        """
         observer = Timeline(self.uses, self.translator.outline)
         events = {path: [event] for path, event in self.events.items()}
         explore(Program(self.kernel, self.translator, events, True), self.threads, observer)
-        return observer
+        return None if observer.has_given_up else observer
 
     def show(self, observer: Drain) -> None:
         """Show an observer the mbarriers of loads in every launch, or raise ``Unprovable``.

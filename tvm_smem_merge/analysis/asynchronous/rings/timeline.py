@@ -18,6 +18,9 @@ from ...outline import AsyncCall, Outline
 from .drain import Drain, Mbarrier, Place, State, is_load
 from .terms import Threads
 
+MAX_RUNS = 512
+"""A kernel that can run in more ways than this, as by a length given at launch, needs induction."""
+
 
 class _Use(NamedTuple):
     """A call by some threads, with the mbarrier's counts just before it."""
@@ -43,10 +46,11 @@ class Timeline(Drain):
         self.left_valid: set[int] = set()
         self.is_in_order, self.is_initialised_again = True, False
         self._ended: set[Place] = set()
+        self._runs = 0
 
     @property
     def has_given_up(self) -> bool:
-        return False
+        return self._runs > MAX_RUNS
 
     def event(self, state: State, what: Any, threads: Threads, numbers: Sequence[int]) -> State:
         """Return the counts after a call, with the call in their log."""
@@ -72,6 +76,7 @@ class Timeline(Drain):
         return super().barrier(state, path, is_whole_block)
 
     def end(self, state: State) -> None:
+        self._runs += 1
         for (buffer, _), mbarrier in state:
             self._settle(mbarrier)
             self.left_valid.add(buffer)
