@@ -113,13 +113,13 @@ def table() -> Iterator[str]:
             yield row(name, str(device), *map(str, counts(kernels(target), target, device.limit)))
 
 
-def tilings_table(tilings: Sequence[Tiling] = TILINGS) -> Iterator[str]:
+def tilings_table() -> Iterator[str]:
     """Yield the lines of the table of GEMM tilings that are usable: they fit, and are right."""
     yield head("Device", "Tilings", "Usable with the flag", "With `fit`")
     # Turing has neither cp.async nor the shapes of mma that the other tilings use.
-    on_turing = [each for each in tilings if each.instruction == "wmma" and not each.stages]
+    on_turing = [each for each in TILINGS if each.instruction == "wmma" and not each.stages]
     for device in Device("sm_75"), Device("sm_80", T4_LIMIT), Device("sm_86"):
-        own = on_turing if device.target == "sm_75" else tilings
+        own = on_turing if device.target == "sm_75" else TILINGS
         usable = (sum(_is_usable(each, device, fit) for each in own) for fit in (False, True))
         yield row(str(device), str(len(own)), *map(str, usable))
 

@@ -83,8 +83,12 @@ def zero(dtype: DataType) -> Expr:
         return tirx.reinterpret(
             str(dtype), zero(DataType(f"uint{dtype.bits}").with_lanes(dtype.lanes))
         )
-    scalar = tirx.const(0, str(dtype.with_lanes(1)))
-    return tirx.Broadcast(scalar, dtype.lanes) if dtype.lanes > 1 else scalar
+    return broadcast(tirx.const(0, str(dtype.with_lanes(1))), dtype.lanes)
+
+
+def broadcast(scalar: Expr, lanes: int) -> Expr:
+    """Return a vector with a scalar in every lane, or for one lane the scalar itself."""
+    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
 
 
 def cast(value: Expr, dtype: DataType | str) -> Expr:

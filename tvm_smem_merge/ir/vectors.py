@@ -28,7 +28,7 @@ def lane(expr: Expr, first: Expr, count: int = 1) -> Expr | None:
             start = expr.base + expr.stride * tree.cast(first, expr.stride.ty.dtype)
             return tirx.Ramp(start, expr.stride, count) if count > 1 else start
         case tirx.Broadcast():
-            return tirx.Broadcast(expr.value, count) if count > 1 else expr.value
+            return tree.broadcast(expr.value, count)
         case tirx.Cast():
             return of_lanes(partial(tirx.Cast, expr.ty.dtype.with_lanes(count)), expr.value)
         case ir.TensorLoad(source=buffer) if buffer.ty.dtype.dtype.lanes == 1:

@@ -1,4 +1,4 @@
-"""Layouts: invertible maps from an element's place in the author's buffer to its new offset.
+"""Layouts: maps from an element's place in the author's buffer to its new offset.
 
     Padding(4, 128)                    a[tx * 32 + i]  becomes  a[tx * 33 + i]
     Swizzle(4, 128, 128)                                        a[tx * 32 + (i ^ tx)]

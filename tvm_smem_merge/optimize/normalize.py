@@ -1,4 +1,4 @@
-"""Gives loops and pointers the simple form that the optimisations expect. Locals stay as they are.
+"""Gives loops and pointers, and on request locals, the simple form that the optimisations expect.
 
 for i in range(1, n, 2):                        for count in range(n // 2):
     p = T.bind(T.address_of(a[i]))                  i = T.bind(1 + count * 2)

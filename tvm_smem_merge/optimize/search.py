@@ -274,13 +274,14 @@ class Search:
         options, budget = self.request.options, self.original.sizes.budget
         if not options.optimize or options.fit is False or self.request.fixed or self.nearest:
             return best
-        if budget.over_next_block(self.fitted.sizes.pool({})) is None:
+        pool = self.fitted.sizes.pool({})
+        if budget.over_next_block(pool) is None:
             return best
 
         def blocks(size: int) -> int:
             return self.unchanged.estimate(Cost(), size).blocks
 
-        if blocks(0) <= max(blocks(self.fitted.sizes.pool({})), best.estimate().blocks):
+        if blocks(0) <= max(blocks(pool), best.estimate().blocks):
             return best
         offered = self._remedies.offered(steps.REMEDIES_FOR_SPEED)
         chosen = self._remedies.needed(offered, lambda size: -blocks(size), self._needed_to_fit)

@@ -20,6 +20,7 @@ from ....ir import effects, tree
 from ....options import FIT
 from ... import costs
 from ...analyzed import AnalyzedKernel
+from ...copies.nests import as_conditional
 from ...costs import Cost
 from ...layout import Narrowed
 from ...step import Proposal, Request, Step, Verdict
@@ -42,7 +43,8 @@ class Operation(NamedTuple):
     def applied(self, value: Expr) -> Expr:
         dtype = self.dtype.with_lanes(value.ty.dtype.lanes)
         if self.kind == "shift":
-            return tirx.LShift(value, _spread(tirx.const(self.bits, str(self.dtype)), dtype.lanes))
+            bits = tirx.const(self.bits, str(self.dtype))
+            return tirx.LShift(value, tree.broadcast(bits, dtype.lanes))
         is_cast = self.kind == "cast"
         return tirx.Cast(dtype, value) if is_cast else tirx.reinterpret(str(dtype), value)
 
@@ -94,14 +96,9 @@ def _require_narrowable(kernel: AnalyzedKernel, buffer: Buffer, widening: Wideni
 
 def _alternatives(value: Expr) -> list[Expr]:
     """Return the values that a store chooses among."""
-    if _is_choice(value):
-        return [each for arm in tree.operands(value)[1:] for each in _alternatives(arm)]
+    if parts := as_conditional(value):
+        return [each for arm in parts[1:] for each in _alternatives(arm)]
     return _alternatives(value.value) if isinstance(value, tirx.Broadcast) else [value]
-
-
-def _is_choice(value: Expr) -> bool:
-    is_call = isinstance(value, ir.Call) and effects.name_of(value) == "prim.if_then_else"
-    return is_call or isinstance(value, tirx.Select)
 
 
 def _last_operation(value: Expr) -> Operation | None:
@@ -131,8 +128,8 @@ def _widening_of(value: Expr) -> Widening | None:
 
 def _narrowed(value: Expr, widening: Widening) -> Expr:
     """Return what a widening turns into ``value``, or raise ``Unprovable``."""
-    if _is_choice(value):
-        condition, *arms = tree.operands(value)
+    if parts := as_conditional(value):
+        condition, *arms = parts
         choice = tirx.Select if isinstance(value, tirx.Select) else tirx.if_then_else
         return choice(condition, *(_narrowed(arm, widening) for arm in arms))
     if isinstance(value, tirx.Broadcast):
@@ -140,15 +137,14 @@ def _narrowed(value: Expr, widening: Widening) -> Expr:
         is_word = isinstance(scalar, tirx.IntImm) and lanes * widening.narrow.bits <= 32
         if _is_small_integer(scalar) and not is_word:
             raise Unprovable("TVM cannot emit such a vector of equal lanes", "narrow-broadcast")
-        return _spread(scalar, lanes)
+        return tree.broadcast(scalar, lanes)
     if isinstance(value, tirx.IntImm | tirx.FloatImm):
         return _narrowed_constant(value, widening)
     if _widening_of(value) != widening:
         raise Unprovable("not all of its values are widened in the same way", "narrow-mixed")
     for _ in widening.operations:
         value = tree.operands(value)[0]
-    is_stored = (_is_in_range(each) for each in _alternatives(value))
-    if _is_small_integer(value) and not all(is_stored):
+    if _is_small_integer(value) and not all(map(_is_in_range, _alternatives(value))):
         # C computes in int, and would wrap such a result only now that it is stored.
         raise Unprovable("its values are computed in a narrow integer type", "narrow-promoted")
     return value
@@ -175,10 +171,6 @@ def _narrowed_constant(constant: tirx.IntImm | tirx.FloatImm, widening: Widening
     if not is_cast or narrow.astype(wide.dtype).tobytes() != wide.tobytes():
         raise Unprovable("it holds a constant that the narrow type lacks", "narrow-constant")
     return tirx.const(narrow.item(), str(widening.narrow))
-
-
-def _spread(scalar: Expr, lanes: int) -> Expr:
-    return tirx.Broadcast(scalar, lanes) if lanes > 1 else scalar
 
 
 def apply_narrowings(kernel: AnalyzedKernel, changes: Sequence[Narrowing]) -> Stmt:

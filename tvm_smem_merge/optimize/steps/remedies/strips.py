@@ -170,8 +170,10 @@ class _Runs:
         return int(by_warp.max(axis=0).sum())
 
     def _runs(self, task: Task, depth: int) -> Any:
-        """Return a column for each run: its first byte, its warp's instruction, whether the warp
-        must stay together, its thread, and the path of the task with the loops' counters in it.
+        """Return a column for each run of a task by a thread.
+
+        It has the first byte, a number for the warp's run, whether the warp must stay together,
+        the thread, and the task's path with the loops' counters in it, which gives program order.
         """
         access, kernel = task.accesses[0], self.kernel
         points, is_run = self._points(task.scope, access)
