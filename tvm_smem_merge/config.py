@@ -23,6 +23,8 @@ class Scale(NamedTuple):
 FOR_CHECKING = Scale(64, 1 << 26)
 FOR_SAMPLING = Scale(64, 1 << 29)
 FOR_TIMING = Scale(1024, 1 << 30)
+MAX_STEPS = 2_000_000
+"""The statements that ``check`` runs before it gives up, unless it is told otherwise."""
 
 
 def unsupported() -> str:

@@ -28,6 +28,7 @@ def install() -> None:
     # Under another TVM these may not exist. The flag then gets an error from _make_context.
     if not unsupported():
         _wrap(tvm.ir.transform.PassContext, "list_configs", _list_configs)
+        _wrap(tvm.ir.transform.Pass, "__call__", _run_pass)
         _wrap(tvm.s_tir.transform, "ManifestSharedMemoryLocalStage", _local_stages)
         _wrap(tvm.s_tir.transform, "InjectSoftwarePipeline", _software_pipeline)
         _wrap(tvm.tirx.transform, "StorageRewrite", _storage_rewrite)
@@ -139,6 +140,21 @@ def _list_configs(stock: Callable[[], Any]) -> Any:
     import tvm_ffi
 
     return tvm_ffi.convert({**stock(), FLAG: {"type": "bool"}, OPTIONS: {"type": "ffi.Map"}})
+
+
+def _run_pass(stock: Callable[[Any, Any], Any], self: Any, mod: Any) -> Any:
+    """Run a pass. If the context has our flag, on or off, an error names the pass that stopped."""
+    try:
+        return stock(self, mod)
+    except Exception as error:
+        import tvm
+
+        if FLAG in tvm.transform.PassContext.current().config and isinstance(mod, tvm.IRModule):
+            from .passes.failures import named
+
+            if clearer := named(error, stock, self, mod):
+                raise clearer from None
+        raise
 
 
 @contextmanager

@@ -6,13 +6,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import tvm
 
+from tvm_smem_merge.config import MAX_STEPS
 from tvm_smem_merge.passes import lowering
 from tvm_smem_merge.recursion import deep_recursion
 from tvm_smem_merge.simulate.arguments import bind
-from tvm_smem_merge.simulate.block import Block, Run
+from tvm_smem_merge.simulate.block import Block
 from tvm_smem_merge.simulate.memory import Memory, Pointer
+from tvm_smem_merge.simulate.run import Run
 from tvm_smem_merge.simulate.statements import Statements
 from tvm_smem_merge.simulate.values import element_of
+from tvm_smem_merge.simulate.watchdog import Watchdog
 
 from .errors import TraceError
 from .tracer.machine import GLOBAL_BASE, Array, Launch
@@ -66,7 +69,7 @@ def _only_call(host: Any, bound: Mapping[Any, Any]) -> tuple[str, list[Any]]:
     """Run the host's code, and return the name of the kernel that it calls and the operands."""
     calls: list[tuple[str, list[Any]]] = []
     statements = Statements("main", lambda _, name, values: calls.append((name, values)))
-    block = Block(Run(lockstep=False, has_warp_barriers=False))
+    block = Block(Run(lockstep=False, is_cuda=True, watchdog=Watchdog(MAX_STEPS)))
     block.variables = {statements.slot(var): value for var, value in bound.items()}
     statements.compile(host.body)(block)
     if len(calls) != 1:  # a second kernel would read what the blocks that are left out write

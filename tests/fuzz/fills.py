@@ -7,8 +7,8 @@ import random
 
 from ..helpers.kit import under
 from .tiles import MAX_TILES, SIDE, TileTrial, function
+from .verdicts import GLOBAL_SYNC, SYNC
 
-SYNC = 'T.tvm_storage_sync("shared")'
 ROWS = 2
 
 
@@ -47,8 +47,8 @@ def _interruption(rng, dtype):
     """Return a statement that may or may not keep a fill from passing it."""
     return rng.choice([
         "moving[0] = (moving[0] + 1) % 8",
-        f'{SYNC}\nA[k + 1, t] = T.Cast("{dtype}", k)\n{SYNC}',
-        f"{SYNC}\nIds[t] = (t + k) % 8\n{SYNC}",
+        f'{GLOBAL_SYNC}\nA[k + 1, t] = T.Cast("{dtype}", k)\n{GLOBAL_SYNC}',
+        f"{GLOBAL_SYNC}\nIds[t] = (t + k) % 8\n{GLOBAL_SYNC}",
         f'X[0, k, t % 64] = T.Cast("{dtype}", 1)',
         "acc[0] = acc[0] + held0[0]",
         f"{SYNC}\nif k == n - 2:\n    continue",

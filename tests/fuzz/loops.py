@@ -7,6 +7,7 @@ import random
 
 from ..helpers.kit import under
 from .tiles import MAX_TILES, Tile, TileTrial, function
+from .verdicts import GLOBAL_SYNC
 
 SYNC = 'T.tvm_storage_sync("shared")'
 FLAWS = "carried", "moving", "written", "updated", "read after", "left early", "read first"
@@ -96,7 +97,7 @@ def _iteration(rng, tiles, flaw):
     stored = first.sweep(f"X[0, r, c] = T.{first.held}(1) + {first.at()}", first.sharing())
     steps += {
         "moving": ["offset[0] = (offset[0] + 8) % 64"],
-        "written": [SYNC, stored, SYNC],
+        "written": [GLOBAL_SYNC, stored, GLOBAL_SYNC],
         "left early": ["if k == n - 2:\n    break"],
     }.get(flaw, [])
     return "\n".join(steps + [SYNC] * (rng.random() < 0.4))

@@ -14,6 +14,7 @@ from ..helpers import breakages
 from ..helpers.kit import under
 from .loops import SYNC
 from .tiles import TileTrial, function
+from .verdicts import GLOBAL_SYNC
 
 
 def _added(element):
@@ -140,7 +141,9 @@ def _iteration(rng, tiles, threads):
     ]
     reads = [tile.read() for tile in tiles]
     if rng.random() < 0.3:
-        reads.insert(rng.randrange(len(reads) + 1), f"{SYNC}\n{rng.choice(others)}\n{SYNC}")
+        position, other = rng.randrange(len(reads) + 1), rng.choice(others)
+        sync = GLOBAL_SYNC if other.startswith("A[") else SYNC
+        reads.insert(position, f"{sync}\n{other}\n{sync}")
     return "\n".join([SYNC, *(tile.fill() for tile in tiles), SYNC, *reads])
 
 

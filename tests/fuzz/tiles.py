@@ -13,7 +13,14 @@ from benchmarks import amd
 from tvm_smem_merge.errors import MergeWarning
 
 from ..helpers.kit import config, under
-from .verdicts import CANNOT_LOWER, fault_against_tvm, mostly_without_barriers, without_thread_sync
+from .verdicts import (
+    CANNOT_LOWER,
+    GLOBAL_SYNC,
+    SYNC,
+    fault_against_tvm,
+    mostly_without_barriers,
+    without_thread_sync,
+)
 
 SIDE, MAX_TILES = 128, 3
 
@@ -100,7 +107,7 @@ def script(seed):
         steps.append(rng.choice(queues).pop(0))
         # TVM parts no accesses to global memory, nor a view's from its buffer's.
         if "X[" in steps[-1] or "_view" in steps[-1] or rng.random() < 0.1:
-            steps[-1:] = ['T.tvm_storage_sync("shared")', steps[-1], 'T.tvm_storage_sync("shared")']
+            steps[-1:] = [SYNC, steps[-1], GLOBAL_SYNC if "X[" in steps[-1] else SYNC]
     loop = under(f"for k in range({trips}):", "\n".join(steps))
     return function(down, across, dtype, [*(tile.declarations() for tile in tiles), loop]), dtype
 

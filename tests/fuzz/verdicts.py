@@ -1,5 +1,6 @@
 """Judges a generated kernel under the flag. No kernel is excused because stock TVM races in it."""
 
+import re
 import warnings
 from functools import partial
 
@@ -15,6 +16,8 @@ from ..helpers.kit import config
 
 CANNOT_LOWER = "TVM cannot lower it"
 SYNC = 'T.tvm_storage_sync("shared")'
+GLOBAL_SYNC = f"{SYNC}  # for global memory"
+"""A barrier that orders global memory. That is the author's task, so it is never taken out."""
 RACES = "read-after-write", "write-after-read", "write-after-write"
 # TVM's simplifier takes integers never to wrap, and it widens a buffer of fp8 or bfloat16 but not
 # each view of it. Its own outputs then mean nothing, so only other findings count.
@@ -67,7 +70,7 @@ def fault_against_tvm(trial, options, is_excused=lambda finding: False):
 
 def mostly_without_barriers(script, seed):
     """Return a script, for three seeds in four without the barriers that it has."""
-    return script.replace(SYNC, "T.evaluate(0)") if seed % 4 else script
+    return re.sub(rf"{re.escape(SYNC)}(?!  #)", "T.evaluate(0)", script) if seed % 4 else script
 
 
 def fault_of(trial, options, expected, is_excused=lambda finding: False):

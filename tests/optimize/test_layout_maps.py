@@ -29,7 +29,7 @@ def test_a_composed_layout_is_one_to_one_and_inverts(layout, others):
     used = (np.arange(HEIGHT)[:, None] * PITCH + np.arange(WIDTH)).ravel()
     offsets = layout.offset(used)
     assert offsets.min() >= 0 and offsets.max() < layout.size(HEIGHT * PITCH)
-    assert [layout.inverse(int(offset)) for offset in offsets[::7]] == used[::7].tolist()
+    assert [layout.inverse(int(offset)) for offset in offsets[::7]] == used[::7, None].tolist()
     assert len(set(offsets)) == len(used)
 
 

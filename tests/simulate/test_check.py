@@ -8,7 +8,6 @@ import pytest
 import tvm
 
 from tvm_smem_merge import CheckError, check, plan
-from tvm_smem_merge.simulate import block
 
 from ..helpers.kit import ON, STOCK, TWO_PHASES, config, kernel
 from ..helpers.samples import SAMPLES
@@ -54,7 +53,7 @@ VERDICTS = {
     "read after write": (FILL + "X[0, tx] = a[flip]", ["read-after-write"]),
     "within a warp": (FILL + "X[0, tx] = a[tx ^ 1]", ["read-after-write"]),
     "across a shuffle": (
-        FILL + "X[1, tx] = T.tvm_warp_shuffle_xor(T.uint32(1), A[1, tx], 1, 32, 32)\n"
+        FILL + "X[1, tx] = T.tvm_warp_shuffle_xor(T.uint32(0xFFFFFFFF), A[1, tx], 1, 32, 32)\n"
         "X[0, tx] = a[tx ^ 1]",
         ["read-after-write"],
     ),
@@ -152,10 +151,12 @@ VALUES = {
     "X[0, tx] = T.tvm_warp_shuffle_down(T.tvm_warp_activemask(), A[0, tx], 3, 32, 32)": A[
         0, np.where(TX % 32 < 29, TX + 3, TX)
     ],
-    "X[0, tx] = T.tvm_warp_shuffle_up(T.uint32(15), A[0, tx], 3, 8, 32)": A[
+    "X[0, tx] = T.tvm_warp_shuffle_up(T.uint32(0xFFFFFFFF), A[0, tx], 3, 8, 32)": A[
         0, np.where(TX % 8 < 3, TX, TX - 3)
     ],
-    "X[0, tx] = T.tvm_warp_shuffle(T.uint32(15), A[0, tx], 5, 32, 32)": A[0, TX // 32 * 32 + 5],
+    "X[0, tx] = T.tvm_warp_shuffle(T.uint32(0xFFFFFFFF), A[0, tx], 5, 32, 32)": A[
+        0, TX // 32 * 32 + 5
+    ],
     """for k in range(tx):
     if k % 2 == 0:
         continue
@@ -243,10 +244,9 @@ def test_what_is_not_modelled_is_refused_even_if_it_is_never_reached(body, name)
         run(f"if n > 9:\n    {body}")
 
 
-def test_an_endless_kernel_is_stopped(monkeypatch):
-    monkeypatch.setattr(block, "MAX_STEPS", 1000)
+def test_a_long_kernel_is_stopped():
     with pytest.raises(CheckError, match="after 1,000 steps"):
-        run("while n > 0:\n    X[0, tx] += 1")
+        run("for i in range(5000):\n    X[0, tx] += 1", max_steps=1000)
 
 
 def test_memory_does_not_grow_with_a_loop():

@@ -51,13 +51,23 @@ def multiply(first=0, n=8, left="desc"):
 def signal(store, load, before="T.evaluate(0)", after="T.evaluate(0)"):
     """Return a kernel in which the first warp polls a flag that the last thread sets."""
     place = "flag.ptr_to([0])"
-    spin = under("while r[0] == 0:", ptx(f"ld.{load}.cta.shared.u32", "r[0]", place))
-    setting = ptx(f"st.{store}.cta.shared.u32", place, "T.uint32(1)")
+    spin = under("while r[0] == 0:", ptx(f"ld.{load}.shared.u32", "r[0]", place))
+    setting = ptx(f"st.{store}.shared.u32", place, "T.uint32(1)")
     producer = under("if tx == 127:", f"t[0] = A[0, 5]\n{before}\n{setting}")
     consumer = under("if tx < 32:", f"r[0] = T.uint32(0)\n{spin}\n{after}\nX[0, tx] = t[0]")
     return f"{leader('flag[0] = T.uint32(0)')}\n{SYNC}\n{producer}\n{consumer}"
 
 
+def volatile_signal(after):
+    """Return the same, with a buffer that is declared volatile and plain accesses to it."""
+    marked = 'annotations={"tirx.volatile": True}'
+    head = f'v = T.alloc_buffer((1,), "int32", scope="shared", {marked})\n{leader("v[0] = 0")}'
+    producer = under("if tx == 127:", f"t[0] = A[0, 5]\n{FENCES[0]}\nv[0] = 1")
+    spin = under("while v[0] == 0:", "T.cuda.nano_sleep(1)")
+    return "\n".join([head, SYNC, producer, leader(f"{spin}\n{after}\nX[0, tx] = t[0]")])
+
+
+FENCES = ptx("fence.sc.cta"), ptx("fence.acq_rel.cta")
 WORDS = {
     "sync": SYNC,
     "proxy": PROXY,
@@ -124,10 +134,29 @@ WORDS = {
     "barrier16": ptx("bar.sync", "T.uint32(16)", "T.uint32(128)"),
     "barrier_of_100": ptx("bar.sync", "T.uint32(1)", "T.uint32(100)"),
     "half_mask": ptx("bar.warp.sync", "T.uint32(0xFFFF)"),
-    "flag": signal("release", "acquire"),
-    "flag_relaxed_store": signal("relaxed", "acquire"),
-    "flag_relaxed_load": signal("release", "relaxed"),
-    "flag_fenced": signal("relaxed", "relaxed", ptx("fence.sc.cta"), ptx("fence.acq_rel.cta")),
+    "flag": signal("release.cta", "acquire.cta"),
+    "flag_relaxed_store": signal("relaxed.cta", "acquire.cta"),
+    "flag_relaxed_load": signal("release.cta", "relaxed.cta"),
+    "flag_fenced": signal("relaxed.cta", "relaxed.cta", *FENCES),
+    "flag_volatile": signal("volatile", "volatile"),
+    "flag_volatile_fenced": signal("volatile", "volatile", *FENCES),
+    "volatile_buffer": volatile_signal(FENCES[1]),
+    "volatile_buffer_half_fenced": volatile_signal("T.evaluate(0)"),
+    "named": ptx("bar.sync", "T.uint32(1)", "T.uint32(128)"),
+    "named_by_part_of_a_warp": under(
+        "if tx != 5:", ptx("bar.sync", "T.uint32(1)", "T.uint32(128)")
+    ),
+    "other_counts": ptx("bar.sync", "T.uint32(1)", "T.uint32(128 - tx // 32 % 2 * 64)"),
+    "some_reduce": under("if tx < 64:", ptx("bar.red.popc.u32", "r[0]", "T.uint32(1)", "tx < 5"))
+    + f"\n{under('else:', ptx('bar.sync', 'T.uint32(1)'))}",
+    "global_as_shared": ptx("ld.shared.f32", "d[0]", "A.ptr_to([0, tx])"),
+    "ldmatrix_of_global": ptx("ldmatrix.sync.aligned.m8n8.x1.b16", "r[0]", "A.ptr_to([0, 0])"),
+    "uniform": ptx("ldu.global.f32", "d[0]", "A.ptr_to([0, tx // 32])"),
+    "not_uniform": ptx("ldu.global.f32", "d[0]", "A.ptr_to([0, tx // 16])"),
+    "prefetch": leader(ptx("cp.async.bulk.prefetch.L2.global", "A.data", "T.uint32(32)")),
+    "prefetch_24": leader(ptx("cp.async.bulk.prefetch.L2.global", "A.data", "T.uint32(24)")),
+    "arrive_with_state": ptx("mbarrier.arrive.shared.b64", "state", BAR),
+    "test_state": ptx("mbarrier.test_wait.shared.b64", "r[0]", BAR, "state"),
 }
 WGMMA = "fill describe "
 VERDICTS = {
@@ -157,6 +186,10 @@ VERDICTS = {
     "init write arrive poll_relaxed release read": "read-after-write",
     "flag": "",
     "flag_fenced": "",
+    "flag_volatile_fenced": "",
+    "flag_volatile": "read-after-write",
+    "volatile_buffer": "",
+    "volatile_buffer_half_fenced": "read-after-write",
     "flag_relaxed_store": "read-after-write",
     "flag_relaxed_load": "read-after-write",
     # One instruction whose threads arrive on different mbarriers
@@ -177,6 +210,8 @@ VERDICTS = {
     "init arrive wait arrive wait1": "",
     "init arrive sync arrive": "invalid-mbarrier",
     "init1 expect bulk wait read": "",
+    "init arrive_with_state wait test_state": "",
+    "init arrive_with_state wait sync arrive wait1 test_state": "invalid-mbarrier",
     # A wgmma's registers
     WGMMA + "fence mma mma commit pin done pin result": "",
     WGMMA + "fence mma commit result done": "pending-register",
@@ -200,6 +235,16 @@ VERDICTS = {
     "barrier16": "invalid-operand",
     "barrier_of_100": "invalid-operand",
     "half_mask": "invalid-operand",
+    "write named read": "",
+    "named_by_part_of_a_warp": "divergent-barrier",
+    "other_counts": "invalid-operand",
+    "some_reduce": "invalid-operand",
+    "global_as_shared": "invalid-operand",
+    "ldmatrix_of_global": "invalid-operand",
+    "uniform": "",
+    "not_uniform": "invalid-operand",
+    "prefetch": "",
+    "prefetch_24": "misaligned",
 }
 
 

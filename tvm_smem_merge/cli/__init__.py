@@ -15,6 +15,7 @@ FAULT, BAD_INPUT = 1, 2
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status."""
     args = parser().parse_args(arguments)
+    from ..passes.failures import one_line
     from . import commands
 
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not be in the terminal's encoding
@@ -34,8 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             _print_diagnostic("error", error)
             return FAULT
         except Exception as error:  # TVM refuses a bad kernel with errors of any class
-            # TVM appends the whole IR after "Error in pass:".
-            _print_diagnostic("error", str(error).partition("Error in pass:")[0])
+            _print_diagnostic("error", one_line(error))
             return BAD_INPUT
 
 

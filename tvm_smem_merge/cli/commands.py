@@ -19,6 +19,7 @@ from ..errors import MergeWarning, SharedMemoryLimitError, UnsafeKernelError, ne
 from ..inputs import seeded_arguments
 from ..ir.parameters import require_known
 from ..options import Options, matches
+from ..passes.failures import one_line
 from ..passes.lowering import as_local_target, as_module, as_target, functions_of, is_model
 from ..passes.module import check_globs, unoptimized
 from ..passes.trials import lowered_with_outcomes
@@ -136,11 +137,10 @@ def tune(args: Namespace) -> bool:
 
 def _verdict_for_error(function: str, error: Exception) -> Verdict:
     """Return the verdict on a function whose check raised, with the cause on one line."""
-    message = str(error).partition("Error in pass:")[0]  # TVM appends the whole IR
     if isinstance(error, SharedMemoryLimitError | UnsafeKernelError):
-        heading = " ".join(message.splitlines()[:2])  # the kernel's full report follows
+        heading = " ".join(str(error).splitlines()[:2])  # the kernel's full report follows
         return Verdict(function, build_error=" ".join(heading.split()))
-    return Verdict(function, error=" ".join(message.split()))
+    return Verdict(function, error=one_line(error))
 
 
 def _run(
@@ -151,7 +151,8 @@ def _run(
     args: Namespace,
     switches: Any,
 ) -> Any:
-    return run_check(func, target, arguments, config | switches, args.lockstep, blocks=args.blocks)
+    limits = {"blocks": args.blocks, "max_steps": args.max_steps}
+    return run_check(func, target, arguments, config | switches, args.lockstep, **limits)
 
 
 def _shared_buffers(

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..config import FOR_CHECKING, FOR_TIMING
+from ..config import FOR_CHECKING, FOR_TIMING, MAX_STEPS
 from ..options import CHOICES, SWITCHES
 
 PROGRAM = "tvm-smem-merge"
@@ -56,6 +56,12 @@ def parser() -> ArgumentParser:
     check.add_argument("--only", metavar="GLOB", help="check only these functions or kernels")
     check.add_argument(
         "--blocks", type=_at_least(1), metavar="N", help="run only N blocks of each grid"
+    )
+    steps_help = (
+        f"run at most N statements, and a tenth of them in a stuck loop (default: {MAX_STEPS:,})"
+    )
+    check.add_argument(
+        "--max-steps", type=_at_least(1), default=MAX_STEPS, metavar="N", help=steps_help
     )
     _add_inputs(check, FOR_CHECKING.size)
 

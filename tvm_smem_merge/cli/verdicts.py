@@ -8,10 +8,10 @@ import numpy as np
 import tvm
 
 from ..config import FLAG, STOCK_FLAG
+from ..passes.failures import one_line
 from ..passes.module import unoptimized
 from ..report.text import counted
 from ..simulate.findings import Finding, Result, Unreached
-from ..simulate.host.lowering import plain_reason
 
 _NO_LIMIT = 1 << 30
 
@@ -92,7 +92,7 @@ def check_function(
     try:
         merged = run(switches)
     except tvm.error.InternalError as error:
-        return Verdict(name, build_error=plain_reason(error))
+        return Verdict(name, build_error=one_line(error))
     baselines = {"the unmerged build": unmerged}
     if stock := _sound_stock_run(run):
         baselines["stock TVM"] = stock

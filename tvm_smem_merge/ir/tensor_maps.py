@@ -41,6 +41,8 @@ def _encoded(call: ir.Call) -> tuple[Var, TensorMap] | None:
         _, var, text, count, _, *sizes = list(call.args)
         dtype, rank = text.value, count.value
         modes = [*map(_constant, sizes[4 * rank - 1 : 4 * rank + 1])]
+        if len(modes) < 2:  # TVM's runtime will refuse the call
+            return None
     else:
         return None
     # The sizes are the tensor's shape, its rank - 1 strides, the box's shape and the box's steps.

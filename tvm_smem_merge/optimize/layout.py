@@ -30,8 +30,8 @@ class Layout(ABC):
         """Return where a byte goes. It may be a number or an array."""
 
     @abstractmethod
-    def inverse(self, offset: int) -> int:
-        """Return the byte that has gone to an offset."""
+    def inverse(self, offset: int) -> list[int]:
+        """Return the bytes that have gone to an offset."""
 
     @abstractmethod
     def size(self, size: int) -> int:
@@ -42,11 +42,6 @@ class Layout(ABC):
         """The simple layouts that are applied in turn."""
         assert isinstance(self, Part)
         return (self,)
-
-    @property
-    def is_one_to_one(self) -> bool:
-        """Whether an offset holds the same byte throughout, so that ``inverse`` can name it."""
-        return not any(isinstance(part, Strips) for part in self.parts)
 
     def then(self, following: Layout) -> Layout:
         """Return the layout that applies this one, and then another."""
@@ -89,10 +84,11 @@ class Composed(Layout):
             byte = part.offset(byte)
         return byte
 
-    def inverse(self, offset: int) -> int:
+    def inverse(self, offset: int) -> list[int]:
+        places = [offset]
         for part in reversed(self.parts):
-            offset = part.inverse(offset)
-        return offset
+            places = [byte for place in places for byte in part.inverse(place)]
+        return places
 
     def size(self, size: int) -> int:
         for part in self.parts:
@@ -142,8 +138,8 @@ class Swizzle(BankLayout):
         row = index >> (self.period // unit).bit_length() - 1 & self.row // self.piece - 1
         return index ^ row * (self.piece // unit)
 
-    def inverse(self, offset: int) -> int:
-        return int(self.offset(offset))
+    def inverse(self, offset: int) -> list[int]:
+        return [int(self.offset(offset))]
 
     def size(self, size: int) -> int:
         return size + -size % self.row
@@ -171,8 +167,8 @@ class Padding(BankLayout):
     def offset(self, index: Any, unit: int = 1) -> Any:
         return index + index // (self.period // unit) * (self.gap // unit)
 
-    def inverse(self, offset: int) -> int:
-        return offset - offset // (self.period + self.gap) * self.gap
+    def inverse(self, offset: int) -> list[int]:
+        return [offset - offset // (self.period + self.gap) * self.gap]
 
     def size(self, size: int) -> int:
         return int(self.offset(size - 1)) + 1
@@ -212,9 +208,9 @@ class Strips(BankLayout):
         length = self.period // unit
         return index // (length * self.count) * length + index % length
 
-    def inverse(self, offset: int) -> int:
-        """Return the byte of the first strip that has gone to an offset."""
-        return offset // self.period * self.period * self.count + offset % self.period
+    def inverse(self, offset: int) -> list[int]:
+        first = offset // self.period * self.period * self.count + offset % self.period
+        return [first + strip * self.period for strip in range(self.count)]
 
     def size(self, size: int) -> int:
         return -(-size // (self.period * self.count)) * self.period
@@ -250,8 +246,8 @@ class Narrowed(Part):
     def offset(self, byte: Any) -> Any:
         return byte // self.wide * self.narrow
 
-    def inverse(self, offset: int) -> int:
-        return offset // self.narrow * self.wide
+    def inverse(self, offset: int) -> list[int]:
+        return [offset // self.narrow * self.wide]
 
     def size(self, size: int) -> int:
         return size // self.wide * self.narrow
@@ -297,8 +293,8 @@ class Packed(Restrided):
     def offset(self, byte: Any) -> Any:
         return byte // self.pitch * self.new_pitch + byte % self.pitch
 
-    def inverse(self, offset: int) -> int:
-        return offset // self.new_pitch * self.pitch + offset % self.new_pitch
+    def inverse(self, offset: int) -> list[int]:
+        return [offset // self.new_pitch * self.pitch + offset % self.new_pitch]
 
     def size(self, size: int) -> int:
         return self.height * self.new_pitch
@@ -321,9 +317,9 @@ class Transposed(Restrided):
         column, within = divmod(byte % self.pitch, self.unit)
         return (column * self.height + byte // self.pitch) * self.unit + within
 
-    def inverse(self, offset: int) -> int:
+    def inverse(self, offset: int) -> list[int]:
         column, row = divmod(offset // self.unit, self.height)
-        return row * self.pitch + column * self.unit + offset % self.unit
+        return [row * self.pitch + column * self.unit + offset % self.unit]
 
     def size(self, size: int) -> int:
         return self.height * self.width
@@ -345,8 +341,8 @@ class Stages(Part):
         """Return where a byte lies in the first stage."""
         return byte
 
-    def inverse(self, offset: int) -> int:
-        return offset % self.pitch
+    def inverse(self, offset: int) -> list[int]:
+        return [offset % self.pitch]
 
     def size(self, size: int) -> int:
         return (self.count - 1) * self.pitch + size

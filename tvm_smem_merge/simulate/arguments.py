@@ -77,7 +77,7 @@ def _checked(parameter: Any, argument: Any) -> Any:
 
 def _pointer(parameter: Any, array: Any, address: int) -> Pointer:
     """Copy an array into simulated global memory, and return a pointer to it."""
-    memory = Memory(array.nbytes, address)
+    memory = Memory("global", array.nbytes, address)
     memory.data[: array.nbytes] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
     memory.taint[:], memory.is_argument = 0, True
     bits = bits_of(parameter) if is_buffer(parameter) else 8

@@ -3,6 +3,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -14,7 +15,7 @@ from tvm import tirx
 from tvm.ir import Var
 
 from .. import devices
-from ..config import OPTIONS
+from ..config import MAX_STEPS, OPTIONS
 from ..errors import CheckError
 from ..ir.tree import find_all
 from ..options import Options
@@ -22,7 +23,7 @@ from ..passes.lowering import as_module, as_target, entry_name
 from ..passes.manual_pools import owners
 from ..recursion import deep_recursion
 from .arguments import bind
-from .block import Block, Run
+from .block import Block
 from .expressions import bits_of
 from .findings import Result, Site, unreached
 from .host import launches
@@ -31,9 +32,12 @@ from .host.shapes import scene_of
 from .host.tensor_arguments import tensor_of
 from .memory import Pointer
 from .naming import Scene
-from .ptx.tensor_maps import TensorMap
+from .ptx.tensor_maps import HostFailed, TensorMap
+from .races.grid import Grid
+from .run import Run
 from .statements import Statements
 from .values import Value, constant
+from .watchdog import Watchdog
 
 _DYNAMIC_BYTES = "tirx.use_dyn_shared_memory"
 # These take no value, and change nothing within a block. The misspelling is TVM's.
@@ -54,27 +58,32 @@ def check(
     lockstep: bool = False,
     *,
     blocks: int | None = None,
+    max_steps: int = MAX_STEPS,
 ) -> Result:
     """Lower ``mod`` under ``config`` as a build would, run it on the CPU, and report faults.
 
     ``arguments`` are numpy arrays and numbers, and are not changed. ``lockstep`` assumes that a
     warp's threads run together. ``blocks`` runs only that many blocks of each grid. A kernel that
-    uses a feature which is not modelled raises ``CheckError``. See docs/check.md.
+    uses a feature which is not modelled, or runs more than ``max_steps`` statements, raises
+    ``CheckError``. See docs/check.md.
     """
     if blocks is not None and blocks < 1:
         raise ValueError(f"blocks must be at least 1, not {blocks}")
+    if max_steps < 1:
+        raise ValueError(f"max_steps must be at least 1, not {max_steps}")
     mod = as_module(mod)
     name, target = entry_name(mod), as_target(target)
     given = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
     options = Options.parse(given)
-    kernels, functions, unflattened, layouts = lowered(mod, target, config)
+    kernels, functions, compacted, layouts = lowered(mod, target, config)
     host = functions[name]
     device = devices.device(target.kind.name, target.attrs)
-    run = Run(lockstep, target.kind.name != "cuda", device.memory.direct_sizes if device else ())
+    direct_sizes = device.memory.direct_sizes if device else ()
+    run = Run(lockstep, target.kind.name == "cuda", Watchdog(max_steps), direct_sizes)
     bound = bind(list(host.params), arguments)
     views = {str(view.name): str(owner.name) for view, owner in owners(mod[name]).items()}
     options = options.of_function(host.attrs)
-    scene = run.findings.scene = scene_of(mod[name], unflattened.values())
+    scene = run.findings.scene = scene_of(mod[name], compacted.values())
     for parameter, argument in zip(host.params, arguments, strict=True):
         if isinstance(array := bound[parameter], Pointer):
             scene.add_array(array.buffer, np.shape(argument), array.memory.size, array.bits)
@@ -92,7 +101,7 @@ def check(
 
     statements, block = Statements(name, launch, helpers=functions), Block(run)
     block.variables = {statements.slot(var): value for var, value in bound.items()}
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), suppress(HostFailed):
         statements.compile(host.body)(block)
     pairs = zip(host.params, arguments, strict=True)
     outputs = [_output(run, bound[parameter], argument) for parameter, argument in pairs]
@@ -142,21 +151,23 @@ class _Kernel:
             return
         places = dict(zip("zyx", np.indices(shape).reshape(3, -1, 1), strict=True))
         count = math.prod(max(0, extent) for extent in grid)
-        numbers = _sample(count, blocks)
+        numbers, watcher = _sample(count, blocks), Grid(run.findings)
+        uses = self.statements.expressions
         # The progress bar appears only on a terminal, and only after two seconds.
         for number in tqdm(numbers, self.name, unit="block", delay=2, leave=False, disable=None):
             position = np.unravel_index(number, grid)
             run.findings.scene = self.scene.of_block(number, grid[::-1], shape[::-1])
             run.watchdog.start_block()
-            block = Block(run, math.prod(shape), self.warp_size, max(dynamic, 0))
+            watcher.start_block(run.findings.scene.block)
+            block = Block(run, watcher, math.prod(shape), self.warp_size, max(dynamic, 0))
             block.variables = dict(zip(self.parameters, values, strict=False))
             for slot, (tag, dtype) in self.statements.thread_slots.items():
                 of_block = constant(position["zyx".index(tag[-1])], dtype)
                 of_thread = Value(places[tag[-1]].astype(dtype))
                 block.variables[slot] = of_block if tag.startswith("block") else of_thread
-            if not self.statements.expressions.has_waits:
+            if not uses.has_waits:
                 self.body(block)
-            elif not block.run_by_warps(self.body, self.statements.expressions.has_wgmma):
+            elif not block.run_by_warps(self.body, uses.has_wgmma, uses.has_fences):
                 return  # this block deadlocked, so the launch would never finish
         if len(numbers) < count:  # the skipped blocks might have written the remaining bytes
             for value in values:

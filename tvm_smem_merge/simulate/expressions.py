@@ -20,10 +20,11 @@ from .intrinsics.amd import LLVM_CALLS
 from .intrinsics.common import CALLS, FOREIGN_CALLS
 from .intrinsics.cuda import CUDA_CALLS
 from .intrinsics.matrices import MATRIX_CALLS
+from .intrinsics.shuffles import SHUFFLE_CALLS
 from .memory import Pointer
 from .ptx import tensor_maps
 from .ptx.operands import pointer_at
-from .ptx.table import HOPPER_CALLS, INSTRUCTIONS, instruction, needs_scheduler
+from .ptx.table import FENCES, HOPPER_CALLS, INSTRUCTIONS, instruction, needs_scheduler
 from .values import Array, Value, chosen, constant, element, element_of, rearranged
 
 Code = Callable[[Block], Any]
@@ -100,7 +101,7 @@ class Expressions:
         self._slots: dict[Any, int] = {}
         self.has_waits = False
         """Whether a warp may wait for another, or for an asynchronous proxy."""
-        self.has_wgmma = False
+        self.has_wgmma = self.has_fences = False
         self.site: Site
         self.unreached: dict[Code, Site] = {}
         """The accesses to shared memory that have yet to run."""
@@ -305,6 +306,8 @@ class Expressions:
         return let
 
     def _shuffle(self, expr: Any) -> Code:
+        if not all(isinstance(index, tirx.IntImm) for index in expr.indices):
+            raise CheckError("check does not model a T.Shuffle whose indices are not constant")
         vectors, picks = [*map(self.compile, expr.vectors)], [*map(int, expr.indices)]
 
         def shuffle(block: Block) -> Value:
@@ -339,11 +342,12 @@ class Expressions:
             return tensor_maps.encoding(call, self.compile)
         if name == "tirx.cuda.wgmma_noop_barrier":  # it names a register, but does not read it
             return lambda _: None
+        self.has_fences |= name in FENCES
         self.has_waits |= needs_scheduler(call)
         self.has_wgmma |= name.startswith("tirx.ptx.wgmma")
         if name.removeprefix("tirx.ptx.") in INSTRUCTIONS:
             return instruction(call, self)
-        table = {**CALLS, **CUDA_CALLS, **MATRIX_CALLS, **HOPPER_CALLS}
+        table = {**CALLS, **CUDA_CALLS, **MATRIX_CALLS, **SHUFFLE_CALLS, **HOPPER_CALLS}
         if name in ("tirx.call_llvm_intrin", "tirx.call_llvm_pure_intrin"):
             name, table = llvm_get_intrinsic_name(args[0].value), LLVM_CALLS
         if name.removeprefix("tirx.") in _BY_NAME:

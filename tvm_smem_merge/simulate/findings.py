@@ -14,8 +14,10 @@ _HEADLINES = {
     "read-after-write": "a read follows another thread's write with no barrier between",
     "write-after-read": "a write follows another thread's read with no barrier between",
     "write-after-write": "two threads write the same bytes with no barrier between",
+    "cross-block-write": "two blocks write different values to one element of global memory",
+    "non-coherent-read": "a load through the read-only cache reads what this launch has written",
     "pending-copy": "bytes are used while an asynchronous copy into them is pending",
-    "pending-read": "bytes are written while a wgmma or a bulk store may still read them",
+    "pending-read": "bytes are written while a wgmma or an asynchronous copy may still read them",
     "missing-proxy-fence": "an asynchronous access follows an ordinary one with no proxy fence",
     "incomplete-transaction": "an mbarrier's transaction count never reaches zero",
     "live-mbarrier": "a valid mbarrier is initialised again, or its bytes are used as data",
@@ -31,6 +33,7 @@ _HEADLINES = {
     "misaligned": "an access is not aligned",
     "divergent-base": "a direct-to-LDS load needs one LDS address per wave, but the lanes disagree",
     "divergent-barrier": "some of the threads that must reach this barrier do not",
+    "invalid-tensor-map": "the driver would refuse to encode this tensor map",
     "invalid-launch": "the device would refuse this launch",
 }
 
@@ -67,9 +70,9 @@ class Finding:
         if self.elements:
             facts.append(" and ".join(dict.fromkeys(self.elements)))
         if self.block and self.threads:
-            facts.append(f"block {_index(self.block)}")
+            facts.append(f"block {index_text(self.block)}")
             noun = "thread" if len(self.threads) == 1 else "threads"
-            facts.append(f"{noun} {', '.join(map(_index, self.thread_indices))}")
+            facts.append(f"{noun} {', '.join(map(index_text, self.thread_indices))}")
         if len(set(self.buffers)) > 1:  # only the bytes explain why two buffers meet
             names = ", ".join(map(repr, self.buffers))
             facts.append(f"buffers {names} share bytes {self.bytes.start} to {self.bytes.stop - 1}")
@@ -95,7 +98,8 @@ class Unreached:
         return _located(self.location, self.statement)
 
 
-def _index(axes: tuple[int, ...]) -> str:
+def index_text(axes: tuple[int, ...]) -> str:
+    """Return a block's or a thread's index, as a bare number if it has one axis."""
     return str(axes[0] if len(axes) == 1 else axes)
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
 
-from .hazards import Hazards
+from .races.shared_memory import Hazards
 from .values import Array
 
 NEVER_WRITTEN = 255
 """The taint of an unwritten byte. A smaller nonzero taint identifies a read of such a byte."""
 _FRESH_BYTE = 0xA5
+Scope = Literal["global", "shared", "local"]
 
 
 class Memory:
@@ -21,7 +23,8 @@ class Memory:
     is the simulated address, against which alignment is checked.
     """
 
-    def __init__(self, size: int, address: int = 256, copies: int = 1) -> None:
+    def __init__(self, scope: Scope, size: int, address: int = 256, copies: int = 1) -> None:
+        self.scope = scope
         padded = max(16, -(-size // 16) * 16)
         self.size, self.address, self.stride = size, address, padded if copies > 1 else 0
         self.data = np.full(padded * copies, _FRESH_BYTE, np.uint8)

@@ -1,6 +1,7 @@
 """Turns offsets and thread numbers into the author's terms, such as ``tile[3, 16]``."""
 
 import math
+import operator
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -9,24 +10,33 @@ import numpy as np
 
 
 class Shape(NamedTuple):
-    """A buffer's shape before it was flattened, and its strides in elements."""
+    """How an author's buffer lies in ``length`` elements of ``bits`` bits each.
 
-    extents: tuple[int, ...]
-    strides: tuple[int, ...]
+    ``indices`` gives those of the element at a position, or None if no element is there.
+    """
+
+    length: int
+    bits: int
+    indices: Callable[[int], list[int] | None]
 
     @classmethod
-    def dense(cls, extents: Sequence[int]) -> "Shape":
+    def dense(cls, extents: Sequence[int], bits: int) -> "Shape":
         """Return a row-major shape with no padding."""
-        strides = (math.prod(extents[axis + 1 :]) for axis in range(len(extents)))
-        return cls(tuple(extents), tuple(strides))
+        strides = [math.prod(extents[axis + 1 :]) for axis in range(len(extents))]
+        return cls.strided(extents, strides, bits)
 
-    def indices(self, position: int) -> list[int]:
-        """Return the indices of the element at a flat position. The first may be out of range."""
-        indices = []
-        for stride in self.strides:
-            index, position = divmod(position, stride)
-            indices.append(index)
-        return indices
+    @classmethod
+    def strided(cls, extents: Sequence[int], strides: Sequence[int], bits: int) -> "Shape":
+        """Return a shape with strides in elements. Its outermost index may go out of range."""
+        axes = sorted(range(len(strides)), key=lambda axis: (-strides[axis], extents[axis] == 1))
+
+        def indices(position: int) -> list[int]:
+            result = [0] * len(strides)
+            for axis in axes:
+                result[axis], position = divmod(position, strides[axis])
+            return result
+
+        return cls(max(map(operator.mul, extents, strides), default=0), bits, indices)
 
 
 class Placement(NamedTuple):
@@ -38,10 +48,10 @@ class Placement(NamedTuple):
 
 
 class Relayout(NamedTuple):
-    """A buffer of ``size`` bytes with a new layout. ``inverse`` gives a byte's old place."""
+    """A buffer of ``size`` bytes with a new layout. ``inverse`` gives a byte's old places."""
 
     size: int
-    inverse: Callable[[int], int]
+    inverse: Callable[[int], list[int]]
 
 
 @dataclass
@@ -49,8 +59,8 @@ class Scene:
     """The block in which a fault is found: its index, its extents, and where its buffers lie.
 
     ``block`` and ``extents`` are in the order x, y, z, and are empty on the host. ``shapes`` has
-    the shapes that each buffer has had while the function was lowered, and ``arrays`` has those of
-    the arguments. ``layouts`` has None for a name that is shared with a buffer that has moved.
+    the shapes of the buffers with each name, and ``arrays`` has those of the arguments.
+    ``layouts`` has None for a name that is shared with a buffer that has moved.
     """
 
     shapes: Mapping[str, Sequence[Shape]] = field(default_factory=dict)
@@ -68,7 +78,7 @@ class Scene:
     def add_array(self, name: str, extents: Sequence[int], size: int, bits: int) -> None:
         """Record an argument of ``size`` bytes."""
         self.place(name, 0, size, bits)
-        self.arrays[name] = [Shape.dense(extents)]
+        self.arrays[name] = [Shape.dense(extents, bits)]
 
     def place(self, buffer: str, start: int, size: int, bits: int) -> None:
         """Record where a buffer lies. Several buffers may have one name."""
@@ -77,32 +87,47 @@ class Scene:
             self.placements[buffer] = [*known, placement]
 
     def element(self, buffer: str, offset: int) -> str:
-        """Return the element at a byte of a buffer's allocation, or the bare name if unknown.
+        """Return the author's element at a byte of an allocation, or the bare name if unknown.
 
-        The index is flat unless one of the buffer's shapes accounts for its size.
+        Elements that take turns in one place, as in a buffer with strips, are joined by "or".
         """
         known = self.placements.get(buffer, [])
         around = [each for each in known if each.start <= offset < each.start + each.size] or known
         if not buffer or len(around) != 1:
             return buffer or "an unnamed buffer"
         start, size, bits = around[0]
-        byte, shapes = offset - start, self.arrays.get(buffer) or self.shapes.get(buffer, ())
+        places, shapes = [offset - start], self.arrays.get(buffer) or self.shapes.get(buffer, ())
         if buffer in self.layouts:
-            layout = self.layouts[buffer]
-            if layout and 0 <= byte < size:
-                byte, size = layout.inverse(byte), layout.size
-            else:
-                shapes = ()
-        indices = [byte * 8 // bits]
-        for shape in shapes:
-            if size and shape.extents and shape.extents[0] * shape.strides[0] == size * 8 // bits:
-                indices = shape.indices(indices[0])
-                break
-        return f"{buffer}[{', '.join(map(str, indices))}]"
+            if not (layout := self.layouts[buffer]) or not 0 <= places[0] < size:
+                return buffer
+            size = layout.size
+            places = [byte for byte in layout.inverse(places[0]) if byte < size]
+        indices = (_indices(shapes, byte, size, bits) for byte in places)
+        names = [f"{buffer}[{', '.join(map(str, each))}]" for each in indices if each]
+        return " or ".join(dict.fromkeys(names)) or buffer
 
     def thread_index(self, thread: int) -> tuple[int, ...]:
         """Return a thread's ``threadIdx``, with as many axes as the block has."""
         return coordinates(thread, self.extents)
+
+
+def _indices(shapes: Sequence[Shape], byte: int, size: int, bits: int) -> list[int] | None:
+    """Return the indices of the element at a byte of a buffer, or None if they are in doubt.
+
+    The buffer has ``size`` bytes, and now elements of ``bits`` bits. One of ``shapes`` must account
+    for that size, alone or in the copies that a pipeline or virtual threads make. If none does, as
+    when the shape is symbolic, the index is flat.
+    """
+    sized = [(shape, shape.length * shape.bits) for shape in shapes if size and shape.length]
+    exact = [shape.indices(byte * 8 // shape.bits) for shape, n in sized if n == size * 8]
+    is_inside = 0 <= byte < size
+    copied = (
+        shape.indices(byte * 8 % n // shape.bits) if is_inside else None
+        for shape, n in sized
+        if size * 8 % n == 0
+    )
+    first, *others = exact or [*copied] or [[byte * 8 // bits]]
+    return first if all(other == first for other in others) else None
 
 
 def coordinates(number: int, extents: Sequence[int]) -> tuple[int, ...]:

@@ -7,8 +7,8 @@ A fast path that does not apply returns before it has any effect, and the caller
 import numpy as np
 
 from .block import Block
-from .hazards import ByteAccess
 from .memory import Pointer
+from .races.access import ByteAccess
 from .values import Array, Element, Value
 
 
@@ -24,16 +24,16 @@ def load(block: Block, base: Pointer, index: Array, kind: Element) -> Value | No
     places = index.astype(np.int64) + base.offset.item() // size
     if np.count_nonzero(memory.taint.view(f"u{size}").take(places)):
         return None
-    if hazards := memory.hazards:
-        if not hazards.is_own(base.buffer, span):
-            return None
-        elements = block.rows(places)[:, 0]
-        now = block.warps.now
-        hazards.check(
-            ByteAccess("read", block.site, base.buffer, block.everyone, elements, size, now, span)
-        )
-    elif block.run.watchdog.is_alert:
-        block.run.watchdog.touch(memory, places * size)
+    if memory.hazards and not memory.hazards.is_own(base.buffer, span):
+        return None
+    elements, now = block.rows(places)[:, 0], block.warps.now
+    access = ByteAccess(False, block.site, base.buffer, block.everyone, elements, size, now, span)
+    if memory.hazards:
+        memory.hazards.check(access)
+    elif memory.scope == "global":
+        block.check_global_read(memory, access)
+        if block.run.watchdog.is_alert:
+            block.run.watchdog.touch(memory, places * size)
     return Value(memory.data.view(kind.dtype).take(places))
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from greenlet import getcurrent, greenlet
 
 from .findings import Findings, Site
-from .ordering import Clocks
+from .races.ordering import Clocks
 from .values import Array, Value
 
 # A warp that has polled this often with no other able to run is taken to spin for ever.
@@ -31,8 +31,10 @@ class Wait:
 
 @dataclass
 class _Barrier:
-    """One use of a named barrier."""
+    """One use of a named barrier, which waits for ``count`` threads, and may reduce a vote."""
 
+    count: int
+    reduces: bool
     arrived: int = 0
     clock: Array = ()
     waiting: list[Array] = field(default_factory=list)
@@ -103,7 +105,14 @@ class Scheduler:
         The barrier opens once ``count`` threads have arrived. Each arrival counts as a whole warp.
         Return the ``vote`` of each warp that brought one to this use of the barrier.
         """
-        barrier, size = self._barriers.setdefault(number, _Barrier()), self.clocks.size
+        size, reduces = self.clocks.size, vote is not None
+        barrier = self._barriers.setdefault(number, _Barrier(count, reduces))
+        if -(-count // size) != -(-barrier.count // size):
+            reason = f"it counts {count} threads, but an earlier arrival counts {barrier.count}"
+            self.findings.add("invalid-operand", [site], threads[:1], reason=reason)
+        elif reduces != barrier.reduces:
+            reason = "a reduction meets a plain arrival at one barrier"
+            self.findings.add("invalid-operand", [site], threads[:1], reason=reason)
         barrier.arrived += size
         barrier.clock = self.clocks.release(threads, barrier.clock)
         if waits:

@@ -10,6 +10,7 @@ from tvm import ir, tirx
 
 from ..errors import CheckError
 from ..ir.tree import find_all, is_buffer, is_constant, is_shared, thread_axis
+from . import copies
 from .block import Block
 from .expressions import Code, Expressions, bits_of
 from .findings import Site
@@ -165,7 +166,10 @@ class Statements:
 
         def allocate(block: Block) -> Pointer:
             if not scope.startswith("shared"):
-                memory = Memory(size(block), copies=1 if scope == "global" else block.size)
+                if scope == "global":
+                    memory = Memory("global", size(block))
+                else:
+                    memory = Memory("local", size(block), copies=block.size)
                 block.run.findings.scene.place(name, 0, memory.size, bits)
                 return Pointer.to(memory, name, bits, volatile)
             if slot not in block.allocations:  # an allocation in a loop keeps the same bytes
@@ -217,11 +221,11 @@ class Statements:
             tag, var = thread_axis(stmt)
             self.thread_slots[self.slot(var)] = str(tag), element_of(var).dtype
         elif stmt.attr_key == "async_commit_queue_scope":
-            return _sequence([body, lambda block: block.commit()])
+            return _sequence([body, copies.commit])
         elif stmt.attr_key == "async_wait_inflight_count":
             count = self._stepping(stmt, stmt.value, "wait")
             return _sequence(
-                [lambda block: block.wait(block.uniform(count(block), "a wait")), body]
+                [lambda block: copies.wait(block, block.uniform(count(block), "a wait")), body]
             )
         return body
 
@@ -303,7 +307,7 @@ def _loop(block: Block, test: Callable[[], Any], body: Code, watched: Site | Non
     ``watched`` is the loop's header, if the loop may never end.
     """
     watchdog, trips = block.run.watchdog, 0
-    started_at = watchdog.start_loop()
+    started_at = watchdog.steps
     entered, outer = block.active, block.jumped
     nobody = np.zeros(block.size, bool)
     block.jumped = {"break": nobody, "continue": nobody, "return": outer["return"]}

@@ -1,6 +1,5 @@
-"""Stops a run that is stuck in a loop, but lets one go on that is merely long."""
+"""Counts steps, and stops a run that is too long, or that is stuck in a loop."""
 
-from time import monotonic
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,28 +9,35 @@ from .findings import Site
 from .memory import Memory
 from .values import Array
 
-ADVICE = (
-    "If its inputs were made up, give it real ones, with --inputs on the command line. "
-    "Otherwise check a smaller problem."
-)
-# A loop is watched after ALERT_SECONDS, and stopped after PATIENCE_SECONDS more with no progress.
-ALERT_SECONDS, PATIENCE_SECONDS = 2, 12
 MAX_TRUSTED_TRIPS = 1 << 16
 """A ``for`` with more trips is watched as a ``while`` is, since its bound may be garbage."""
+_ADVICE = (
+    "If its inputs were made up, give it real ones, with --inputs on the command line. "
+    "Otherwise raise max_steps (--max-steps), or check a smaller problem."
+)
 
 
 class Watchdog:
     """Watches loops for progress, which is to touch global memory that they have not touched yet.
 
     Memory is finite, so an endless loop runs out of progress, while a persistent or grid-stride
-    loop makes some on each trip. To cost nothing in a short run, accesses are recorded only once
-    ``is_alert`` is set.
+    loop makes some on each trip. A loop is stuck after a tenth of ``max_steps`` with none. To cost
+    nothing in a short run, accesses are recorded only once a long loop has set ``is_alert``.
     """
 
-    def __init__(self) -> None:
-        self.is_alert = False
-        self._progressed_at = 0.0
+    def __init__(self, max_steps: int) -> None:
+        self.max_steps, self.steps, self.is_alert = max_steps, 0, False
+        self._patience, self._progressed_at = max_steps // 10, 0
         self._touched: WeakKeyDictionary[Memory, Array] = WeakKeyDictionary()
+
+    def step(self, site: Site) -> None:
+        """Count a statement, and raise CheckError if it is one too many."""
+        self.steps += 1
+        if self.steps > self.max_steps:
+            raise CheckError(
+                f"check stopped in {site.kernel} after {self.max_steps:,} steps, at: {site.text}. "
+                f"The kernel may loop for ever. {_ADVICE}"
+            )
 
     def touch(self, memory: Memory, offsets: Array) -> None:
         """Record an access to the bytes at these offsets of a global allocation."""
@@ -39,27 +45,23 @@ class Watchdog:
             self._touched[memory] = np.zeros(len(memory.data), bool)
         if not self._touched[memory][offsets].all():
             self._touched[memory][offsets] = True
-            self._progressed_at = monotonic()
+            self._progressed_at = self.steps
 
     def start_block(self) -> None:
         """Forget all accesses, as each block may read what an earlier one did."""
         self.is_alert = False
         self._touched.clear()
 
-    def start_loop(self) -> float:
-        """Return the time to give ``repeat`` for a loop that starts now."""
-        return monotonic()
-
-    def repeat(self, loop: Site, started_at: float, trips: int) -> None:
-        """Raise CheckError if a loop that is about to start another trip is stuck."""
-        now = monotonic()
-        if now - started_at < ALERT_SECONDS:
+    def repeat(self, loop: Site, started_at: int, trips: int) -> None:
+        """Raise CheckError if a loop is stuck. It began when ``steps`` was ``started_at``."""
+        if self.steps - started_at < self._patience // 10:
             return
         if not self.is_alert:
-            self.is_alert, self._progressed_at = True, now
-        if now - max(started_at, self._progressed_at) >= PATIENCE_SECONDS:
+            self.is_alert, self._progressed_at = True, self.steps
+        if self.steps - max(started_at, self._progressed_at) > self._patience:
             place = f"{loop.location}: " if loop.location else ""
             raise CheckError(
                 f"check stopped in {loop.kernel} after {trips:,} trips of a loop that seems stuck, "
-                f"as it reaches no new global memory: {place}{loop.text}. {ADVICE}"
+                f"as it has reached no new global memory in {self._patience:,} steps: "
+                f"{place}{loop.text}. {_ADVICE}"
             )

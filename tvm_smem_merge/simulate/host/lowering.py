@@ -1,49 +1,47 @@
 """Lowers a function for ``check``, and keeps what the later passes destroy."""
 
-import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import tvm
 from tvm import tirx
 
-from ...config import FLAG, OPTIONS, STOCK_FLAG
-from ...errors import CheckError, UnsafeKernelError
+from ...config import FLAG, STOCK_FLAG
+from ...errors import CheckError
+from ...passes.failures import is_named, one_line
 from ...passes.job import Outcome
 from ...passes.lowering import context, device_functions, lower
 from ...passes.module import collecting, deliver
 from ...report.diagnostics import diagnose
 from ..naming import Relayout
 
+_PACKING, _PERMUTING = "MakePackedAPI", "InjectPermutedLayout"
+
 
 class Lowered(NamedTuple):
     """A lowered module's kernels, and its functions at two earlier points, all by name.
 
-    ``hosts`` still have plain parameters, and ``unflattened`` still have their buffers' shapes.
+    ``hosts`` still have plain parameters. In ``compacted``, buffers have been shrunk to the part
+    that is used, but still have their shapes. TIRx's pipeline leaves that empty.
     """
 
     kernels: dict[str, Any]
     hosts: dict[str, Any]
-    unflattened: dict[str, Any]
+    compacted: dict[str, Any]
     layouts: dict[str, dict[str, Relayout | None]]
     """For each kernel, the buffers whose elements the pass has moved."""
 
 
 @tvm.ir.instrument.pass_instrument
 class _Keeper:
-    """Saves the functions as they are before two passes, and the names of the running passes."""
+    """Saves the functions as they are before two passes."""
 
     def __init__(self) -> None:
-        self.before: dict[str, dict[str, Any]] = {"MakePackedAPI": {}, "FlattenBuffer": {}}
-        self.running: list[str] = []
+        self.before: dict[str, dict[str, Any]] = {_PACKING: {}, _PERMUTING: {}}
 
     def run_before_pass(self, mod: Any, info: Any) -> None:
-        self.running.append(name := str(info.name).rpartition(".")[2])
-        if name in self.before:
+        if (name := str(info.name).rpartition(".")[2]) in self.before:
             self.before[name] = {var.name_hint: func for var, func in mod.functions.items()}
-
-    def run_after_pass(self, mod: Any, info: Any) -> None:
-        self.running.pop()
 
 
 def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
@@ -52,20 +50,15 @@ def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
     try:
         with collecting() as outcomes:
             kernels = _kernels(mod, target, config, keeper)
-    except UnsafeKernelError:
-        raise
     except Exception as error:  # TVM refuses a kernel with errors of any class
-        is_ours = not keeper.running or OPTIONS.endswith(f".{keeper.running[-1]}")
-        if is_ours or _lowers_unmerged(mod, target, config):
-            raise
-        raise CheckError(
-            "TVM itself cannot lower this function, even with no merge. "
-            f"Its pass {keeper.running[-1]} stopped with: {plain_reason(error)}"
-        ) from error
+        is_merged = {**tvm.transform.PassContext.current().config, **(config or {})}.get(FLAG)
+        if is_named(error) or not is_merged:
+            _require_unmerged_lowering(mod, target, config)
+        raise
     with context(config):  # a kernel that does not fit is lowered again, under fit
         deliver(outcomes, diagnose)
     layouts = {outcome.job.name: _layouts_of(outcome) for outcome in outcomes}
-    return Lowered(kernels, keeper.before["MakePackedAPI"], keeper.before["FlattenBuffer"], layouts)
+    return Lowered(kernels, keeper.before[_PACKING], keeper.before[_PERMUTING], layouts)
 
 
 def _layouts_of(outcome: Outcome) -> dict[str, Relayout | None]:
@@ -75,8 +68,7 @@ def _layouts_of(outcome: Outcome) -> dict[str, Relayout | None]:
         if original and position < len(original.kernel.positions):
             size = original.kernel.size(original.kernel.buffer_at(position))
             is_unique = names.count(names[position]) == 1
-            is_known = is_unique and layout.is_one_to_one
-            layouts[names[position]] = Relayout(size, layout.inverse) if is_known else None
+            layouts[names[position]] = Relayout(size, layout.inverse) if is_unique else None
     return layouts
 
 
@@ -86,23 +78,18 @@ def _kernels(
     """Return the kernels after all of a build's passes but the one that lowers intrinsics."""
     kernels = device_functions(lower(mod, target, config, instruments=[keeper]))
     passes = [tirx.transform.LowerWarpMemory(), tirx.transform.StmtSimplify()]
-    with context(None, instruments=[keeper]):
+    with context({FLAG: False}):  # the key makes an error name its pass
         finish = tvm.transform.Sequential(passes)
         return {name: finish(tvm.IRModule({name: func}))[name] for name, func in kernels.items()}
 
 
-def _lowers_unmerged(mod: Any, target: Any, config: Mapping[str, Any] | None) -> bool:
+def _require_unmerged_lowering(mod: Any, target: Any, config: Mapping[str, Any] | None) -> None:
+    """Raise CheckError if one of TVM's passes stops on a module even with both merges off."""
     try:
         _kernels(mod, target, {**(config or {}), FLAG: False, STOCK_FLAG: False}, _Keeper())
-    except Exception:
-        return False
-    return True
-
-
-def plain_reason(error: Exception) -> str:
-    """Return the message of one of TVM's errors, without the IR and the C++ that come with it."""
-    message = " ".join(str(error).partition("Error in pass:")[0].split())
-    failed = re.search(r"Check failed: (.*?)(?: is false)?(?: ?:(?!:)(?<!::) ?(.*))?$", message)
-    if not failed:
-        return message
-    return failed[2] or f"an internal assertion that gives no reason, on {failed[1]}"
+    except Exception as error:
+        if is_named(error):
+            message = (
+                f"TVM itself cannot lower this function, even with no merge. {one_line(error)}"
+            )
+            raise CheckError(message) from error

@@ -7,35 +7,29 @@ import numpy as np
 from tvm import ir, tirx
 
 from ..memory import Pointer
-from ..ptx.tensor_maps import TensorMap
+from ..ptx.tensor_maps import MAX_RANK, TensorMap, objections
 from ..values import element
 
 _FIELDS = "bytes", "dtype", "shape", "box", "swizzle"
 _SWIZZLE_BYTES = 0, 32, 64, 128
-# The limits of cuTensorMapEncodeTiled.
-_MAX_RANK, _MAX_BOX_EXTENT, _ROW_ALIGNMENT = 5, 256, 16
 
 
 def tensor_map(tensor: Any, box: Sequence[int], swizzle: int = 0) -> Any:
     """Return the argument that ``check`` takes for a parameter of type ``T.TensorMap``.
 
     ``box`` is the shape of one copy, with its axes in the order of the numpy array ``tensor``.
-    ``swizzle`` is 0, 32, 64 or 128 bytes. The result is a numpy record, so ``numpy.savez`` can
-    store it for ``--inputs``.
+    ``swizzle`` is 0, or else the bytes of the box's rows, which must then be 32, 64 or 128. The
+    result is a numpy record, so ``numpy.savez`` can store it for ``--inputs``.
     """
     tensor = np.ascontiguousarray(tensor)
-    if not len(box) == tensor.ndim <= _MAX_RANK:
+    if not len(box) == tensor.ndim <= MAX_RANK:
         raise ValueError(
             f"a box needs an extent for each of the tensor's axes, of which there may be 1 to "
-            f"{_MAX_RANK}, but it has {len(box)} for {tensor.ndim}"
+            f"{MAX_RANK}, but it has {len(box)} for {tensor.ndim}"
         )
-    if not all(1 <= extent <= _MAX_BOX_EXTENT for extent in box):
-        raise ValueError(f"a box's extents must be 1 to {_MAX_BOX_EXTENT}, not {tuple(box)}")
+    for objection in objections(tensor.shape[::-1], tensor.strides[::-1], box[::-1], swizzle):
+        raise ValueError(objection)
     row_bytes = box[-1] * tensor.itemsize
-    if any(size % _ROW_ALIGNMENT for size in (row_bytes, *tensor.strides[:-1])):
-        raise ValueError(
-            f"rows of the tensor and the box must be multiples of {_ROW_ALIGNMENT} bytes"
-        )
     if swizzle not in _SWIZZLE_BYTES or swizzle not in (0, row_bytes):
         raise ValueError(
             f"swizzle must be 0, or the bytes of a box's row if those are 32, 64 or 128, "

@@ -3,6 +3,7 @@
 import numpy as np
 
 from ...errors import CheckError
+from .. import copies
 from ..block import BYTE, Block
 from ..memory import Pointer
 from ..values import Array, Value
@@ -50,11 +51,10 @@ def _load(
     block.require_aligned(base, threads, starts, count)
     block.require_aligned(source, threads, sources, 4)
     each_byte = np.arange(count)
-    block.start_copy(
-        base, starts + each_byte, block.read(source, threads, sources + each_byte, BYTE)
-    )
+    value = block.read(source, threads, sources + each_byte, BYTE, "asynchronous")
+    copies.start(block, base, starts + each_byte, value)
     with block.instead(_whole_waves(block)):
-        block.commit()
+        copies.commit(block)
 
 
 def _wait(block: Block, _: str, __: Value, counters: Value) -> None:
@@ -65,7 +65,7 @@ def _wait(block: Block, _: str, __: Value, counters: Value) -> None:
     with block.instead(_whole_waves(block)):
         if block.run.direct_sizes:
             bits = counters.data.item()
-            block.wait(bits & 15 | bits >> 14 << 4)  # vmcnt is in bits 0-3 and 14-15
+            copies.wait(block, bits & 15 | bits >> 14 << 4)  # vmcnt is in bits 0-3 and 14-15
         block.warps.sync(block.threads)
 
 

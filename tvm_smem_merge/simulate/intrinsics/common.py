@@ -1,4 +1,4 @@
-"""Intrinsics: mathematics, pointers, atomics, shuffles, barriers and asynchronous copies.
+"""Intrinsics: mathematics, pointers, atomics, barriers and asynchronous copies.
 
 Each takes the block, the name of its result's type, and its evaluated arguments.
 """
@@ -12,8 +12,10 @@ from typing import Any
 import numpy as np
 
 from ...errors import CheckError
+from .. import copies
 from ..block import BYTE, Block
 from ..memory import Pointer
+from ..races.access import Strong
 from ..values import Array, Value, chosen, constant, element, joint_taint, rearranged, viewed
 
 Call = Callable[..., Any]
@@ -89,7 +91,10 @@ def _dp4a(_: Block, result: str, a: Value, b: Value, total: Value) -> Value:
     return Value(data, None if taint is None else taint.max(1, keepdims=True))
 
 
-def atomic(update: Call) -> Call:
+_RELAXED = Strong(is_update=True)
+
+
+def atomic(update: Call, strong: Strong = _RELAXED) -> Call:
     """Return an atomic intrinsic that stores ``update(old, *operands)``, and gives the old value.
 
     Threads update memory in ascending order.
@@ -98,7 +103,7 @@ def atomic(update: Call) -> Call:
     def call(block: Block, _: str, pointer: Pointer, *operands: Value) -> Value:
         kind, offsets = element(str(operands[0].data.dtype)), block.rows(pointer.offset)
         block.require_aligned(pointer, block.threads, offsets, kind.dtype.itemsize)
-        old = block.read(pointer, block.threads, offsets, kind, "atomic")
+        old = block.read(pointer, block.threads, offsets, kind, strong=strong)
         rows = [block.rows(operand.data)[:, 0] for operand in operands]
         current: dict[int, Any] = {}
         for row, offset in enumerate(offsets[:, 0]):
@@ -111,7 +116,7 @@ def atomic(update: Call) -> Call:
         taint = joint_taint(None if update is _exchange else old.taint, *taints)
         if taint is not None:  # one tainted update taints the address for every thread
             taint = (taint.T * (offsets == offsets.T)).max(1, keepdims=True)
-        block.write(pointer, block.threads, offsets, Value(final, taint), "atomic")
+        block.write(pointer, block.threads, offsets, Value(final, taint), strong=strong)
         return block.spread(old)
 
     return call
@@ -119,24 +124,6 @@ def atomic(update: Call) -> Call:
 
 def _exchange(_: Any, new: Any) -> Any:
     return new
-
-
-def _shuffle(source: Callable[[Array, Array, Array], Array]) -> Call:
-    """Return a warp shuffle.
-
-    ``source(lane, by, width)`` gives the lane to read from. Lanes are numbered within segments of
-    ``width`` lanes.
-    """
-
-    def call(block: Block, _: str, mask: Value, value: Value, *args: Value) -> Value:
-        by, width = args[:2]
-        lane = block.everyone[:, None] % width.data
-        wanted = source(lane, block.defined(by).astype(np.int64), width.data)
-        picked = np.where((wanted >= 0) & (wanted < width.data), wanted - lane, 0)[:, 0]
-        picked = np.minimum(block.everyone + picked, block.size - 1)
-        return value if len(value.data) == 1 else rearranged(value, lambda rows: rows[picked])
-
-    return call
 
 
 def _active_mask(block: Block, result: str) -> Value:
@@ -148,7 +135,7 @@ def _active_mask(block: Block, result: str) -> Value:
 
 def _sync(block: Block, _: str, scope: str = "shared", *rest: Any) -> None:
     if scope == "warp":
-        if block.run.has_warp_barriers:
+        if not block.run.is_cuda:  # for CUDA, TVM emits nothing
             block.warps.sync(block.threads)
     elif scope.startswith("shared"):
         block.barrier()
@@ -168,11 +155,11 @@ def start_copy(block: Block, target: Pointer, source: Pointer, size: int, wanted
             starts = block.rows(source.offset)
             block.require_aligned(source, block.threads, starts, size)
             offsets = starts + np.minimum(each_byte, block.rows(wanted).astype(np.int64) - 1)
-            read = block.read(source, block.threads, offsets, BYTE)
+            read = block.read(source, block.threads, offsets, BYTE, "asynchronous")
             value = chosen(Value(each_byte < wanted), block.spread(read), nothing)
     starts = block.rows(target.offset)
     block.require_aligned(target, block.threads, starts, size)
-    block.start_copy(target, starts + each_byte, rearranged(value, block.rows))
+    copies.start(block, target, starts + each_byte, rearranged(value, block.rows))
 
 
 _ALWAYS = constant(True, bool)
@@ -199,48 +186,6 @@ def _elect(block: Block, result: str) -> Value:
     return Value(
         np.isin(block.everyone, block.threads[firsts])[:, None].astype(element(result).dtype)
     )
-
-
-_REDUCTIONS: dict[str, Any] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
-
-
-def _warp_reduce(block: Block, _: str, value: Value, operation: str, width: Value) -> Value:
-    """Reduce across a warp by butterfly shuffles, so that floats are added in a GPU's order."""
-    for step in (1 << bit for bit in reversed(range(int(width.data.item()).bit_length() - 1))):
-        partners = np.minimum(block.everyone ^ step, block.size - 1)
-        other = value if len(value.data) == 1 else rearranged(value, operator.itemgetter(partners))
-        value = Value(
-            _REDUCTIONS[operation](value.data, other.data), joint_taint(value.taint, other.taint)
-        )
-    return value
-
-
-def _block_reduce(
-    block: Block, result: str, value: Value, operation: str, warps: Value, scratch: Pointer
-) -> Value:
-    """Reduce across the block.
-
-    Each warp writes its partial result to ``scratch``. Thread 0 combines those and writes the total
-    there, and every thread then reads it.
-    """
-    kind, size = element(str(value.data.dtype)), block.warps.size
-    places = scratch.offset + np.arange(int(warps.data.item())) * kind.dtype.itemsize
-    part = _warp_reduce(block, result, value, operation, constant(size, int))
-    with block.only(block.everyone[:, None] % size == 0) as anyone:
-        if anyone:
-            warp_offsets = block.rows(
-                scratch.offset + block.everyone[:, None] // size * kind.dtype.itemsize
-            )
-            block.write(scratch, block.threads, warp_offsets, rearranged(part, block.rows))
-    block.barrier()
-    with block.only(block.everyone[:, None] == 0) as anyone:
-        if anyone:
-            parts = block.read(scratch, block.threads, block.rows(places), kind)
-            total = _REDUCTIONS[operation].reduce(parts.data, 1, keepdims=True).astype(kind.dtype)
-            taint = None if parts.taint is None else parts.taint.max(1, keepdims=True)
-            block.write(scratch, block.threads, block.rows(scratch.offset), Value(total, taint))
-    block.barrier()
-    return block.spread(block.read(scratch, block.threads, block.rows(scratch.offset), kind))
 
 
 def jump(block: Block, kind: str) -> None:
@@ -289,18 +234,12 @@ _TIRX: dict[str, Call] = {
     "cuda.atomic_add": FOREIGN_CALLS["atomicAdd"],
     "cuda.atomic_cas": FOREIGN_CALLS["atomicCAS"],
     "tvm_warp_activemask": _active_mask,
-    "tvm_warp_shuffle": _shuffle(lambda lane, by, width: by % width + lane * 0),
-    "tvm_warp_shuffle_up": _shuffle(lambda lane, by, _: lane - by),
-    "tvm_warp_shuffle_down": _shuffle(lambda lane, by, _: lane + by),
-    "tvm_warp_shuffle_xor": _shuffle(lambda lane, by, _: lane ^ by),
     "tvm_storage_sync": _sync,
     "cuda.cta_sync": _sync,
     "cuda.warp_sync": lambda block, _: block.warps.sync(block.threads),
     "s_tir.cp_async_raw": _raw_copy,
     "cuda.elect_sync": _elect,
     "cuda.thread_rank": lambda block, _: Value(block.everyone[:, None]),
-    "cuda.warp_reduce": _warp_reduce,
-    "cuda.cta_reduce": _block_reduce,
     **dict.fromkeys(("cuda.uint_as_float", "cuda.float_as_uint"), _reinterpret),
     "cuda.nano_sleep": lambda *_: None,
     "break_loop": lambda block, _: jump(block, "break"),

@@ -92,10 +92,10 @@ def _store(block: Block, pointer: Pointer, value: Value) -> None:
 def _load_global(block: Block, _: str, *args: Any) -> Value | None:
     """Run ``ldg``, which returns one element, or stores a vector's through its first arguments."""
     *targets, source, dtype = args if len(args) == 2 else args[:-2]
-    count = len(targets) or 1
-    size = count * element(dtype).dtype.itemsize
-    block.require_aligned(source, block.threads, block.rows(source.offset), size)
-    value = _load(block, source, count, dtype)
+    kind, count, starts = element(dtype), len(targets) or 1, block.rows(source.offset)
+    block.require_aligned(source, block.threads, starts, count * kind.dtype.itemsize)
+    offsets = starts + np.arange(count) * kind.dtype.itemsize
+    value = block.read(source, block.threads, offsets, kind, "non-coherent")
     for lane, target in enumerate(targets):
         _store(block, target, rearranged(value, lambda rows, at=lane: rows[:, [at]]))
     return None if targets else block.spread(value)
@@ -153,10 +153,6 @@ _BUILTINS: dict[str, Call] = {
     "reduce_add_sync_u32": partial(_reduce, np.add),
     "reduce_min_sync_u32": partial(_reduce, np.minimum),
     "__activemask": CALLS["tirx.tvm_warp_activemask"],
-    **{
-        f"__shfl{mode}_sync": CALLS[f"tirx.tvm_warp_shuffle{mode}"]
-        for mode in ("", "_up", "_down", "_xor")
-    },
     "ldg": _load_global,
     "mov_sreg": _special_register,
     "trap_when_assert_failed": _trap_unless,

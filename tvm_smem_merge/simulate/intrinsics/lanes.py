@@ -23,17 +23,17 @@ class Members:
     warp, and is true where that lane is both active and named in the thread's mask.
     """
 
-    def __init__(self, block: Block, masks: Array) -> None:
-        self.block, self.lanes = block, block.threads[:, None] % WARP
-        row_of = np.full(block.size + WARP, -1)
+    def __init__(self, block: Block, masks: Array, warp: int = WARP) -> None:
+        self.block, self.lanes, each_lane = block, block.threads[:, None] % warp, np.arange(warp)
+        row_of = np.full(block.size + warp, -1)
         row_of[block.threads] = np.arange(len(block.threads))
-        self._rows = row_of[block.threads[:, None] - self.lanes + _LANES]
+        self._rows = row_of[block.threads[:, None] - self.lanes + each_lane]
         masks = masks.astype(np.int64)
         is_left_out = masks >> self.lanes & 1 == 0
         if is_left_out.any():
             thread = block.threads[is_left_out.argmax()]
             block.report_operand("the member mask leaves out a thread that runs it", thread)
-        is_named = (masks >> _LANES & 1 == 1) | (self.lanes == _LANES)
+        is_named = (masks >> each_lane & 1 == 1) | (self.lanes == each_lane)
         self.present = is_named & (self._rows >= 0)
 
     def gather(self, column: Array) -> Array:
@@ -46,7 +46,26 @@ class Members:
             return None
         return (self.gather(value.taint) * self.present).max(1, keepdims=True)
 
-    def read(self, value: Value, lanes: Array) -> Value:
+    def shuffle(
+        self, mode: str, value: Value, by: Value, segment: Array, clamp: Array
+    ) -> tuple[Value, Array]:
+        """Run ``shfl.sync``, and return its result and whether each source lane was in range.
+
+        ``segment`` masks the bits of a lane that number its segment, and ``clamp`` is the last lane
+        of a segment that may be read, or in the mode "up" the first.
+        """
+        lane, offset = self.lanes, by.data.astype(np.int64) % self.present.shape[1]
+        first = lane & segment
+        limit = first | clamp & ~segment
+        sources = {"up": lane - offset, "down": lane + offset, "bfly": lane ^ offset}
+        source = first | offset & ~segment if mode == "idx" else sources[mode]
+        is_within = source >= limit if mode == "up" else source <= limit
+        value = self._read(value, np.where(is_within, source, lane))
+        if by.taint is not None:
+            value = Value(value.data, joint_taint(value.taint, by.taint))
+        return value, is_within
+
+    def _read(self, value: Value, lanes: Array) -> Value:
         """Return the value of one lane for each thread, undefined if that lane is not present."""
         rows = np.take_along_axis(self._rows, lanes, 1)[:, 0]
         value = rearranged(value, lambda column: column[rows])
@@ -54,7 +73,8 @@ class Members:
         if not is_absent.any():
             return value
         reason = "the shuffle reads a lane that is inactive, or is not in the member mask"
-        number = self.block.new_taint(self.block.threads[is_absent.argmax()], reason=reason)
+        thread = self.block.threads[is_absent.argmax()]
+        number = self.block.run.new_taint(self.block.site, thread, reason=reason)
         return Value(value.data, joint_taint(value.taint, is_absent * np.uint8(number)))
 
     def vote(self, mode: str, value: Value) -> Value:

@@ -63,8 +63,9 @@ def _tile(block: Block, held: Fragments, args: Any) -> Array:
     """Return the bit offsets of each warp's tile, a row for each warp."""
     m, n, k, _, pointer, stride, layout = args
     shape, kind, leaders = held.shape(m, n, k), held.kind, block.threads[::WARP]
-    starts = block.rows(pointer.offset)[::WARP]
-    pitch = block.rows(block.defined(stride))[::WARP].astype(np.int64) * kind.bits
+    addresses, strides = block.rows(pointer.offset), block.rows(block.defined(stride))
+    block.require_same_in_warp(np.hstack([addresses, strides]), "address and stride")
+    starts, pitch = addresses[::WARP], strides[::WARP].astype(np.int64) * kind.bits
     line = (shape[1] if layout == "row_major" else shape[0]) * kind.bits // 8
     block.require_aligned(pointer, leaders, starts, min(32, line))
     block.require_aligned(pointer, leaders, starts + pitch // 8, 16)
@@ -97,15 +98,27 @@ def _store_fragment(block: Block, _: str, held: Fragments, *args: Any) -> None:
     block.warps.sync(block.threads)
 
 
-def product(a: Value, b: Value, c: Value) -> Value:
-    """Return ``a @ b + c`` for each warp. An undefined factor taints its row or column."""
-    data = a.data.astype(np.float64) @ b.data.astype(np.float64) + c.data.astype(np.float64)
+def product(a: Value, b: Value, c: Value, saturates: bool = False, sign: int = 1) -> Value:
+    """Return ``sign * a @ b + c`` for each warp. An undefined factor taints its row or column.
+
+    Integers wrap, unless the product ``saturates``.
+    """
+    data = sign * _factor(a.data) @ _factor(b.data) + c.data.astype(np.float64)
+    if saturates and c.data.dtype.kind == "i":
+        data = np.clip(data, np.iinfo(c.data.dtype).min, np.iinfo(c.data.dtype).max)
     taint = np.zeros(data.shape, np.uint8) if c.taint is None else c.taint
     for factor, axis in ((a, 2), (b, 1)):
         if factor.taint is not None:
             taint = np.maximum(taint, factor.taint.max(axis, keepdims=True))
     exact = data.astype(np.int64) if c.data.dtype.kind == "i" else data
     return Value(exact.astype(c.data.dtype), taint)
+
+
+def _factor(data: Array) -> Array:
+    """Return a factor as float64. A 32-bit float is a tf32, which ignores the low 13 bits."""
+    if data.dtype == np.float32:
+        data = (data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
+    return data.astype(np.float64)
 
 
 def _multiply_fragments(block: Block, _: str, into: Fragments, index: Value, *args: Any) -> None:
@@ -158,7 +171,7 @@ def accumulator_layout(count: int) -> Layout:
     return _GROUP + i // 2 % 2 * 8, _MEMBER * 2 + i % 2 + i // 4 * 8
 
 
-_PTX_TYPES = {"fp16": "float16", "fp32": "float32", "bf16": "bfloat16"}
+_PTX_TYPES = {"fp16": "float16", "fp32": "float32", "bf16": "bfloat16", "tf32": "float32"}
 _PTX_TYPES |= {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 
 
@@ -170,15 +183,17 @@ def _mma(block: Block, _: str, shape: str, a_layout: str, b_layout: str, *args: 
     k, kinds = int(depth[1]), [element(_PTX_TYPES.get(name, name)) for name in args[:3]]
     pointers = [args[i].moved(block.defined(args[i + 1])) for i in (3, 5, 7)]
     a, b, c = map(partial(_registers, block), pointers, (k // 2, k // 4, 4), kinds)
-    _put_registers(block, pointers[2], kinds[2], multiplied(k, a, b, c, kinds[0].bits))
+    saturates = bool(block.uniform(args[9], "an mma's saturation"))
+    _put_registers(block, pointers[2], kinds[2], multiplied(k, a, b, c, kinds[0].bits, saturates))
 
 
-def multiplied(k: int, a: Value, b: Value, c: Value, bits: int) -> Value:
+def multiplied(k: int, a: Value, b: Value, c: Value, bits: int, saturates: bool) -> Value:
     """Return the result registers of an m16n8kK mma. ``bits`` is the width of A's elements."""
     word, within = np.divmod(np.arange(k // 4), 32 // bits)
     right = (_MEMBER + word * 4) * (32 // bits) + within, _GROUP.repeat(k // 4, 1)
     layouts = operand_layout(k, bits), right, accumulator_layout(4)
-    return scattered(product(*map(assembled, (a, b, c), layouts)), layouts[2])
+    a, b, c = map(assembled, (a, b, c), layouts)
+    return scattered(product(a, b, c, saturates), layouts[2])
 
 
 def operand_layout(k: int, bits: int) -> Layout:

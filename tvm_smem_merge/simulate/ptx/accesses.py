@@ -5,12 +5,12 @@ import re
 import numpy as np
 
 from ...errors import CheckError
-from ..hazards import How
+from .. import copies
 from ..intrinsics import common, matrices
 from ..intrinsics.matrices import WARP
 from ..memory import Pointer
+from ..races.access import How, Strong
 from ..values import Array, Element, Value, element, rearranged, viewed
-from . import flags
 from .operands import Operands, resized, type_of
 
 _HALF = element("uint16")
@@ -27,19 +27,23 @@ def _elements(given: Operands, kind: Element) -> tuple[Pointer, Array]:
     return pointer, starts + np.arange(count) * size
 
 
-def _how(given: Operands) -> How:
-    return "atomic" if given.modifiers.get("sem") in ("relaxed", "acquire", "release") else "plain"
+def _strong(given: Operands) -> Strong | None:
+    """Return the qualifiers of a strong load or store, or None for a weak one."""
+    semantics = given.modifiers.get("sem") or "weak"
+    if semantics == "volatile":  # the manual's section on volatile operations defines them so
+        return Strong("relaxed", "sys")
+    return None if semantics == "weak" else Strong(semantics, given.modifiers["scope"])
 
 
 def load(given: Operands) -> None:
     """Run ``ld`` or ``ldu``."""
-    kind = type_of(given.modifiers["type"])
-    if _how(given) == "atomic":
-        flags.before_read(given)
+    block, kind = given.block, type_of(given.modifiers["type"])
     pointer, offsets = _elements(given, kind)
-    given.assign("d", given.block.read(pointer, given.block.threads, offsets, kind, _how(given)))
-    if _how(given) == "atomic":
-        flags.observe(given)
+    is_uniform = given.name.startswith("ldu")
+    if is_uniform:
+        block.require_same_in_warp(offsets[:, :1], "address")
+    how: How = "non-coherent" if is_uniform or given.modifiers["nc"] else "plain"
+    given.assign("d", block.read(pointer, block.threads, offsets, kind, how, _strong(given)))
 
 
 def store(given: Operands) -> None:
@@ -47,9 +51,7 @@ def store(given: Operands) -> None:
     kind = type_of(given.modifiers["type"])
     pointer, offsets = _elements(given, kind)
     value = resized(given.values("value"), kind)
-    given.block.write(pointer, given.block.threads, offsets, value, _how(given))
-    if _how(given) == "atomic":
-        flags.publish(given, is_update=False)
+    given.block.write(pointer, given.block.threads, offsets, value, strong=_strong(given))
 
 
 def convert_address(given: Operands) -> None:
@@ -62,31 +64,28 @@ def convert_address(given: Operands) -> None:
 
 def fence(given: Operands) -> None:
     """Run ``fence``. With no semantics given, it both acquires and releases."""
-    given.block.warps.memory_fence(given.block.threads, given.modifiers["sem"])
+    given.block.memory_fence(Strong(given.modifiers["sem"] or "acq_rel", given.modifiers["scope"]))
 
 
 def atomic(given: Operands) -> None:
     """Run ``atom`` or ``red``. Each element of a vector is a separate atomic update."""
     block, token, operation = given.block, given.modifiers["type"], given.modifiers["op"]
     updates = {name.lower(): update for name, update in common.ATOMICS.items()}
-    if operation not in updates:
-        raise CheckError(f"check does not model an atomic {operation}")
     kind, names = type_of(token.removesuffix("x2")), filter(given.has, ("compare", "value"))
     convert = viewed if token.endswith("x2") else resized
     operands = [block.spread(convert(given.values(name), kind)) for name in names]
     # The manual does not count the read of a reduction, which has no result, as an acquire.
-    if given.has("d"):
-        flags.before_read(given)
+    qualifiers = given.modifiers["sem"] or "relaxed", given.modifiers["scope"] or "gpu"
+    strong = Strong(*qualifiers, is_update=True, has_result=given.name.startswith("atom"))
+    update = common.atomic(updates[operation], strong)
     pointer, olds = _elements(given, kind)[0], []
     for lane in range(operands[0].data.shape[1]):
         columns = (rearranged(operand, lambda rows, at=lane: rows[:, [at]]) for operand in operands)
         place = pointer.moved(np.array([[lane]]), kind.bits)
-        olds.append(block.rows(common.atomic(updates[operation])(block, "", place, *columns).data))
+        olds.append(block.rows(update(block, "", place, *columns).data))
     if given.has("d"):
-        flags.observe(given)
         old = Value(np.hstack(olds))
         given.assign("d", viewed(old, given.kind("d")) if token.endswith("x2") else old)
-    flags.publish(given, is_update=True)
 
 
 def _matrix_rows(given: Operands) -> tuple[Pointer, Array, Array, int]:
@@ -131,7 +130,8 @@ def mma(given: Operands) -> None:
         raise CheckError(f"check does not model mma of shape {shape} with these layouts")
     matrices.whole_warps(given.block)
     a, b, c = (viewed(given.values(x), type_of(given.modifiers[f"{x}type"])) for x in "abc")
-    result = matrices.multiplied(int(shape.partition("k")[2]), a, b, c, a.data.itemsize * 8)
+    k, saturates = int(shape.partition("k")[2]), bool(given.modifiers.get("satfinite"))
+    result = matrices.multiplied(k, a, b, c, a.data.itemsize * 8, saturates)
     result = Value(result.data.astype(type_of(given.modifiers["dtype"]).dtype), result.taint)
     given.assign("d", viewed(result, given.kind("d")))
 
@@ -149,5 +149,5 @@ def copy(given: Operands) -> None:
 
 def wait_all(given: Operands) -> None:
     """Run ``cp.async.wait_all``."""
-    given.block.commit()
-    given.block.wait(0)
+    copies.commit(given.block)
+    copies.wait(given.block, 0)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from ...errors import CheckError
 from ..block import Block
 from ..values import Value, element, rearranged
 from .mbarriers import clocks_and_scheduler
@@ -28,8 +29,23 @@ def _count(given: Operands) -> int | None:
     return given.number("b") if given.has("b") else None
 
 
+def _require_whole_warp(given: Operands) -> None:
+    """Report an aligned barrier that only some of a warp's remaining threads reach."""
+    block = given.block
+    missing = block.everyone[block.members & ~block.active & ~block.jumped["return"]]
+    if not len(missing):
+        return
+    if given.name.startswith("barrier") and not given.modifiers["aligned"]:
+        raise CheckError(
+            f"check does not model a barrier without .aligned that part of a warp reaches: "
+            f"{block.site.text}"
+        )
+    block.run.findings.add("divergent-barrier", [block.site], (block.threads[0], missing[0]))
+
+
 def named(given: Operands) -> None:
     """Run ``bar`` or ``barrier``, with ``sync`` or ``arrive``."""
+    _require_whole_warp(given)
     _arrive(given.block, given.number("a"), _count(given), given.modifiers["action"] == "sync")
 
 
@@ -48,6 +64,7 @@ def _tally(operation: str, votes: list[Value]) -> Value:
 
 def reduce(given: Operands) -> None:
     """Run ``bar.red`` or ``barrier.red``."""
+    _require_whole_warp(given)
     votes = _arrive(given.block, given.number("a"), _count(given), True, given.values("c"))
     given.assign("d", _tally(given.modifiers["op"], votes))
 

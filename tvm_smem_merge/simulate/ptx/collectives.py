@@ -7,7 +7,8 @@ import numpy as np
 
 from ..intrinsics.lanes import Members, lane_mask
 from ..intrinsics.matrices import WARP, dealt, whole_warps
-from ..values import Array, Value, element, joint_taint, rearranged, viewed
+from ..races.ordering import Clocks
+from ..values import Array, Value, element, rearranged, viewed
 from .arithmetic import floats
 from .arithmetic.formats import decode, format_of, unsigned
 from .operands import Operands
@@ -22,19 +23,13 @@ def _members(given: Operands) -> Members:
 
 def shuffle(given: Operands) -> None:
     """Run ``shfl.sync``. What a thread reads from a lane that takes no part is undefined."""
-    members, mode = _members(given), given.modifiers["mode"]
-    lane, bounds = members.lanes, given.numbers("c")
-    (operand, operand_taint, _), segment = given.values("b"), bounds >> 8 & 31
-    by, first = operand.astype(np.int64) & 31, lane & segment
-    limit = first | bounds & 31 & ~segment
-    sources = {"up": lane - by, "down": lane + by, "bfly": lane ^ by, "idx": first | by & ~segment}
-    is_within = sources[mode] >= limit if mode == "up" else sources[mode] <= limit
-    value = members.read(given.values("a"), np.where(is_within, sources[mode], lane))
-    if operand_taint is not None:
-        value = Value(value.data, joint_taint(value.taint, operand_taint))
+    by, bounds = given.values("b"), given.numbers("c")
+    value, is_within = _members(given).shuffle(
+        given.modifiers["mode"], given.values("a"), by, bounds >> 8 & 31, bounds & 31
+    )
     given.assign("d", value)
     if given.has("p"):
-        given.assign("p", Value(is_within.astype(np.uint32), operand_taint))
+        given.assign("p", Value(is_within.astype(np.uint32), by.taint))
 
 
 def vote(given: Operands) -> None:
@@ -84,9 +79,19 @@ def active_mask(given: Operands) -> None:
 
 
 def synchronise(given: Operands) -> None:
-    """Run ``bar.warp.sync``, the one instruction here that does order memory."""
+    """Run ``bar.warp.sync``, the one instruction here that does order memory.
+
+    A lane that the mask names is ordered even if it is inactive, as it may come by another branch.
+    """
+    block = given.block
     _members(given)
-    given.block.warps.sync(given.block.threads)
+    if not isinstance(block.warps, Clocks):  # a mask that may leave out lanes brings the clocks
+        block.warps.sync(block.threads)
+        return
+    warp = block.everyone[block.members]
+    for mask in np.unique(given.numbers("membermask")).tolist():
+        if len(named := warp[mask >> warp.astype(np.int64) % WARP & 1 == 1]):
+            block.warps.sync_among(named)
 
 
 def transpose(given: Operands) -> None:

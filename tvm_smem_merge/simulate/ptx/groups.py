@@ -3,25 +3,25 @@
 from dataclasses import dataclass, field
 
 from ..block import Block
-from ..memory import Pointer
-from .mbarriers import clocks_and_scheduler, proxy_of
+from ..races.global_memory import Transfer
+from .mbarriers import clocks_and_scheduler
 from .proxy import Operation
 
 
 @dataclass
 class _Queue:
-    open: list[Operation] = field(default_factory=list)
-    committed: list[list[Operation]] = field(default_factory=list)
+    open: list[Operation | Transfer] = field(default_factory=list)
+    committed: list[list[Operation | Transfer]] = field(default_factory=list)
 
 
-def add(block: Block, kind: str, pointer: Pointer) -> None:
-    """Put the access that the first active thread has just started in its open group."""
-    if (proxy := proxy_of(pointer)) and proxy.latest:
-        block.state.setdefault((kind, block.threads[0]), _Queue()).open.append(proxy.latest)
+def add(block: Block, kind: str, operation: Operation | Transfer | None) -> None:
+    """Put an access that the first active thread has started in its open group of this kind."""
+    if operation:
+        block.state.setdefault((kind, block.threads[0]), _Queue()).open.append(operation)
 
 
 def commit(block: Block, kind: str) -> None:
-    """Close each active thread's open group of this kind, which is "bulk" or "wgmma"."""
+    """Close each active thread's open group of this kind."""
     for queue in filter(None, (block.state.get((kind, thread)) for thread in block.threads)):
         queue.committed.append(queue.open)
         queue.open = []
@@ -33,7 +33,8 @@ def wait(block: Block, kind: str, in_flight: int) -> None:
     Other threads can rely on that only after they synchronise with the thread that waited.
     """
     now = clocks_and_scheduler(block)[0].tick(block.threads)
-    for queue in filter(None, (block.state.get((kind, thread)) for thread in block.threads)):
-        while len(queue.committed) > in_flight:
+    for thread in block.threads:
+        queue = block.state.get((kind, thread))
+        while queue and len(queue.committed) > in_flight:
             for operation in queue.committed.pop(0):
-                operation.column, operation.time = operation.thread, now
+                operation.column, operation.time = thread, now

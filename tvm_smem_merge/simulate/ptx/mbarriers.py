@@ -5,18 +5,22 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .. import copies
 from ..block import Block
 from ..findings import Site
 from ..memory import Pointer
-from ..ordering import Clocks, joined
+from ..races.access import Strong
+from ..races.ordering import Clocks, joined
 from ..scheduler import MAX_POLLS, Scheduler, Wait
 from ..values import Array, Value, element
 from .operands import Operands, pointer_at
-from .proxy import MBARRIER_BYTES, AsyncProxy
+from .proxy import MBARRIER_BYTES, AsyncProxy, Operation
 
 _WORD = element("uint64")
 # The manual's bound on both of an mbarrier's arrival counts, and on its pending bytes.
 _MAX_COUNT = (1 << 20) - 1
+# An operation is atomic. What it orders is kept in the Mbarrier, not as for a flag.
+_OPERATION = Strong(is_update=True, has_result=False)
 
 
 @dataclass
@@ -60,6 +64,11 @@ def proxy_of(pointer: Pointer) -> AsyncProxy | None:
     return watcher if isinstance(watcher, AsyncProxy) else None
 
 
+def latest_operation(pointer: Pointer) -> Operation | None:
+    """Return the operation that the last access through a pointer to shared memory started."""
+    return proxy.latest if (proxy := proxy_of(pointer)) else None
+
+
 def at(block: Block, pointer: Pointer) -> Mbarrier:
     """Return the mbarrier that the active threads point at.
 
@@ -67,7 +76,8 @@ def at(block: Block, pointer: Pointer) -> Mbarrier:
     """
     offset, first = block.uniform(Value(pointer.offset), "an mbarrier"), block.threads[:1]
     block.require_aligned(pointer, first, np.array([[offset]]), MBARRIER_BYTES)
-    word = block.read(pointer, block.threads, block.rows(pointer.offset), _WORD, "mbarrier")
+    offsets = block.rows(pointer.offset)
+    word = block.read(pointer, block.threads, offsets, _WORD, "mbarrier", _OPERATION)
     block.defined(block.spread(word))
     key = Mbarrier, pointer.memory, offset
     if key not in block.state:
@@ -88,7 +98,7 @@ def initialize(given: Operands) -> None:
     """Run ``mbarrier.init``. It counts as a plain write, which a valid mbarrier does not allow."""
     block = given.block
     for thread in given.each_thread():
-        pointer, count = given.pointer("addr"), given.number("count")
+        pointer, count = pointer_at(block, given.raw("addr")), given.number("count")
         offsets = block.rows(pointer.offset)
         block.require_aligned(pointer, block.threads, offsets, MBARRIER_BYTES)
         if not 1 <= count <= _MAX_COUNT:
@@ -179,7 +189,7 @@ def arrive_after_copies(given: Operands) -> None:
     raises the pending count by one, so the count does not change.
     """
     block, clocks = given.block, clocks_and_scheduler(given.block)[0]
-    block.track_copies()
+    copies.track(block)
     now = clocks.tick(block.threads)
     for thread, pointer, mbarrier in _each_thread_at(given):
         column = clocks.copy_columns(thread)
@@ -231,10 +241,19 @@ def _wait_for(block: Block, pointer: Pointer, parity: int, polls: bool, is_relax
     return is_over
 
 
+def _require_recent(given: Operands, states: Value) -> None:
+    """Report a wait on the state of a phase that is neither the current one nor the one before."""
+    for _, pointer, mbarrier in _each_thread_at(given):
+        if given.block.rows(states.data).item() < mbarrier.phase - 1:
+            _report(given.block, pointer, "a wait's state is from before the previous phase")
+
+
 def poll(given: Operands) -> None:
     """Run ``test_wait`` or ``try_wait``. Either returns false only when no other warp can run."""
     phase = given.raw("phase" if given.has("phase") else "state")
     parity = Value(phase.data.astype(np.int64), phase.taint)
     is_relaxed = given.modifiers["sem"] == "relaxed"
+    if given.has("state"):
+        _require_recent(given, parity)
     is_over = wait(given.block, "", given.raw("addr"), parity, polls=True, is_relaxed=is_relaxed)
     given.assign("wait_complete", Value(given.block.rows(is_over).astype(np.uint32)))

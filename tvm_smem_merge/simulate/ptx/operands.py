@@ -77,6 +77,7 @@ class Operands:
     """The operands and modifiers of one execution of an instruction.
 
     ``name`` is the instruction's in TVM's table, and ``types`` has the PTX type of each operand.
+    ``spaces`` has the state space that each address must lie in, or "" for any.
     ``sources`` and ``results`` name, in order, the operands that are read and that are assigned.
     """
 
@@ -85,6 +86,7 @@ class Operands:
     modifiers: Mapping[str, str]
     registers: Mapping[str, Sequence[Register]]
     types: Mapping[str, str]
+    spaces: Mapping[str, str]
     sources: Sequence[str]
     results: Sequence[str]
 
@@ -96,7 +98,12 @@ class Operands:
         return self.registers[name][0].value(self.block)
 
     def pointer(self, name: str) -> Pointer:
-        return pointer_at(self.block, self.raw(name))
+        """Return an address operand, and report it if it lies in the wrong state space."""
+        pointer, space = pointer_at(self.block, self.raw(name)), self.spaces.get(name)
+        if space and space != pointer.memory.scope:
+            reason = f"it needs {space} memory, but {pointer.buffer} is in {pointer.memory.scope}"
+            self.block.report_operand(reason, self.block.threads[0])
+        return pointer
 
     def values(self, name: str) -> Value:
         """Return an operand with a row for each active thread and a column for each register."""

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..findings import Findings, Site
-from ..hazards import ByteAccess
-from ..ordering import Clocks
+from ..races.access import ByteAccess, report_conflict
+from ..races.ordering import NEVER, Clocks
 from ..values import Array
 
-_NEVER = np.iinfo(np.int32).max
 MBARRIER_BYTES = 8
 
 
@@ -28,7 +27,7 @@ class Operation:
     low: int
     mask: Array
     column: int = 0
-    time: int = _NEVER
+    time: int = NEVER
 
 
 class AsyncProxy:
@@ -59,7 +58,7 @@ class AsyncProxy:
         self.latest = None
         if not len(access.bytes):
             return
-        low, high, writes = access.bytes.min(), access.bytes.max() + 1, access.kind != "read"
+        low, high, writes = access.bytes.min(), access.bytes.max() + 1, access.writes
         for operation in self.operations:
             if (
                 (writes or operation.writes)
@@ -83,7 +82,7 @@ class AsyncProxy:
     def _rows_for(self, access: ByteAccess) -> Array:
         """Return the rows in which an access outside the asynchronous proxy is recorded."""
         if access.how != "tracked":
-            return self._ordinary[int(access.kind != "read")]
+            return self._ordinary[int(access.writes)]
         if self._tracked is None:
             self._tracked = np.full_like(self._ordinary[0], -1)
         self._ordinary[1, 0, access.bytes] = -1  # the copy's start was recorded as a write
@@ -99,9 +98,9 @@ class AsyncProxy:
             if is_hazard.any():
                 i = int(is_hazard.argmax())
                 site, buffer = list(self._sources)[sources[i]]
-                self._report(kind, site, buffer, threads[i], access, i)
+                report_conflict(self.findings, kind, site, buffer, threads[i], access, i)
                 break
-        if access.kind != "read":  # later accesses are checked against this write instead
+        if access.writes:  # later accesses are checked against this write instead
             tracked[0, access.bytes] = -1
 
     def _check_against(self, earlier: Operation, access: ByteAccess) -> None:
@@ -113,20 +112,22 @@ class AsyncProxy:
         if is_hazard.any():
             i = int(is_hazard.argmax())
             kind = "pending-copy" if earlier.writes else "pending-read"
-            self._report(kind, earlier.site, earlier.buffer, earlier.thread, access, i)
-        if access.kind != "read":  # later accesses are checked against this write instead
+            report_conflict(
+                self.findings, kind, earlier.site, earlier.buffer, earlier.thread, access, i
+            )
+        if access.writes:  # later accesses are checked against this write instead
             earlier.mask[places[meets]] = False
 
     def _check_mbarriers(self, access: ByteAccess, low: int, high: int) -> None:
         """Report an ordinary access to a valid mbarrier, or a second ``init`` of it."""
         for start, (site, buffer, thread) in self.mbarriers.items():
             # A read through another buffer is reported as clobbered or undefined instead.
-            is_use = access.kind != "read" or buffer == access.buffer
+            is_use = access.writes or buffer == access.buffer
             if is_use and low < start + MBARRIER_BYTES and start < high:
                 overwrites = (access.bytes - start) // MBARRIER_BYTES == 0
                 if overwrites.any():
                     i = int(overwrites.argmax())
-                    self._report("live-mbarrier", site, buffer, thread, access, i)
+                    report_conflict(self.findings, "live-mbarrier", site, buffer, thread, access, i)
 
     def _check_fences(self, access: ByteAccess) -> None:
         """Report an asynchronous access that follows an ordinary one with no proxy fence.
@@ -136,23 +137,23 @@ class AsyncProxy:
         """
         sources = list(self._sources)
         is_other = np.array([*(buffer != access.buffer for _, buffer in sources), False])
-        for was_write in (0, 1) if access.kind == "write" else (1,):
+        for was_write in (0, 1) if access.writes else (1,):
             threads, times, origins = self._ordinary[was_write][:, access.bytes]
             matters = (threads >= 0) & (is_other[origins] | bool(was_write))
             lacks_fence = matters & self.clocks.unfenced(threads, times, access.threads)
             if lacks_fence.any():
                 i = int(lacks_fence.argmax())
                 site, buffer = sources[origins[i]]
-                self._report("missing-proxy-fence", site, buffer, threads[i], access, i)
-        if access.kind == "write":
+                report_conflict(
+                    self.findings, "missing-proxy-fence", site, buffer, threads[i], access, i
+                )
+        if access.writes:
             self._ordinary[:, 0, access.bytes] = -1
 
     def _start(self, access: ByteAccess, low: int, high: int) -> None:
         mask, thread = np.zeros(high - low, bool), int(access.threads[0])
         mask[access.bytes - low] = True
-        self.latest = Operation(
-            access.site, access.buffer, thread, access.kind != "read", low, mask
-        )
+        self.latest = Operation(access.site, access.buffer, thread, access.writes, low, mask)
 
         def is_superseded(old: Operation) -> bool:
             """Return whether an older operation no longer needs to be tracked.
@@ -164,9 +165,3 @@ class AsyncProxy:
             return not old.mask.any() or (is_same and np.array_equal(old.mask, mask))
 
         self.operations = [*(op for op in self.operations if not is_superseded(op)), self.latest]
-
-    def _report(
-        self, kind: str, site: Site, buffer: str, thread: int, later: ByteAccess, i: int
-    ) -> None:
-        threads, buffers = (thread, later.threads[i]), (buffer, later.buffer)
-        self.findings.add(kind, (site, later.site), threads, buffers, later.bytes[i], later.size)

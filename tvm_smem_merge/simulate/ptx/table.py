@@ -10,11 +10,14 @@ from tvm.backend.cuda.ptx import table as tvm_table
 
 from ...errors import CheckError
 from ...ir.tree import is_local
+from .. import copies
 from ..block import Block
 from ..intrinsics.common import Call
+from ..races.access import Strong
 from ..values import element_of
-from . import accesses, barriers, bulk, collectives, groups, mbarriers, wgmma
-from .arithmetic.table import ARITHMETIC, UNMODELLED_MODIFIERS
+from . import accesses, barriers, bulk, collectives, mbarriers, wgmma
+from .arithmetic.table import ARITHMETIC
+from .modifiers import require_modelled
 from .operands import SINK, Code, Operands, Register, Run, pointer_at
 
 _PATTERNS: dict[str, Run] = {
@@ -34,14 +37,14 @@ _PATTERNS: dict[str, Run] = {
     r"stmatrix": accesses.stmatrix,
     r"mma(_f16acc|_f16c_f32d|_int)?": accesses.mma,
     r"cp_async_c[ag](_src_size|_ignore_src)?": accesses.copy,
-    r"cp_async_commit_group": lambda given: given.block.commit(),
-    r"cp_async_wait_group": lambda given: given.block.wait(given.number("group")),
+    r"cp_async_commit_group": lambda given: copies.commit(given.block),
+    r"cp_async_wait_group": lambda given: copies.wait(given.block, given.number("group")),
     r"cp_async_wait_all": accesses.wait_all,
     r"cp_async_mbarrier_arrive": mbarriers.arrive_after_copies,
     r"cp_async_bulk(_tensor)?_g2s_(cta|cluster)": bulk.load,
     r"cp(_reduce)?_async_bulk(_tensor)?_s2g|cp_reduce_async_bulk_tensor": bulk.store,
-    r"cp_async_bulk_commit_group": lambda given: groups.commit(given.block, "bulk"),
-    r"cp_async_bulk_wait_group": lambda g: groups.wait(g.block, "bulk", g.number("group")),
+    r"cp_async_bulk_commit_group": bulk.commit,
+    r"cp_async_bulk_wait_group": bulk.wait,
     r"mbarrier_init": mbarriers.initialize,
     r"mbarrier_inval": mbarriers.invalidate,
     r"mbarrier_(arrive|expect_tx|complete_tx)(?!.*multicast).*": mbarriers.update,
@@ -53,11 +56,12 @@ _PATTERNS: dict[str, Run] = {
     r"wgmma_commit_group": wgmma.commit,
     r"wgmma_fence": wgmma.fence,
     r"wgmma_wait_group": wgmma.wait,
+    r"cp_async_bulk(_tensor)?_prefetch": bulk.prefetch,
     r"fence_proxy": lambda given: _proxy_fence(given),
     r"fence": accesses.fence,
     # These have no effect on anything that is simulated.
     r"fence_mbarrier_init|fence_proxy_tensormap_\w+|setmaxnreg|griddepcontrol|applypriority"
-    r"|(cp_async_bulk(_tensor)?_)?prefetchu?": lambda _: None,
+    r"|prefetchu?": lambda _: None,
 }
 INSTRUCTIONS = {
     name: run
@@ -71,10 +75,11 @@ HOPPER_CALLS: dict[str, Call] = {
     "tirx.cuda.warpgroup_sync": barriers.warpgroup,
     "tirx.cuda.syncthreads_and": partial(barriers.block_vote, "and"),
     "tirx.cuda.syncthreads_or": partial(barriers.block_vote, "or"),
-    "tirx.cuda.thread_fence": lambda block, _: block.warps.memory_fence(block.threads),
+    "tirx.cuda.thread_fence": lambda block, _: block.memory_fence(Strong("sc")),
     "tirx.cuda.wgmma_encode_matrix_descriptor": wgmma.describe,
     "tirx.ptx.addr": lambda block, _, base, by: pointer_at(block, base).moved(block.defined(by), 8),
 }
+FENCES = "tirx.ptx.fence", "tirx.cuda.thread_fence"
 _WAITS = re.compile(
     r"mbarrier_|_bulk_|wgmma|\.bar(rier)?_(sync|arrive|red)|warpgroup_sync|syncthreads_"
 )
@@ -88,14 +93,20 @@ class Compiler(Protocol):
 
 
 def needs_scheduler(call: Any) -> bool:
-    """Return whether a call may wait for another warp, or use the asynchronous proxy.
+    """Return whether a call makes its kernel run warp by warp, with vector clocks.
 
-    A strong read that is not of global memory may poll a flag that another warp is to set.
+    That is so if it may wait for another warp, orders only some threads, or uses the asynchronous
+    proxy. A strong read may poll a flag that another warp is to set.
     """
-    if re.fullmatch(r"tirx\.ptx\.(ld|atom)(_.*)?", call.op.name):
+    name = call.op.name
+    if re.fullmatch(r"tirx\.ptx\.(ld|atom)(_.*)?", name):
         words = {str(arg.value) for arg in call.args if isinstance(arg, ir.StringImm)}
-        return bool(words & {"relaxed", "acquire", "acq_rel"}) and "global" not in words
-    return bool(_WAITS.search(call.op.name))
+        # Relaxed atomics on global memory are common, and order nothing without a fence.
+        is_polling = "relaxed" in words and not (".atom" in name and "global" in words)
+        return is_polling or bool(words & {"volatile", "acquire", "acq_rel"})
+    if name == "tirx.ptx.bar_warp_sync":
+        return getattr(call.args[0], "value", None) not in (-1, 0xFFFFFFFF)
+    return name in FENCES or bool(_WAITS.search(name))
 
 
 def instruction(call: Any, compiler: Compiler) -> Code:
@@ -108,8 +119,7 @@ def instruction(call: Any, compiler: Compiler) -> Code:
     entry, flags, run = tvm_table.TABLE[name], args[-1].value.split(","), INSTRUCTIONS[name]
     count = len(args) - len(entry.slots) - 1
     modifiers = tvm_table.mods(entry, [str(arg.value) for arg in args[count:-1]])
-    if unmodelled := [modifiers[slot] for slot in UNMODELLED_MODIFIERS if modifiers.get(slot)]:
-        raise CheckError(f"check does not model T.ptx.{name} with .{unmodelled[0]}")
+    require_modelled(name, modifiers)
     predicate = compiler.compile(args[count - 1]) if "pred" in flags else None
     for position in sorted(int(flag[1:]) for flag in flags if re.fullmatch(r"s\d+", flag)):
         args.insert(position, None)
@@ -124,11 +134,12 @@ def instruction(call: Any, compiler: Compiler) -> Code:
         registers[slot.name] = _registers(operand, slot.rw != "r" or is_held, compiler)
     slots = [slot for slot, _, _ in layout]
     types = {slot.name: _type(slot, modifiers) for slot in slots}
+    spaces = {slot.name: _space(name, slot, modifiers) for slot in slots if slot.kind == "addr"}
     sources = [slot.name for slot in slots if slot.rw != "w"]
     results = [slot.name for slot in slots if slot.rw != "r"]
 
     def code(block: Block) -> None:
-        given = Operands(block, name, modifiers, registers, types, sources, results)
+        given = Operands(block, name, modifiers, registers, types, spaces, sources, results)
         if predicate is None:
             run(given)
             return
@@ -142,6 +153,13 @@ def instruction(call: Any, compiler: Compiler) -> Code:
 def _type(slot: Any, modifiers: dict[str, str]) -> str:
     """Return an operand's PTX type. An address or an immediate has none, and counts as "u32"."""
     return str(tvm_table.operand_type(slot, modifiers)) if slot.kind == "reg" else "u32"
+
+
+def _space(name: str, slot: Any, modifiers: dict[str, str]) -> str:
+    """Return the state space that an address must lie in, or "" if it may lie in any."""
+    if name.startswith(("ldmatrix", "stmatrix")):
+        return "shared"
+    return str(tvm_table.operand_space(slot, modifiers)).partition("::")[0]
 
 
 def _registers(args: Sequence[Any], needs_places: bool, compiler: Compiler) -> list[Register]:

@@ -1,7 +1,9 @@
 """Tensor maps, which the host encodes, and the boxes that they describe."""
 
-from collections.abc import Callable, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,7 +13,38 @@ from ..block import Block
 from ..memory import Pointer
 from ..values import Array, Element, Value, constant, element
 
-_FIELDS = "interleave", "swizzle", "l2_promotion", "oob_fill"
+_FIELDS = "interleave", "swizzle", "l2_promotion", "oob_fill", "force_cu_dtype"
+ALIGNMENT = 16
+"""Of a tensor's address, of its strides, and of the rows of a box, in bytes."""
+MAX_RANK = 5
+# The largest values of CUtensorMapInterleave, Swizzle, L2promotion and FloatOOBfill in cuda.h.
+_LAST_MODES = 2, 6, 3, 1
+
+
+class HostFailed(Exception):
+    """The host code would raise an error, so nothing more is launched. It has been reported."""
+
+
+def objections(
+    extents: Sequence[int], strides: Sequence[int], box: Sequence[int], swizzle_bytes: int
+) -> Iterator[str]:
+    """Yield why ``cuTensorMapEncodeTiled`` would refuse these sizes, as cuda.h gives its rules.
+
+    Dimensions come innermost first. ``strides`` are in bytes, and the first is an element's size.
+    """
+    row_bytes = box[0] * strides[0]
+    if not all(1 <= extent <= 1 << 32 for extent in extents):
+        yield "a tensor's extents must be 1 to 2**32"
+    for stride in strides[1:]:
+        if stride % ALIGNMENT or not 0 <= stride < 1 << 40:
+            yield f"a stride must be a multiple of {ALIGNMENT} bytes below 2**40, not {stride:,}"
+    for extent in box:
+        if not 1 <= extent <= 256:
+            yield f"a box's extents must be 1 to 256, not {extent:,}"
+    if row_bytes % ALIGNMENT:
+        yield f"a box's rows must be a multiple of {ALIGNMENT} bytes, not {row_bytes:,}"
+    if 0 < swizzle_bytes < row_bytes:
+        yield f"a box's rows of {row_bytes:,} bytes are longer than its swizzle of {swizzle_bytes}"
 
 
 @dataclass(init=False)
@@ -64,20 +97,54 @@ def _encode(
     block: Block, _: str, into: TensorMap, dtype: str, rank: Value, base: Pointer, *rest: Value
 ) -> None:
     """Fill in a tensor map from the arguments of ``runtime.cuTensorMapEncodeTiled``."""
-    numbers, n = (
-        [block.uniform(argument, "a tensor map") for argument in rest],
-        int(rank.data.item()),
-    )
-    into.base, into.kind = base, element(dtype)
-    into.extents, into.strides = numbers[:n], [into.kind.dtype.itemsize, *numbers[n : 2 * n - 1]]
-    into.box, into.steps = numbers[2 * n - 1 : 3 * n - 1], numbers[3 * n - 1 : 4 * n - 1]
-    interleave, into.swizzle = numbers[4 * n - 1 : 4 * n + 1]
-    into.fills_with_nan = bool(numbers[4 * n + 2])
-    is_short = into.swizzle and into.box[0] * into.kind.dtype.itemsize != 16 << into.swizzle
-    if interleave or into.swizzle > 3 or is_short or into.kind.bits < 8:
-        raise CheckError(
-            "check does not model interleaved tensor maps, or a swizzle of part of a row"
+    numbers = (block.uniform(argument, "a tensor map") for argument in rest)
+    if not 1 <= (n := block.uniform(rank, "a tensor map")) <= MAX_RANK:
+        _require_encodable(block, [f"its rank must be 1 to {MAX_RANK}, not {n}"])
+    if (count := 4 * n - 1 + len(_LAST_MODES)) not in (len(rest), len(rest) - 1):
+        _require_encodable(
+            block, [f"it needs {count} arguments after the address, not {len(rest)}"]
         )
+    into.base, into.kind = base, element(dtype)
+    into.extents, strides, into.box, into.steps, modes = (
+        [*islice(numbers, count)] for count in (n, n - 1, n, n, len(_LAST_MODES))
+    )
+    into.strides = [into.kind.dtype.itemsize, *strides]
+    interleave, into.swizzle, into.fills_with_nan = modes[0], modes[1], bool(modes[3])
+    if not all(0 <= mode <= last for mode, last in zip(modes, _LAST_MODES, strict=True)):
+        _require_encodable(block, [f"one of its last arguments, {modes}, is not in its enum"])
+    _refuse_if(interleave, "an interleaved layout")
+    _refuse_if(into.kind.bits < 8, f"the type {dtype}")
+    _refuse_if(next(numbers, -1) != -1, "force_cu_dtype")
+    _require_encodable(block, _host_objections(into, dtype))
+    _refuse_if(into.swizzle > 3, "a swizzle in pieces of over 16 bytes")
+    is_short = into.swizzle and into.box[0] * into.strides[0] < 16 << into.swizzle
+    _refuse_if(is_short, "rows that are shorter than its swizzle")
+
+
+def _host_objections(tensor: TensorMap, dtype: str) -> Iterator[str]:
+    """Yield why the driver, or TVM's runtime before it, would refuse to encode a tensor map."""
+    swizzle_bytes = 16 << min(tensor.swizzle, 3) if tensor.swizzle else 0
+    yield from objections(tensor.extents, tensor.strides, tensor.box, swizzle_bytes)
+    if (tensor.base.offset.item() + tensor.base.memory.address) % ALIGNMENT:
+        yield f"the tensor's address must be a multiple of {ALIGNMENT} bytes"
+    if tensor.steps[0] != 1 or not all(1 <= step <= 8 for step in tensor.steps):
+        yield f"its element strides must be 1 to 8, and the first 1, not {tensor.steps}"
+    if not re.fullmatch(r"u?int(8|32|64)|uint16|b?float(16|32|64)|float8_(e4m3fn|e5m2)", dtype):
+        yield f"it cannot have the type {dtype}"
+    if tensor.fills_with_nan and not re.fullmatch(r"b?float(16|32|64)", dtype):
+        yield f"it cannot fill a tensor of {dtype} with NaN"
+
+
+def _require_encodable(block: Block, reasons: Iterable[str]) -> None:
+    """Report why a tensor map cannot be encoded, and stop the host if there is any reason."""
+    if reason := "; ".join(reasons):
+        block.run.findings.add("invalid-tensor-map", [block.site], (), reason=reason)
+        raise HostFailed
+
+
+def _refuse_if(has_feature: object, feature: str) -> None:
+    if has_feature:
+        raise CheckError(f"check does not model a tensor map with {feature}")
 
 
 def encoding(call: Any, compile_: Callable[[Any], Any]) -> Callable[[Block], None]:

@@ -1,10 +1,11 @@
 """Simulates ``wgmma``. Each warp computes its own 16 rows as soon as it issues the call."""
 
+import math
 import re
-from collections.abc import Mapping
 
 import numpy as np
 
+from ...errors import CheckError
 from ..block import Block
 from ..intrinsics.common import FOREIGN_CALLS
 from ..intrinsics.matrices import (
@@ -18,11 +19,13 @@ from ..intrinsics.matrices import (
 from ..memory import Pointer
 from ..values import Array, Element, Value, constant, rearranged, viewed
 from . import groups, tensor_maps
+from .mbarriers import latest_operation
 from .operands import Operands, pointer_at, type_of
 from .registers import LEFT_OPERAND, Registers
 
 _FIELD = 0x3FFF
 _PIECE = 16
+_BASE_OFFSET_BIT = 49
 # Converts a tensor map's swizzle mode to a descriptor's, and back: they are numbered in reverse.
 _SWIZZLES = 0, 3, 2, 1
 
@@ -81,23 +84,12 @@ def _accumulate(given: Operands) -> None:
     b = rearranged(
         _operand(given, "b", np.arange(n), k, b_kind), lambda matrices: matrices.swapaxes(1, 2)
     )
-    sign = np.prod([given.number(name) for name in ("scale_a", "scale_b") if given.has(name)])
+    sign = math.prod(given.number(name) for name in ("scale_a", "scale_b") if given.has(name))
     layout, total = accumulator_layout(n // 2), Value(np.zeros((1, 16, n), d_kind.dtype))
     if given.number("scale_d"):
         total = assembled(viewed(given.values("d"), d_kind), layout)
-    result = product(
-        Value(_exact(a.data, modifiers) * sign, a.taint),
-        Value(_exact(b.data, modifiers), b.taint),
-        total,
-    )
+    result = product(a, b, total, bool(modifiers.get("satfinite")), sign)
     given.assign("d", viewed(scattered(result, layout), given.kind("d")))
-
-
-def _exact(data: Array, modifiers: Mapping[str, str]) -> Array:
-    """Return an operand as float64, without the low 13 bits that tf32 ignores."""
-    if modifiers["atype"] == "tf32":
-        data = (data.view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
-    return data.astype(np.float64)
 
 
 def _operand(given: Operands, name: str, rows: Array, k: int, kind: Element) -> Value:
@@ -106,6 +98,10 @@ def _operand(given: Operands, name: str, rows: Array, k: int, kind: Element) -> 
     The addresses follow the canonical layouts in the PTX manual.
     """
     block, descriptor = given.block, given.number(f"{name}_desc")
+    if descriptor >> _BASE_OFFSET_BIT & 7:
+        raise CheckError(
+            f"check does not model a matrix descriptor's base offset: {block.site.text}"
+        )
     leading, stride = ((descriptor >> at & _FIELD) * _PIECE for at in (16, 32))
     swizzle, size = _SWIZZLES[descriptor >> 62], kind.dtype.itemsize
     pointer = pointer_at(block, constant((descriptor & 0xFFFF) * _PIECE, np.int64))
@@ -123,7 +119,7 @@ def _operand(given: Operands, name: str, rows: Array, k: int, kind: Element) -> 
     value = block.read(
         pointer, block.threads[:1], pointer.low + offsets.reshape(1, -1), kind, "asynchronous"
     )
-    groups.add(block, "wgmma", pointer)
+    groups.add(block, "wgmma", latest_operation(pointer))
     return rearranged(value, lambda elements: elements.reshape(1, len(rows), k))
 
 

@@ -93,7 +93,6 @@ _FORMULAS: dict[str, Formula] = {
     # A cache policy is only a hint, so any value will do.
     "createpolicy_(fractional|fraction|cvt)": lambda *_: np.zeros((1, 1), np.uint64),
 }
-UNMODELLED_MODIFIERS = "oob", "scaled"
 
 
 def _compute(formula: Formula, given: Operands) -> None:

@@ -2,7 +2,11 @@
 
 import numpy as np
 
-from .values import Array
+from ..values import Array
+from .access import Strong
+
+NEVER = np.iinfo(np.int32).max
+"""A time that no clock reaches."""
 
 
 def joined(first: Array, second: Array) -> Array:
@@ -38,9 +42,6 @@ class Warps:
     def fence(self, threads: Array) -> None:
         """Do nothing: a proxy fence matters only in kernels that use ``Clocks``."""
 
-    def memory_fence(self, threads: Array, semantics: str = "acq_rel") -> None:
-        """Do nothing: a memory fence matters only in kernels that use ``Clocks``."""
-
 
 class Clocks(Warps):
     """Vector clocks, for warps that also synchronise through mbarriers and named barriers.
@@ -58,6 +59,11 @@ class Clocks(Warps):
         # By thread: its clock at its last release fence, and what its next acquire fence will join.
         self._fenced: dict[int, Array] = {}
         self._observed: dict[int, Array] = {}
+
+    @property
+    def has_fenced(self) -> bool:
+        """Whether any thread has run a release fence."""
+        return bool(self._fenced)
 
     def new_column(self, count: int = 1) -> int:
         """Add columns to every clock, and return the index of the first."""
@@ -92,9 +98,11 @@ class Clocks(Warps):
 
         A relaxed write releases only what came before the thread's last release fence.
         """
-        if is_relaxed:
-            return joined(self._fenced.get(thread, ()), earlier)
-        return self.release(np.array([thread]), earlier)
+        if not is_relaxed:
+            return self.release(np.array([thread]), earlier)
+        fenced = self._fenced.get(thread, ())
+        # With no copy, the many addresses that a thread may update share one clock.
+        return joined(fenced, earlier) if len(earlier) else fenced
 
     def observe(self, threads: Array, clock: Array, is_relaxed: bool) -> None:
         """Acquire the clock that a strong read finds, or if it is relaxed, at the next fence."""
@@ -104,12 +112,12 @@ class Clocks(Warps):
         for thread in threads.tolist():
             self._observed[thread] = joined(self._observed.get(thread, ()), clock)
 
-    def memory_fence(self, threads: Array, semantics: str = "acq_rel") -> None:
+    def memory_fence(self, threads: Array, strong: Strong) -> None:
         """Run ``fence``, which orders memory together with a relaxed access before or after it."""
         for thread in threads.tolist():
-            if semantics != "release" and thread in self._observed:
+            if strong.acquires and thread in self._observed:
                 self.acquire(np.array([thread]), self._observed.pop(thread))
-            if semantics != "acquire":
+            if strong.releases:
                 self._fenced[thread] = self.release(np.array([thread]))
 
     def acquire(self, threads: Array, clock: Array) -> None:
@@ -118,8 +126,11 @@ class Clocks(Warps):
         self.known[threads, : len(clock)] = np.maximum(self.known[threads, : len(clock)], clock)
 
     def sync(self, threads: Array) -> None:
-        warp = self._warp_of(threads)
-        self.acquire(warp, self.release(warp))
+        self.sync_among(self._warp_of(threads))
+
+    def sync_among(self, threads: Array) -> None:
+        """Order the past accesses of these threads before their later ones."""
+        self.acquire(threads, self.release(threads))
 
     def fence(self, threads: Array) -> None:
         """Run a proxy fence, which covers every access that is ordered before these threads."""

@@ -1,0 +1,59 @@
+"""Gives the bytes of an allocation their cells in the arrays of shadow memory."""
+
+from typing import Protocol
+
+import numpy as np
+
+from ..values import Array
+from .access import ByteAccess
+
+_PAGE_BYTES = 64
+
+
+class Cells(Protocol):
+    """Numbers an allocation's bytes. All the numbers that it has given are below ``count``."""
+
+    count: int
+
+    def of(self, access: ByteAccess) -> Array:
+        """Return the cell of each byte of an access."""
+
+
+class Dense:
+    """Has a cell for every byte, which suits shared memory, as that is small."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+
+    def of(self, access: ByteAccess) -> Array:
+        return access.bytes
+
+
+class Paged:
+    """Has cells only for the pages that are touched, as a block uses little of a large array."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._numbers: dict[int, int] = {}
+        self._latest: tuple[ByteAccess | None, Array] = None, ()
+
+    def of(self, access: ByteAccess) -> Array:
+        if access is not self._latest[0]:
+            pages, within = np.divmod(access.places * access.size, _PAGE_BYTES)
+            distinct, which = np.unique(pages, return_inverse=True)
+            numbers = self._numbers
+            firsts = np.array([numbers.setdefault(p, len(numbers)) for p in distinct.tolist()], int)
+            starts = firsts[which] * _PAGE_BYTES + within
+            self.count = len(numbers) * _PAGE_BYTES
+            self._latest = access, (starts[:, None] + np.arange(access.size)).ravel()
+        return self._latest[1]
+
+
+def grown(array: Array, count: int) -> Array:
+    """Return an array with at least ``count`` cells along its last axis. New cells hold -1."""
+    old = array.shape[-1]
+    if count <= old:
+        return array
+    larger = np.full((*array.shape[:-1], max(count, old * 3 // 2)), -1, array.dtype)
+    larger[..., :old] = array
+    return larger
