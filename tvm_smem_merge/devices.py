@@ -162,6 +162,8 @@ _CUDA = {
         (87,): Multiprocessor(164 * KIB, 128, KIB, 16, 1536),
         (89, 120, 121): Multiprocessor(100 * KIB, 128, KIB, 24, 1536),
         (90, 100, 103): Multiprocessor(228 * KIB, 128, KIB, 32, 2048),
+        # A launch can ask for 328 KiB on sm_107, in an "oversized" mode that TVM does not use.
+        (107,): Multiprocessor(228 * KIB, 128, KIB, 16, 1024),
         (101, 110): Multiprocessor(228 * KIB, 128, KIB, 24, 1536),
     }.items()
     for number in numbers

@@ -69,7 +69,9 @@ def test_the_table_has_each_architecture_of_nvcc_with_ptxass_threads(tmp_path):
         assert re.findall(r"threads per SM for entry (\w+) is out of range", log) == ["over"]
 
 
-@pytest.mark.parametrize("arch", ["sm_72", "sm_87", "sm_101a", "sm_103a", "sm_110f", "sm_121a"])
+@pytest.mark.parametrize(
+    "arch", ["sm_72", "sm_87", "sm_101a", "sm_103a", "sm_107f", "sm_110f", "sm_121a"]
+)
 def test_a_kernel_that_fits_a_real_device_builds(arch):
     assert pool_bytes(filling(16384), target=arch) == 65536
 
