@@ -4,11 +4,13 @@ import json
 import os
 import subprocess
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
 from tvm_smem_merge import demo
+from tvm_smem_merge.autotuner import machine
 from tvm_smem_merge.cli import main
 
 from ..helpers import ROOT, stand_in
@@ -93,6 +95,28 @@ def test_tuning_without_a_compiler_names_the_extra(monkeypatch):
     hide_the_bindings = "import sys\nsys.modules['cuda'] = None\n"
     done = command("tune kernel.py --target sm_80", hide_the_bindings + script(RING))
     assert done.returncode == 2 and "tvm_smem_merge[cuda]" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("headers", "options", "words"),
+    [
+        ("", "", "CUDA's headers.*CUDA_PATH"),
+        ("include/cuda_runtime.h include/cccl/cuda/std/cstdint", "", "libcu.*EXTRA_OPTS"),
+        ("include/cuda_runtime.h include/cccl/cuda/std/cstdint", "-Iinclude/cccl", ""),
+        ("include/cuda_runtime.h include/cuda/std/cstdint", "", ""),
+        ("targets/x/include/cuda_runtime.h targets/x/include/cccl/cuda/std/cstdint", "", ""),
+    ],
+)
+def test_nvrtc_must_find_its_headers(headers, options, words, monkeypatch):
+    for header in map(Path, headers.split()):
+        header.parent.mkdir(parents=True, exist_ok=True)
+        header.touch()
+    monkeypatch.delenv("TVM_CUDA_COMPILE_MODE")
+    monkeypatch.setenv("CUDA_PATH", ".")
+    monkeypatch.setenv("TVM_CUDA_NVRTC_EXTRA_OPTS", options)
+    monkeypatch.setattr(machine, "find_spec", bool)  # as if cuda-bindings were installed
+    with pytest.raises(RuntimeError, match=words) if words else nullcontext():
+        machine._require_cuda_compiler()
 
 
 def test_a_fault_a_crash_and_a_hang_each_cost_one_candidate(compiler, monkeypatch):

@@ -9,8 +9,10 @@ from pathlib import Path
 from typing import Any
 
 import tvm
+from tvm.support.nvcc import find_cuda_path
 
 _CUDA_RUNTIME, _CUDA_DRIVER = "libcudart.so.13", "libcuda.so.1"
+_NVRTC_OPTIONS = "TVM_CUDA_NVRTC_EXTRA_OPTS"
 _INSTALL_EXTRA = "install the extra tvm_smem_merge[cuda]"
 
 
@@ -65,6 +67,27 @@ def _require_cuda_compiler() -> None:
         raise RuntimeError(
             "TVM compiles with NVRTC, which needs the package cuda-bindings: "
             f"{_INSTALL_EXTRA}, or set TVM_CUDA_COMPILE_MODE=nvcc to use nvcc"
+        )
+    else:
+        _require_headers()
+
+
+def _require_headers() -> None:
+    """Raise a RuntimeError unless NVRTC will find the headers that TVM makes every kernel use."""
+    remedy = "set CUDA_PATH to the folder that holds CUDA's include/"
+    try:
+        root = Path(find_cuda_path())
+    except RuntimeError as error:
+        raise RuntimeError(f"NVRTC needs CUDA's headers, and TVM finds none: {remedy}") from error
+    folders = [root / "include", *root.glob("targets/*/include")]
+    if not any((folder / "cuda_runtime.h").is_file() for folder in folders):
+        raise RuntimeError(f"NVRTC needs CUDA's headers, which are not in {root}: {remedy}")
+    added = re.findall(r"(?:-I|--include-path=)\s*(\S+)", os.environ.get(_NVRTC_OPTIONS, ""))
+    folders += [*root.glob("targets/*/include/cccl"), *map(Path, added)]
+    if not any((folder / "cuda/std/cstdint").is_file() for folder in folders):
+        raise RuntimeError(
+            f"NVRTC needs the headers of libcu++, which TVM does not find in {root}: set "
+            f"{_NVRTC_OPTIONS} to -I and their folder, which is usually {root / 'include/cccl'}"
         )
 
 
