@@ -54,6 +54,14 @@ def signal(setting, polling, before="", after=""):
     return f"{producer}\n{by(0, spin(polling), after, 'X[1, 0] = X[0, 0]')}"
 
 
+def warp_signal(fence):
+    """Return code in which a whole warp writes and fences, and then one of its lanes signals."""
+    setting = by(96, f"T.cuda.atomic_add({FLAG}, 1)")
+    producer = under("if tx >= 96:", f"X[0, tx] = 7\n{fence}\nT.cuda.warp_sync()\n{setting}")
+    polling = spin(f"r[0] = T.cuda.atomic_add({FLAG}, 0)")
+    return f"{producer}\n{by(0, polling, FENCE, 'X[1, 0] = X[0, 127]')}"
+
+
 def in_turn(acquire, release, fence=""):
     """Return a serial split-K, in which each block waits for the one before it."""
     wait = by(0, spin(ptx(f"ld.{acquire}.global.s32", "r[0]", FLAG), "bx"))
@@ -104,6 +112,13 @@ WORDS = {
     "half_fenced_flag": signal(
         f"T.cuda.atomic_add({FLAG}, 1)", f"r[0] = T.cuda.atomic_add({FLAG}, 0)", FENCE
     ),
+    "last_warp_resets": under(
+        "if tx % 32 == 0:",
+        f"r[0] = T.cuda.atomic_add({FLAG}, 1)\n{under('if r[0] == 3:', 'F[0] = 0')}",
+    ),
+    "last_thread_resets": f"T.cuda.atomic_add({FLAG}, 1)\n{by(127, 'F[0] = 0')}",
+    "warp_signals": warp_signal(FENCE),
+    "warp_signals_unfenced": warp_signal(""),
     "copy": ptx("cp.async.ca.shared.global", "t.ptr_to([tx])", "X.ptr_to([0, tx])", 4),
     "wait": ptx("cp.async.wait_all"),
     "bulk_load": by(
@@ -156,6 +171,10 @@ IN_A_BLOCK = {
     "relaxed_flag": "read-after-write",
     "atomic_flag": "",
     "half_fenced_flag": "read-after-write",
+    "last_warp_resets": "",
+    "last_thread_resets": "write-after-write",
+    "warp_signals": "",
+    "warp_signals_unfenced": "read-after-write",
     "cached_read write": "",
     "write sync cached_read": "non-coherent-read",
     "write sync ldg": "non-coherent-read",
@@ -249,10 +268,17 @@ def test_races_are_those_that_comparing_all_pairs_finds(seed):
     assert bool(check(func, "sm_80", arguments, ON).findings) == has_race
 
 
-def test_memory_is_taken_only_for_what_the_blocks_touch():
-    rows = 1 << 15
-    body = f"X[tx * 256, bx] += A[0, tx]\n{SYNC}\nA[bx + 1, tx] = X[(127 - tx) * 256, bx]"
-    func, x = kernel(body, blocks=4, shape=(rows, 128)), np.zeros((rows, 128), "int32")
+@pytest.mark.parametrize(
+    "body",
+    [
+        f"X[tx * 256, bx] += A[0, tx]\n{SYNC}\nA[bx + 1, tx] = X[(127 - tx) * 256, bx]",
+        under("for i in range(1536):", "r[0] = X[bx * 4096 + i, tx]"),
+    ],
+    ids=["a few columns are written", "many rows are only read"],
+)
+def test_memory_is_taken_only_for_what_the_blocks_may_race_on(body):
+    x = np.zeros((1 << 15, 128), "int32")
+    func = kernel(body, blocks=2, shape=x.shape)
     tracemalloc.start()
     result = check(func, "sm_80", [A, x, np.zeros(4, "int32")], ON)
     peak = tracemalloc.get_traced_memory()[1]

@@ -1,5 +1,7 @@
 """What check tells an author: the element at fault, a stuck loop, and TVM's own failures."""
 
+import itertools
+
 import numpy as np
 import pytest
 import tvm
@@ -61,6 +63,29 @@ def test_an_element_is_named_under_the_authors_layout(layout):
     assert elements_named(tirx_pipeline.kernel(f"{tile}\n{race_on('tile[5, 3]')}")) == {
         "tile[5, 3]"
     }
+
+
+@pytest.mark.parametrize(
+    "declaration",
+    ['"float8_e4m3fn"', '"bfloat16"', '"float32", strides=(40, 1)'],
+    ids=["fp8, which TVM widens", "bfloat16", "strides"],
+)
+def test_an_element_is_named_where_tvm_allocates_more(declaration):
+    tile = f'tile = T.alloc_buffer((16, 32), {declaration}, scope="shared")'
+    race = race_on("tile[5, 3]").replace("= tile[5, 3]", '= T.Cast("float32", tile[5, 3])')
+    assert elements_named(tirx_pipeline.kernel(f"{tile}\n{race}")) == {"tile[5, 3]"}
+
+
+def test_an_element_of_an_argument_is_named_under_its_layout():
+    func = tvm.script.from_source("""
+@T.prim_func
+def main(X: T.Buffer((8, 128), "float32", layout=T.TileLayout(T.S[(8, 128) : (1, 8)]))):
+    T.device_entry()
+    bx = T.cta_id([1])
+    tx = T.thread_id([128])
+    X[5, 3] = T.Cast("float32", tx)
+""")
+    assert elements_named(func, arguments=[A]) == {"X[5, 3]"}
 
 
 SCHEDULED = """
@@ -196,7 +221,7 @@ def with_unbound_variable():
 
 @pytest.mark.parametrize("config", [ON, kit.config(optimize=True), {kit.FLAG: False}])
 def test_the_pass_that_stops_is_named(config):
-    func, words = with_unbound_variable(), "TVM's pass MakePackedAPI stopped with: In Prim"
+    func, words = with_unbound_variable(), "The pass MakePackedAPI stopped with: In Prim"
     with pytest.raises(CheckError, match=f"even with no merge. {words}"):
         check(func, "sm_80", [A[:, :64], A[:, :64]], config)
     with pytest.raises(tvm.error.InternalError, match=f"^{words}"):
@@ -205,13 +230,42 @@ def test_the_pass_that_stops_is_named(config):
         tvm.compile(func, {"kind": "cuda", "arch": "sm_80"})
 
 
+def test_a_pass_is_named_if_its_message_changes_from_run_to_run():
+    runs = itertools.count()
+
+    def run(mod, context):
+        raise ValueError(f"nothing at {next(runs):#x}\nin run {next(runs)}")
+
+    passes = tvm.transform.Sequential([tvm.transform.module_pass(run, 0, "Mine")])
+    with tvm.transform.PassContext(config=ON), pytest.raises(ValueError, match="The pass Mine"):
+        passes(tvm.IRModule())
+
+
+def test_a_pass_that_an_instrument_skips_is_not_blamed():
+    def failing(name):
+        def run(mod, context):
+            raise ValueError(f"{name} broke")
+
+        return tvm.transform.module_pass(run, 0, name)
+
+    @tvm.ir.instrument.pass_instrument
+    class Skipping:
+        def should_run(self, mod, info):
+            return info.name != "First"
+
+    passes = tvm.transform.Sequential([failing("First"), failing("Second")])
+    context = tvm.transform.PassContext(config=ON, instruments=[Skipping()])
+    with context, pytest.raises(ValueError, match=r"^Second broke"):
+        passes(tvm.IRModule())
+
+
 def test_an_error_is_left_alone_without_the_flag_or_if_it_is_ours():
     with pytest.raises(tvm.error.InternalError, match=r"^Check failed"):
         kit.source(with_unbound_variable(), {})
     misspelt = kit.kernel(kit.TWO_PHASES).with_attr(kit.OPTIONS, {"polcy": "smallest"})
     with pytest.raises(ValueError, match="polcy") as raised:
         kit.source(misspelt)
-    assert "TVM's pass" not in str(raised.value)
+    assert "The pass" not in str(raised.value)
 
 
 def test_a_kernel_that_tvm_cannot_lower_is_blamed_on_tvm():

@@ -97,6 +97,16 @@ def encoded(**changes):
     return check(func, "sm_90a", [A, tensor_map(A, (4, 32)), np.zeros(128, "f4")], ON)
 
 
+def test_a_map_that_nothing_encodes_is_refused():
+    blank = 'source: T.let[T.handle("tensormap")] = T.tvm_stack_alloca("tensormap", 1)'
+    text = SCRIPT.replace("source: T.TensorMap(), ", "")
+    func = tvm.script.from_source(
+        text.replace("T.device_entry()", f"{blank}\n    T.device_entry()")
+    )
+    with pytest.raises(CheckError, match="a tensor map that the host encodes"):
+        check(func, "sm_90a", [tensor_map(A, (4, 32)), np.zeros(128, "f4")], ON)
+
+
 def test_a_map_that_the_host_encodes_is_used():
     result = encoded()
     assert not result.findings and (result.outputs[2] == A[4:8, 32:].ravel()).all()

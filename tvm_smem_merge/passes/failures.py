@@ -4,7 +4,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,6 @@ import tvm
 from .lowering import context, is_model
 from .module import collecting
 
-_HEADING = "TVM's pass "
 _LOCATION = "Error in pass:"
 """What starts the excerpt of IR that TVM appends to some messages."""
 _PACKAGE = Path(__file__).parents[1]
@@ -34,17 +33,27 @@ def named(
     if isinstance(failed, tvm.transform.Sequential):
         with context(None, instruments=[watcher]), collecting(), warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            with suppress(Exception):
-                run(failed, mod)
+            if not _fails_alike(partial(run, failed, mod), error):
+                return None  # the context's own instruments may have skipped a pass
     name = str((watcher.running or [failed.info.name])[-1]).rpartition(".")[2]
     reason, marker, excerpt = str(error).partition(_LOCATION)
-    message = f"{_HEADING}{name} stopped with: {plain_reason(reason)}\n\n{marker}{excerpt}"
+    message = f"The pass {name} stopped with: {plain_reason(reason)}\n\n{marker}{excerpt}"
     return type(error)(message.rstrip()).with_traceback(error.__traceback__)
 
 
+def _fails_alike(action: Callable[[], Any], error: Exception) -> bool:
+    """Return whether an action raises an error with the same first line, but for addresses."""
+    try:
+        action()
+    except Exception as again:
+        lines = (str(each).partition("\n")[0] for each in (error, again))
+        return len({re.sub(r"0x[0-9a-f]+", "", line) for line in lines}) == 1
+    return False
+
+
 def is_named(error: Exception) -> bool:
-    """Return whether an error says which of TVM's passes raised it."""
-    return _HEADING in str(error)
+    """Return whether an error says which pass raised it."""
+    return bool(re.match(r"The pass \S+ stopped with: ", str(error)))
 
 
 def one_line(error: Exception) -> str:

@@ -75,7 +75,8 @@ def check(
     name, target = entry_name(mod), as_target(target)
     given = {**tvm.transform.PassContext.current().config, **(config or {})}.get(OPTIONS, {})
     options = Options.parse(given)
-    kernels, functions, compacted, layouts = lowered(mod, target, config)
+    module = lowered(mod, target, config)
+    kernels, functions = module.kernels, module.hosts
     host = functions[name]
     device = devices.device(target.kind.name, target.attrs)
     direct_sizes = device.memory.direct_sizes if device else ()
@@ -83,14 +84,14 @@ def check(
     bound = bind(list(host.params), arguments)
     views = {str(view.name): str(owner.name) for view, owner in owners(mod[name]).items()}
     options = options.of_function(host.attrs)
-    scene = run.findings.scene = scene_of(mod[name], compacted.values())
+    scene = run.findings.scene = scene_of(mod[name], module, Block(run))
     for parameter, argument in zip(host.params, arguments, strict=True):
         if isinstance(array := bound[parameter], Pointer):
             scene.add_array(array.buffer, np.shape(argument), array.memory.size, array.bits)
 
     @cache
     def compiled(kernel: str) -> _Kernel:
-        limit, own = options.of_kernel(kernel).limit_bytes, layouts.get(kernel, {})
+        limit, own = options.of_kernel(kernel).limit_bytes, module.layouts.get(kernel, {})
         return _Kernel(
             kernel, kernels[kernel], limit, views, functions, replace(scene, layouts=own)
         )

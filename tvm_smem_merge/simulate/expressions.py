@@ -17,7 +17,7 @@ from .block import Block
 from .findings import Site
 from .intrinsics import bytewise
 from .intrinsics.amd import LLVM_CALLS
-from .intrinsics.common import CALLS, FOREIGN_CALLS
+from .intrinsics.common import CALLS, FOREIGN_CALLS, Atomic
 from .intrinsics.cuda import CUDA_CALLS
 from .intrinsics.matrices import MATRIX_CALLS
 from .intrinsics.shuffles import SHUFFLE_CALLS
@@ -321,7 +321,11 @@ class Expressions:
 
         return shuffle
 
-    def _call(self, call: Any) -> Code:
+    def effect(self, expr: Any) -> Code:
+        """Return code for an expression whose value is dropped."""
+        return self._call(expr, is_used=False) if isinstance(expr, ir.Call) else self.compile(expr)
+
+    def _call(self, call: Any, is_used: bool = True) -> Code:
         if not isinstance(call.op, ir.Op):
             return self._helper_call(call)
         name, args = call.op.name, list(call.args)
@@ -355,6 +359,8 @@ class Expressions:
         if name not in table:
             raise CheckError(f"check does not model {_feature(name)}")
         function, codes = table[name], [*map(self.compile, args)]
+        if isinstance(function, Atomic) and not is_used:
+            function = function.without_result()
         result = str(getattr(call.ty, "dtype", ""))
         return lambda block: function(block, result, *[code(block) for code in codes])
 

@@ -76,9 +76,9 @@ class Scene:
         return replace(self, block=block, extents=tuple(extents), placements=placements)
 
     def add_array(self, name: str, extents: Sequence[int], size: int, bits: int) -> None:
-        """Record an argument of ``size`` bytes."""
+        """Record an argument of ``size`` bytes. It is dense unless its layout is already known."""
         self.place(name, 0, size, bits)
-        self.arrays[name] = [Shape.dense(extents, bits)]
+        self.arrays.setdefault(name, [Shape.dense(extents, bits)])
 
     def place(self, buffer: str, start: int, size: int, bits: int) -> None:
         """Record where a buffer lies. Several buffers may have one name."""

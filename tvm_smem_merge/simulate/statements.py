@@ -103,7 +103,7 @@ class Statements:
                 return lambda block: launch(block, name, [arg(block) for arg in args])
             case tirx.Evaluate():
                 is_access = any(is_shared(var) for var in find_all(stmt, ir.Var) if is_buffer(var))
-                code = self.value(stmt.value)
+                code = self.expressions.effect(stmt.value)
                 return self.expressions.watched(code) if is_access else code
             case tirx.AssertStmt():
                 return self._assertion(stmt)

@@ -15,29 +15,32 @@ from ...passes.module import collecting, deliver
 from ...report.diagnostics import diagnose
 from ..naming import Relayout
 
-_PACKING, _PERMUTING = "MakePackedAPI", "InjectPermutedLayout"
+# The passes that follow the points at which ``Lowered`` has the functions, in its order.
+_FOLLOWING = "MakePackedAPI", "InjectPermutedLayout", "VerifyMemory"
 
 
 class Lowered(NamedTuple):
-    """A lowered module's kernels, and its functions at two earlier points, all by name.
+    """A lowered module's kernels, and its functions at three earlier points, all by name.
 
     ``hosts`` still have plain parameters. In ``compacted``, buffers have been shrunk to the part
-    that is used, but still have their shapes. TIRx's pipeline leaves that empty.
+    that is used, but still have their shapes. TIRx's pipeline leaves that empty. In ``legalized``,
+    they have the types in which the device keeps them.
     """
 
     kernels: dict[str, Any]
     hosts: dict[str, Any]
     compacted: dict[str, Any]
+    legalized: dict[str, Any]
     layouts: dict[str, dict[str, Relayout | None]]
     """For each kernel, the buffers whose elements the pass has moved."""
 
 
 @tvm.ir.instrument.pass_instrument
 class _Keeper:
-    """Saves the functions as they are before two passes."""
+    """Saves the functions as they are before some passes."""
 
     def __init__(self) -> None:
-        self.before: dict[str, dict[str, Any]] = {_PACKING: {}, _PERMUTING: {}}
+        self.before: dict[str, dict[str, Any]] = {name: {} for name in _FOLLOWING}
 
     def run_before_pass(self, mod: Any, info: Any) -> None:
         if (name := str(info.name).rpartition(".")[2]) in self.before:
@@ -58,7 +61,8 @@ def lowered(mod: Any, target: Any, config: Mapping[str, Any] | None) -> Lowered:
     with context(config):  # a kernel that does not fit is lowered again, under fit
         deliver(outcomes, diagnose)
     layouts = {outcome.job.name: _layouts_of(outcome) for outcome in outcomes}
-    return Lowered(kernels, keeper.before[_PACKING], keeper.before[_PERMUTING], layouts)
+    hosts, compacted, legalized = keeper.before.values()
+    return Lowered(kernels, hosts, compacted, legalized, layouts)
 
 
 def _layouts_of(outcome: Outcome) -> dict[str, Relayout | None]:

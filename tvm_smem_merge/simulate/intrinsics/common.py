@@ -6,7 +6,7 @@ Each takes the block, the name of its result's type, and its evaluated arguments
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -94,32 +94,38 @@ def _dp4a(_: Block, result: str, a: Value, b: Value, total: Value) -> Value:
 _RELAXED = Strong(is_update=True)
 
 
-def atomic(update: Call, strong: Strong = _RELAXED) -> Call:
-    """Return an atomic intrinsic that stores ``update(old, *operands)``, and gives the old value.
+@dataclass(frozen=True)
+class Atomic:
+    """An atomic intrinsic that stores ``update(old, *operands)``, and gives the old value.
 
     Threads update memory in ascending order.
     """
 
-    def call(block: Block, _: str, pointer: Pointer, *operands: Value) -> Value:
+    update: Call
+    strong: Strong = _RELAXED
+
+    def without_result(self) -> "Atomic":
+        """Return the reduction that a call is if its result is dropped, which sees no write."""
+        return replace(self, strong=self.strong._replace(has_result=False))
+
+    def __call__(self, block: Block, _: str, pointer: Pointer, *operands: Value) -> Value:
         kind, offsets = element(str(operands[0].data.dtype)), block.rows(pointer.offset)
         block.require_aligned(pointer, block.threads, offsets, kind.dtype.itemsize)
-        old = block.read(pointer, block.threads, offsets, kind, strong=strong)
+        old = block.read(pointer, block.threads, offsets, kind, strong=self.strong)
         rows = [block.rows(operand.data)[:, 0] for operand in operands]
         current: dict[int, Any] = {}
         for row, offset in enumerate(offsets[:, 0]):
             old.data[row] = before = current.get(offset, old.data[row, 0])
-            current[offset] = update(before, *(column[row] for column in rows))
+            current[offset] = self.update(before, *(column[row] for column in rows))
         final = np.array([[current[offset]] for offset in offsets[:, 0]], kind.dtype)
         taints = [
             None if operand.taint is None else block.rows(operand.taint) for operand in operands
         ]
-        taint = joint_taint(None if update is _exchange else old.taint, *taints)
+        taint = joint_taint(None if self.update is _exchange else old.taint, *taints)
         if taint is not None:  # one tainted update taints the address for every thread
             taint = (taint.T * (offsets == offsets.T)).max(1, keepdims=True)
-        block.write(pointer, block.threads, offsets, Value(final, taint), strong=strong)
+        block.write(pointer, block.threads, offsets, Value(final, taint), strong=self.strong)
         return block.spread(old)
-
-    return call
 
 
 def _exchange(_: Any, new: Any) -> Any:
@@ -208,7 +214,7 @@ ATOMICS: dict[str, Call] = {
     "CAS": lambda old, expected, new: new if old == expected else old,
 }
 FOREIGN_CALLS: dict[str, Call] = {
-    **{f"atomic{name}": atomic(update) for name, update in ATOMICS.items()},
+    **{f"atomic{name}": Atomic(update) for name, update in ATOMICS.items()},
     "__cvta_generic_to_shared": _address,
     "(uint64_t)": _address,
     "__dp4a": _dp4a,

@@ -77,7 +77,7 @@ def atomic(given: Operands) -> None:
     # The manual does not count the read of a reduction, which has no result, as an acquire.
     qualifiers = given.modifiers["sem"] or "relaxed", given.modifiers["scope"] or "gpu"
     strong = Strong(*qualifiers, is_update=True, has_result=given.name.startswith("atom"))
-    update = common.atomic(updates[operation], strong)
+    update = common.Atomic(updates[operation], strong)
     pointer, olds = _elements(given, kind)[0], []
     for lane in range(operands[0].data.shape[1]):
         columns = (rearranged(operand, lambda rows, at=lane: rows[:, [at]]) for operand in operands)

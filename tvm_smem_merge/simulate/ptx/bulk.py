@@ -139,7 +139,7 @@ def _range(given: Operands, operand: str) -> tuple[Pointer, int]:
 def _box(given: Operands, is_store: bool) -> tuple[TensorMap, list[int]]:
     """Return a copy's tensor map and the corner of its box, and report a corner that traps."""
     block, corner = given.block, given.numbers("coords")[0].astype(np.int32).tolist()
-    if not isinstance(tensor := given.raw("tmap"), TensorMap):
+    if not isinstance(tensor := given.raw("tmap"), TensorMap) or not tensor.box:
         raise CheckError(f"check needs a tensor map that the host encodes: {block.site.text}")
     rank, first_byte = len(tensor.box), corner[0] * tensor.kind.dtype.itemsize
     reason = ""

@@ -59,10 +59,11 @@ class TensorMap:
     kind: Element
     extents: Sequence[int]
     strides: Sequence[int]
-    box: Sequence[int]
     steps: Sequence[int]
     swizzle: int
     fills_with_nan: bool
+    box: Sequence[int] = ()
+    """It is empty until the map has been encoded."""
 
     def places(self, corner: Sequence[int]) -> tuple[Array, Array]:
         """Return the byte offset of each element of a box, and whether it is within the tensor."""

@@ -65,6 +65,11 @@ class ByteAccess:
         """Whether the access may happen at any time until it is waited for."""
         return self.how == "asynchronous"
 
+    @property
+    def is_read_of_update(self) -> bool:
+        """Whether it is the read of an atomic update, whose write has all the same hazards."""
+        return not self.writes and self.strong is not None and self.strong.is_update
+
     @cached_property
     def bytes(self) -> Array:
         """The offset of every byte that is touched."""

@@ -49,6 +49,24 @@ class Paged:
         return self._latest[1]
 
 
+class Labels:
+    """A number for each byte of a global array that has been given one."""
+
+    def __init__(self) -> None:
+        self._cells, self._numbers = Paged(), np.empty(0, np.int32)
+
+    def of(self, access: ByteAccess) -> Array:
+        """Return the number of each byte of an access, or -1 where it has none."""
+        cells = self._cells.of(access)
+        self._numbers = grown(self._numbers, self._cells.count)
+        return self._numbers[cells]
+
+    def set(self, access: ByteAccess, number: int, replaces: Array = True) -> None:
+        """Label the bytes of an access that have no number, and those that it ``replaces``."""
+        is_taken = replaces | (self.of(access) < 0)
+        self._numbers[self._cells.of(access)[is_taken]] = number
+
+
 def grown(array: Array, count: int) -> Array:
     """Return an array with at least ``count`` cells along its last axis. New cells hold -1."""
     old = array.shape[-1]

@@ -1,13 +1,14 @@
 """Finds the accesses of a block's threads to one allocation that no synchronisation orders."""
 
+from collections import deque
 from collections.abc import Iterator
 
 import numpy as np
 
 from ..findings import Findings, Site
 from ..values import Array
-from .access import ByteAccess, report_conflict
-from .cells import Cells, grown
+from .access import ByteAccess, Strong, report_conflict
+from .cells import Cells, Dense, grown
 from .ordering import Clocks, Warps
 
 # By whether the earlier access writes, and whether the later one does.
@@ -24,40 +25,74 @@ class RaceDetector:
 
     def __init__(self, cells: Cells, warps: Warps, findings: Findings) -> None:
         self.cells, self.warps, self.findings = cells, warps, findings
+        # With vector clocks, a write may be ordered after one warp's reads and still race with
+        # another's. So each warp's reads then have a separate shadow, where shadows are small.
+        self._is_by_warp = isinstance(warps, Clocks) and isinstance(cells, Dense)
         # By whether the accesses write, whether they are strong, and their warp.
         self._shadows: dict[tuple[bool, bool, int], _Shadow] = {}
+        # By offset: the threads that have seen the last strong write there, and when they did.
+        self._observers: dict[int, dict[int, int]] = {}
 
     def check(self, access: ByteAccess, changes: Array = True) -> None:
         """Report what an access races with. Two strong accesses never race.
 
         Two plain writes race only in the bytes that the later one ``changes``.
         """
+        if access.is_read_of_update:
+            return
         is_strong = access.strong is not None
         for (wrote, was_strong, _), shadow in self._shadows.items():
             race = _RACES.get((wrote, access.writes))
-            if race and not shadow.is_empty and not (was_strong and is_strong):
-                matters = changes if wrote and not (was_strong or is_strong) else True
-                for site, buffer, thread, i in shadow.races(access, matters):
-                    report_conflict(self.findings, race, site, buffer, thread, access, i)
+            if not race or shadow.is_empty or (was_strong and is_strong):
+                continue
+            matters = True
+            if wrote and not is_strong:
+                matters = self._is_unobserved(access) if was_strong else changes
+            for site, buffer, thread, i in shadow.races(access, matters):
+                report_conflict(self.findings, race, site, buffer, thread, access, i)
 
-    def record(self, access: ByteAccess) -> None:
-        """Keep an access for later checks."""
-        if not len(access.owners):
+    def record(self, access: ByteAccess, may_forget: bool = False) -> None:
+        """Keep an access for later checks. With ``may_forget``, only the recent ones are kept."""
+        if access.is_read_of_update or not len(access.owners):
             return
-        # With vector clocks, a write may be ordered after one warp's reads and still race with
-        # another's. So each warp's reads then have a separate shadow.
-        warp = 0
-        if isinstance(self.warps, Clocks) and not access.writes:
-            warp = int(access.owners[0]) // self.warps.size
+        if access.strong and (access.strong.has_result or self._observers):
+            self._record_observers(access, access.strong)
+        is_by_warp = self._is_by_warp and not access.writes
+        warp = int(access.owners[0]) // self.warps.size if is_by_warp else 0
         key = access.writes, access.strong is not None, warp
         if key not in self._shadows:
             self._shadows[key] = _Shadow(self.cells, self.warps)
-        self._shadows[key].add(access)
+        self._shadows[key].add(access, may_forget)
 
     def clear(self) -> None:
         """Forget the accesses so far, which a block-wide barrier orders before all later ones."""
+        self._observers = {}
         for shadow in self._shadows.values():
             shadow.clear()
+
+    def _record_observers(self, access: ByteAccess, strong: Strong) -> None:
+        observes = strong.has_result and (strong.is_update or not access.writes)
+        offsets = (access.places * access.size).tolist()
+        for offset, thread in zip(offsets, access.owners.tolist(), strict=True):
+            if access.writes:
+                self._observers.pop(offset, None)
+            if observes:
+                self._observers.setdefault(offset, {})[thread] = access.time
+
+    def _is_unobserved(self, access: ByteAccess) -> Array:
+        """Return the bytes of an access whose strong writes no thread before it has observed.
+
+        In PTX's causality order, a write that a thread has observed precedes all that it does
+        next. That is how the last warp to count itself may reset the counter.
+        """
+        if not self._observers:
+            return True
+        is_unobserved, offsets = np.ones(len(access.places), bool), access.places * access.size
+        for i, offset in enumerate(offsets.tolist()):
+            if observers := self._observers.get(offset):
+                threads, times = np.array([*observers.items()]).T
+                is_unobserved[i] = self.warps.unordered(threads, times, access.owners[i]).all()
+        return is_unobserved.repeat(access.size)
 
 
 def check_within_write(findings: Findings, access: ByteAccess, is_lost: Array) -> None:
@@ -75,6 +110,11 @@ def check_within_write(findings: Findings, access: ByteAccess, is_lost: Array) -
             return
 
 
+def _weight(access: ByteAccess) -> int:
+    """Return the memory that an access takes in a backlog, counted in elements."""
+    return len(access.places) + 256
+
+
 class _Shadow:
     """Shadow memory for one kind of access since the last barrier, as in FastTrack.
 
@@ -90,13 +130,15 @@ class _Shadow:
         self._slots = np.empty((2, 3, 0), np.int32)
         self._is_blank = True
         # Accesses are recorded lazily, as a barrier clears most before they are ever compared.
-        self._backlog: list[ByteAccess] = []
+        self._backlog: deque[ByteAccess] = deque()
         self._backlog_elements = 0
 
-    def add(self, access: ByteAccess) -> None:
+    def add(self, access: ByteAccess, may_forget: bool) -> None:
         self.is_empty = False
         self._backlog.append(access)
-        self._backlog_elements += len(access.places) + 256
+        self._backlog_elements += _weight(access)
+        while may_forget and self._backlog_elements > _MAX_BACKLOG_ELEMENTS:
+            self._backlog_elements -= _weight(self._backlog.popleft())
         if self._backlog_elements > _MAX_BACKLOG_ELEMENTS:
             self._catch_up()
 
@@ -124,7 +166,12 @@ class _Shadow:
     def clear(self) -> None:
         if not self._is_blank:
             self._slots[:, 0] = -1
-        self._backlog, self._backlog_elements, self.is_empty, self._is_blank = [], 0, True, True
+        self._backlog, self._backlog_elements, self.is_empty, self._is_blank = (
+            deque(),
+            0,
+            True,
+            True,
+        )
 
     def _cells_of(self, access: ByteAccess) -> Array:
         cells = self.cells.of(access)
@@ -144,7 +191,7 @@ class _Shadow:
             if (is_later := first != access.threads).any():
                 self._record(cells[is_later], access.threads[is_later], access.time, source)
             self._is_blank = False
-        self._backlog, self._backlog_elements = [], 0
+        self._backlog, self._backlog_elements = deque(), 0
 
     def _record(self, cells: Array, threads: Array, time: int, source: int) -> None:
         (latest, other), size = self._slots, self.warps.size

@@ -13,7 +13,7 @@ import numpy as np
 from ..findings import Findings, Site, index_text
 from ..values import Array
 from .access import ByteAccess, Strong
-from .cells import Paged, grown
+from .cells import Labels
 from .ordering import joined
 
 
@@ -24,23 +24,6 @@ class _Write(NamedTuple):
     buffer: str
     block: int
     fences: int
-
-
-class _Writers:
-    """For each byte of an array, the number of the write that changed it last."""
-
-    def __init__(self) -> None:
-        self._cells, self._numbers = Paged(), np.empty(0, np.int32)
-
-    def of(self, access: ByteAccess) -> Array:
-        """Return the number for each byte of an access, or -1 where there is none."""
-        cells = self._cells.of(access)
-        self._numbers = grown(self._numbers, self._cells.count)
-        return self._numbers[cells]
-
-    def record(self, access: ByteAccess, changes: Array, number: int) -> None:
-        is_taken = changes | (self.of(access) < 0)
-        self._numbers[self._cells.of(access)[is_taken]] = number
 
 
 class Grid:
@@ -55,8 +38,8 @@ class Grid:
         self._indices: list[tuple[int, ...]] = []
         self._writes: list[_Write] = []
         self._numbers: dict[_Write, int] = {}
-        # By array, and by whether the writes are strong between blocks.
-        self._writers: dict[tuple[Hashable, bool], _Writers] = {}
+        # The write that last changed each byte, by array and by whether the write is strong.
+        self._writers: dict[tuple[Hashable, bool], Labels] = {}
         self._published: dict[Hashable, Array] = {}
         self._known: Array = ()
         self._fences = 0
@@ -97,8 +80,8 @@ class Grid:
             self._numbers[write] = len(self._writes)
             self._writes.append(write)
         if (memory, is_strong) not in self._writers:
-            self._writers[memory, is_strong] = _Writers()
-        self._writers[memory, is_strong].record(access, changes, self._numbers[write])
+            self._writers[memory, is_strong] = Labels()
+        self._writers[memory, is_strong].set(access, self._numbers[write], changes)
 
     def _publish(self, memory: Hashable, block: int) -> None:
         clock = joined(self._published.get(memory, ()), np.zeros(block + 1, np.int32))

@@ -49,13 +49,14 @@ class Clocks(Warps):
     Row ``t`` of ``known`` is thread t's clock. For a block of n threads, column ``u`` holds the
     time before which thread u's accesses are ordered before t's. Column ``n + u`` holds the same
     for orderings that pass through a proxy fence. Further columns are added as they are needed:
-    one that counts the completed phases of each mbarrier, and those of ``copy_columns``.
+    one that counts the completed phases of each mbarrier, those of ``copy_columns``, and n for
+    orderings that pass through a ``fence.sc``.
     """
 
     def __init__(self, threads: int, size: int, lockstep: bool) -> None:
         super().__init__(threads, size, lockstep)
         self.threads, self.known = threads, np.zeros((threads, 2 * threads), np.int32)
-        self._first_copy_column = 0
+        self._first_copy_column = self._first_sc_column = 0
         # By thread: its clock at its last release fence, and what its next acquire fence will join.
         self._fenced: dict[int, Array] = {}
         self._observed: dict[int, Array] = {}
@@ -101,6 +102,10 @@ class Clocks(Warps):
         if not is_relaxed:
             return self.release(np.array([thread]), earlier)
         fenced = self._fenced.get(thread, ())
+        if first := self._first_sc_column:
+            learnt = joined(fenced, self.known[thread, first : first + self.threads])
+            if not np.array_equal(learnt, fenced):
+                fenced = self._fenced[thread] = learnt
         # With no copy, the many addresses that a thread may update share one clock.
         return joined(fenced, earlier) if len(earlier) else fenced
 
@@ -119,6 +124,10 @@ class Clocks(Warps):
                 self.acquire(np.array([thread]), self._observed.pop(thread))
             if strong.releases:
                 self._fenced[thread] = self.release(np.array([thread]))
+        if strong.semantics == "sc":
+            # CUDA's guide lets all threads fence, and one of them signal after a barrier.
+            first = self._first_sc_column = self._first_sc_column or self.new_column(self.threads)
+            self.known[threads, first : first + self.threads] = self.known[threads, : self.threads]
 
     def acquire(self, threads: Array, clock: Array) -> None:
         """Join a released clock into the threads' clocks."""
