@@ -272,7 +272,7 @@ def test_races_are_those_that_comparing_all_pairs_finds(seed):
     "body",
     [
         f"X[tx * 256, bx] += A[0, tx]\n{SYNC}\nA[bx + 1, tx] = X[(127 - tx) * 256, bx]",
-        under("for i in range(1536):", "r[0] = X[bx * 4096 + i, tx]"),
+        under("for i in range(1536):", "A[bx, tx] += X[bx * 4096 + i, tx]"),
     ],
     ids=["a few columns are written", "many rows are only read"],
 )

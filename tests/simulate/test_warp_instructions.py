@@ -80,16 +80,19 @@ def test_a_warps_reduction_needs_all_its_lanes():
     assert [f.kind for f in run(under("if tx < 20:", reduction)).findings] == ["undefined"]
 
 
-@pytest.mark.parametrize(("row", "kinds"), [("tx // 32", []), ("tx // 16", ["invalid-operand"])])
-def test_a_warp_stores_a_fragment_at_one_address(row, kinds):
+@pytest.mark.parametrize(
+    ("row", "stride", "words"),
+    [("tx // 32", 16, ""), ("tx // 16", 16, "same address"), ("tx // 32", 8, "leading dimension")],
+)
+def test_a_warp_stores_a_fragment_at_one_address_in_whole_rows(row, stride, words):
     place = f'X.access_ptr("w", offset={row} * 256)'
     func = kit.kernel(f"""
         f = T.alloc_buffer((256,), "float32", scope="wmma.accumulator")
         T.tvm_fill_fragment(f.data, 16, 16, 16, 0, T.float32(1))
-        T.tvm_store_matrix_sync(f.data, 16, 16, 16, 0, {place}, 16, "row_major")
+        T.tvm_store_matrix_sync(f.data, 16, 16, 16, 0, {place}, {stride}, "row_major")
     """)
     findings = check(func, "sm_80", [A[:, :64], A[:, :64], 0]).findings
-    assert [finding.kind for finding in findings][:1] == kinds
+    assert words in findings[0].reason if words else not findings
 
 
 def listed(name):

@@ -67,6 +67,9 @@ def _tile(block: Block, held: Fragments, args: Any) -> Array:
     block.require_same_in_warp(np.hstack([addresses, strides]), "address and stride")
     starts, pitch = addresses[::WARP], strides[::WARP].astype(np.int64) * kind.bits
     line = (shape[1] if layout == "row_major" else shape[0]) * kind.bits // 8
+    if (is_short := pitch < line * 8).any():
+        reason = "a fragment's stride cannot be less than its leading dimension"
+        block.report_operand(reason, leaders[is_short.argmax()])
     block.require_aligned(pointer, leaders, starts, min(32, line))
     block.require_aligned(pointer, leaders, starts + pitch // 8, 16)
     rows, columns = (axis.ravel() for axis in np.indices(shape))

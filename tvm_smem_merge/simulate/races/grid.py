@@ -5,6 +5,7 @@ then a strong write, and another sees that by a strong read. This is tracked by 
 not by thread and by element, so it may miss a race, but never reports writes that are ordered.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -39,7 +40,7 @@ class Grid:
         self._writes: list[_Write] = []
         self._numbers: dict[_Write, int] = {}
         # The write that last changed each byte, by array and by whether the write is strong.
-        self._writers: dict[tuple[Hashable, bool], Labels] = {}
+        self._writers: dict[tuple[Hashable, bool], Labels] = defaultdict(Labels)
         self._published: dict[Hashable, Array] = {}
         self._known: Array = ()
         self._fences = 0
@@ -65,23 +66,31 @@ class Grid:
 
     def write(self, memory: Hashable, access: ByteAccess, changes: Array) -> None:
         """Report a write that ``changes`` what another block wrote, unless they are ordered."""
-        block, is_strong = len(self._indices) - 1, False
-        if (strong := access.strong) and (is_strong := strong.spans_blocks):
+        block = len(self._indices) - 1
+        strong = access.strong if access.strong and access.strong.spans_blocks else None
+        if strong:
             self.fence(strong)
             self._publish(memory, block)
-        for was_strong in (False,) if is_strong else (False, True):
-            for write, i in self._earlier(memory, was_strong, access, changes):
-                known = self._known[write.block] if write.block < len(self._known) else 0
-                # Only a plain write needs a fence between it and the flag.
-                if write.block != block and known <= write.fences + (not was_strong):
-                    self._report("cross-block-write", write, access, i)
+        elif block:
+            self._check_against(memory, access, changes, was_strong=True)
+        if block:
+            self._check_against(memory, access, changes, was_strong=False)
         write = _Write(access.site, access.buffer, block, self._fences)
         if write not in self._numbers:
             self._numbers[write] = len(self._writes)
             self._writes.append(write)
-        if (memory, is_strong) not in self._writers:
-            self._writers[memory, is_strong] = Labels()
-        self._writers[memory, is_strong].set(access, self._numbers[write], changes)
+        self._writers[memory, strong is not None].set(access, self._numbers[write], changes)
+
+    def _check_against(
+        self, memory: Hashable, access: ByteAccess, changes: Array, was_strong: bool
+    ) -> None:
+        """Report the strong or the plain writes of earlier blocks that a write races with."""
+        for write, i in self._earlier(memory, was_strong, access, changes):
+            known = self._known[write.block] if write.block < len(self._known) else 0
+            # Only a plain write needs a fence between it and the flag.
+            is_ordered = known > write.fences + (0 if was_strong else 1)
+            if write.block != len(self._indices) - 1 and not is_ordered:
+                self._report("cross-block-write", write, access, i)
 
     def _publish(self, memory: Hashable, block: int) -> None:
         clock = joined(self._published.get(memory, ()), np.zeros(block + 1, np.int32))
@@ -95,7 +104,8 @@ class Grid:
         if (writers := self._writers.get((memory, is_strong))) is None:
             return []
         numbers = writers.of(access)
-        places = np.flatnonzero((numbers >= 0) & matters)
+        if not len(places := np.flatnonzero((numbers >= 0) & matters)):
+            return []
         distinct, firsts = np.unique(numbers[places], return_index=True)
         return [(self._writes[n], i) for n, i in zip(distinct, places[firsts], strict=True)]
 
