@@ -98,6 +98,23 @@ def cast(value: Expr, dtype: DataType | str) -> Expr:
     return value if value.ty.dtype == dtype else tirx.Cast(dtype, value)
 
 
+def negated(condition: Expr) -> Expr:
+    """Return the opposite of a condition, in a form that is still that when a float is NaN.
+
+    TVM's simplifier turns ``not x < y`` into ``y <= x``, even through a variable.
+    """
+    if not any(map(_may_depend_on_nan, find_all(condition, Expr))):
+        return tirx.Not(condition)
+    lanes = dtype_of(condition).lanes
+    return tirx.Select(condition, *(broadcast(tirx.const(b, "bool"), lanes) for b in (False, True)))
+
+
+def _may_depend_on_nan(expr: Expr) -> bool:
+    """Return whether an expression is a float, or a variable that may hold a test of one."""
+    dtype = str(dtype_of(expr)) if isinstance(expr.ty, ir.PrimType) else ""
+    return "float" in dtype or (isinstance(expr, Var) and dtype.startswith("bool"))
+
+
 def identifier(name: str, suffix: str) -> str:
     """Return a valid C identifier. The suffix keeps it from being a keyword or a function name."""
     plain = _NOT_IN_NAMES.sub("_", name)

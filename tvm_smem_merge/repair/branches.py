@@ -113,4 +113,5 @@ def _without_returns(
         yield from assignment
         leaves = returns if is_alive is None else tirx.And(is_alive, returns)
         yield from [tirx.IfThenElse(leaves, tree.sequence(before), None)] if before else []
-        is_alive = tirx.Not(returns) if is_alive is None else tirx.And(is_alive, tirx.Not(returns))
+        stays = tree.negated(returns)
+        is_alive = stays if is_alive is None else tirx.And(is_alive, stays)

@@ -41,7 +41,7 @@ class Splitter:
         if isinstance(stmt, tirx.IfThenElse):
             flag, assignment = held("taken", as_predicate(stmt.condition), predicate)
             yield from assignment
-            for (arm, at), holds in zip(children, (flag, tirx.Not(flag)), strict=False):
+            for (arm, at), holds in zip(children, (flag, tree.negated(flag)), strict=False):
                 both = holds if predicate is None else tirx.And(predicate, holds)
                 yield from self.predicated(arm, at, both)
             return

@@ -46,7 +46,7 @@ def masked_load(value: Expr) -> MaskedLoad | None:
     condition, if_true, if_false = parts
     if condition.ty.dtype != "bool" or not effects.is_pure(value):
         return None
-    arms = (condition, if_true, if_false), (tirx.Not(condition), if_false, if_true)
+    arms = (condition, if_true, if_false), (tree.negated(condition), if_false, if_true)
     for test, arm, other in arms:
         match masked_load(arm):
             case MaskedLoad(source, None, _):

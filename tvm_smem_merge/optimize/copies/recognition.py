@@ -230,7 +230,7 @@ class _Recognizer:
             joined = [self._joined(condition, a, b) for a, b in zip(then, otherwise, strict=True)]
             if all(joined):
                 return [found for found in joined if found]
-        predicated = (condition, then), (tirx.Not(condition), otherwise)
+        predicated = (condition, then), (tree.negated(condition), otherwise)
         return [
             _Found(replace(nest, predicates=(predicate, *nest.predicates)), stores)
             for predicate, arm in predicated

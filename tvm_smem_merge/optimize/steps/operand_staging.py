@@ -134,7 +134,7 @@ def _data_loads(value: Expr, masks: tuple[Expr, ...]) -> Iterator[tuple[ir.Tenso
     if arms := as_conditional(value):
         condition, if_true, if_false = arms
         yield from _data_loads(if_true, (*masks, condition))
-        yield from _data_loads(if_false, (*masks, tirx.Not(condition)))
+        yield from _data_loads(if_false, (*masks, tree.negated(condition)))
     elif isinstance(value, ir.TensorLoad):
         if tree.is_global(value.source):
             yield value, list(masks)
