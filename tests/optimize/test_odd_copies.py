@@ -49,6 +49,38 @@ def test_every_lane_of_a_vector_is_copied(lanes, dtype, options):
     assert_is_as_stock(kernel(body, dtype=dtype), **options)
 
 
+@pytest.mark.parametrize(
+    "value",
+    [
+        "T.if_then_else(t // 8 + 16 < 14, {load}, 0.0)",
+        "T.if_then_else(t // 8 + 16 >= 14, 0.0, {load})",
+        "T.if_then_else(t * 8 + i > 600, {load}, {reversed})",
+        "T.if_then_else(n > 0, T.if_then_else(t > 70, {load}, {reversed}), 1.0)",
+    ],
+)
+def test_a_mask_that_never_holds_gives_the_fill(value):
+    """TVM does not see the range of a thread's number that is made of its warp and its lane."""
+    loads = {"load": "A[t // 8, t % 8 * 8 + i]", "reversed": "A[7 - t // 8, 63 - t % 8 * 8 - i]"}
+    func = tvm.script.from_source(f"""
+@T.prim_func
+def main(A: T.Buffer((8, 64), "float32"), X: T.Buffer((8, 64), "float32"), n: T.int32):
+    T.device_entry()
+    T.cta_id([1])
+    warp = T.warp_id([2])
+    lane = T.lane_id([32])
+    t = T.meta_var(warp * 32 + lane)
+    a = T.alloc_buffer((512,), "float32", scope="shared")
+    for i in range(8):
+        a[t * 8 + i] = {value.format(**loads)}
+    T.tvm_storage_sync("shared")
+    for i in range(8):
+        X[i, t] = a[i * 64 + 63 - t]
+""")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # the validator warns of a change that it has to drop
+        assert_is_as_stock(func, optimize=True)
+
+
 LOAD = "A[tx // 8, tx % 8 * 8 + i]"
 BIG = "T.float32(2**30)"
 

@@ -8,7 +8,7 @@ about it, and on expressions, to emit it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from tvm.ir import Expr, Var
 from ...analysis.points import Axis, count_points
 from ...ir import tree
 from ..memory.traffic import IDLE
-from .nests import Nest
+from .nests import Nest, masked_load
 
 
 class IndexField(NamedTuple):
@@ -80,7 +80,7 @@ class Mapping:
         for variable, extent in (nest.axes[position] for position in reversed(self.order)):
             values[variable] = tree.cast(simplify(element % extent), variable.ty.dtype)
             element //= extent
-        moved = [simplify(tree.substituted(expr, values)) for expr in nest.expressions]
+        moved = [_simplified(tree.substituted(e, values), simplify) for e in nest.expressions]
         return replace(nest, loops=(iteration,)).with_expressions([*is_slot, *moved])
 
     def without_repeats(self, nest: Nest, inputs: Sequence[Any]) -> "Mapping | None":
@@ -134,6 +134,21 @@ class Mapping:
             element += slot // weight % field.radix * field.weight
             weight *= field.radix
         return element
+
+
+def _simplified(expr: Expr, simplify: Callable[[Expr], Expr]) -> Expr:
+    """Simplify an expression, but keep a masked load even if its mask never holds.
+
+    An async copy has been proved for that load, and not for the fill that would take its place.
+    """
+    load = masked_load(expr)
+    if load is None or load.mask is None or load.fill is None:
+        return simplify(expr)
+    mask = simplify(load.mask)
+    if isinstance(mask, tirx.IntImm) and not mask.value:
+        return expr
+    simplified: Expr = tirx.if_then_else(mask, simplify(load.source), simplify(load.fill))
+    return simplified
 
 
 def rank(axes: Sequence[Axis]) -> Expr:
