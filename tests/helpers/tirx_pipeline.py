@@ -20,6 +20,11 @@ def main(A: T.Buffer((8, 128), "float32"), X: T.Buffer((8, 128), "float32")):
 """)
 
 
+def ptx(name, *operands):
+    """Return the text of a call to a PTX instruction."""
+    return f'T.ptx["{name}"]({", ".join(map(str, operands))})'
+
+
 def source(func, config=ON):
     with tvm.transform.PassContext(config=config):
         built = tvm.compile(func, as_target("sm_90a"), tir_pipeline="tirx")

@@ -12,6 +12,7 @@ import tvm
 from tvm_smem_merge import check
 
 from ..helpers.kit import ON, under
+from ..helpers.tirx_pipeline import ptx
 
 A = np.arange(1, 1025, dtype="int32").reshape(8, 128)
 SYNC, FENCE = "T.cuda.cta_sync()", "T.cuda.thread_fence()"
@@ -34,10 +35,6 @@ def main(A: T.Buffer((8, 128), "int32"), X: T.Buffer({shape}, "int32"), F: T.Buf
 def run(words, blocks=1, **how):
     func = kernel("\n".join(WORDS[word] for word in words.split()), blocks)
     return check(func, "sm_90a", [A, A * 0, np.zeros(4, "int32")], ON, **how)
-
-
-def ptx(name, *operands):
-    return f'T.ptx["{name}"]({", ".join(map(str, operands))})'
 
 
 def by(thread, *lines):

@@ -6,7 +6,7 @@ import pytest
 from tvm_smem_merge import check
 
 from ..helpers.kit import ON, under
-from ..helpers.tirx_pipeline import kernel
+from ..helpers.tirx_pipeline import kernel, ptx
 
 A = np.arange(1024, dtype="float32").reshape(8, 128)
 BUFFERS = """
@@ -21,10 +21,6 @@ desc: T.uint64
 """
 SYNC, BAR = "T.cuda.cta_sync()", "bar.ptr_to([0])"
 PROXY = "T.ptx.fence.proxy.async_.shared__cta()"
-
-
-def ptx(name, *operands):
-    return f'T.ptx["{name}"]({", ".join(map(str, operands))})'
 
 
 def leader(line):

@@ -99,7 +99,7 @@ def cast(value: Expr, dtype: DataType | str) -> Expr:
 
 
 def negated(condition: Expr) -> Expr:
-    """Return the opposite of a condition, in a form that is still that when a float is NaN.
+    """Negate a condition, in a form that stays right when a float in it is NaN.
 
     TVM's simplifier turns ``not x < y`` into ``y <= x``, even through a variable.
     """

@@ -18,7 +18,7 @@ _REDUCTIONS: dict[str, Any] = {"sum": np.add, "max": np.fmax, "min": np.fmin}
 def _shuffle(
     mode: str, block: Block, _: str, mask: Value, value: Value, by: Value, *sizes: Value
 ) -> Value:
-    """Run a shuffle in a mode of PTX's ``shfl.sync``, which CUDA's headers define it by.
+    """Run a shuffle as PTX's ``shfl.sync`` in the given mode, as CUDA's headers do.
 
     ``sizes`` are the width of a segment and, in TVM's intrinsics, that of a warp.
     """

@@ -55,11 +55,9 @@ def load(given: Operands) -> None:
             value = chosen(Value(copy.inside[None]), read, value)
         mbarrier = mbarriers.at(block, given.pointer("mbar"))
         block.write(copy.shared, block.threads, copy.shared_offsets[None], value, "asynchronous")
-        done_at = mbarrier.column, mbarrier.phase + 1
-        if writing := mbarriers.latest_operation(copy.shared):
-            writing.column, writing.time = done_at
-        if reading := block.global_hazards.take_transfer():
-            reading.column, reading.time = done_at
+        accesses = mbarriers.latest_operation(copy.shared), block.global_hazards.take_transfer()
+        for access in filter(None, accesses):
+            access.column, access.time = mbarrier.column, mbarrier.phase + 1
         mbarrier.change(expected_bytes=-len(copy.shared_offsets) * copy.kind.dtype.itemsize)
 
 

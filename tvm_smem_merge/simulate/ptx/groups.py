@@ -3,18 +3,17 @@
 from dataclasses import dataclass, field
 
 from ..block import Block
-from ..races.global_memory import Transfer
+from ..races.ordering import Asynchronous
 from .mbarriers import clocks_and_scheduler
-from .proxy import Operation
 
 
 @dataclass
 class _Queue:
-    open: list[Operation | Transfer] = field(default_factory=list)
-    committed: list[list[Operation | Transfer]] = field(default_factory=list)
+    open: list[Asynchronous] = field(default_factory=list)
+    committed: list[list[Asynchronous]] = field(default_factory=list)
 
 
-def add(block: Block, kind: str, operation: Operation | Transfer | None) -> None:
+def add(block: Block, kind: str, operation: Asynchronous | None) -> None:
     """Put an access that the first active thread has started in its open group of this kind."""
     if operation:
         block.state.setdefault((kind, block.threads[0]), _Queue()).open.append(operation)

@@ -6,19 +6,15 @@ import numpy as np
 
 from ..findings import Findings, Site
 from ..races.access import ByteAccess, report_conflict
-from ..races.ordering import NEVER, Clocks
+from ..races.ordering import Asynchronous, Clocks
 from ..values import Array
 
 MBARRIER_BYTES = 8
 
 
 @dataclass(eq=False)
-class Operation:
-    """An asynchronous access to the bytes of ``mask``, which starts at byte ``low``.
-
-    A thread may assume that it is complete once the thread's vector clock has reached ``time`` in
-    ``column``.
-    """
+class Operation(Asynchronous):
+    """An asynchronous access to the bytes of ``mask``, which starts at byte ``low``."""
 
     site: Site
     buffer: str
@@ -26,8 +22,6 @@ class Operation:
     writes: bool
     low: int
     mask: Array
-    column: int = 0
-    time: int = NEVER
 
 
 class AsyncProxy:

@@ -166,12 +166,8 @@ class _Shadow:
     def clear(self) -> None:
         if not self._is_blank:
             self._slots[:, 0] = -1
-        self._backlog, self._backlog_elements, self.is_empty, self._is_blank = (
-            deque(),
-            0,
-            True,
-            True,
-        )
+        self._backlog, self._backlog_elements = deque(), 0
+        self.is_empty = self._is_blank = True
 
     def _cells_of(self, access: ByteAccess) -> Array:
         cells = self.cells.of(access)

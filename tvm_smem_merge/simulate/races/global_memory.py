@@ -11,21 +11,15 @@ from ..values import Array
 from .access import ByteAccess, report_conflict
 from .cells import Labels, Paged
 from .detector import RaceDetector
-from .ordering import NEVER, Clocks, Warps
+from .ordering import Asynchronous, Clocks, Warps
 
 
 @dataclass(eq=False)
-class Transfer:
-    """An asynchronous copy's access to global memory.
-
-    A thread may assume that it is complete once the thread's vector clock has reached ``time`` in
-    ``column``.
-    """
+class Transfer(Asynchronous):
+    """An asynchronous copy's access to global memory."""
 
     memory: Hashable
     access: ByteAccess
-    column: int = 0
-    time: int = NEVER
 
 
 class _Transfers:

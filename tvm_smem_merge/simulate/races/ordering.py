@@ -1,12 +1,25 @@
 """Tracks the happens-before order of a block's accesses, between block-wide barriers."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from ..values import Array
 from .access import Strong
 
-NEVER = np.iinfo(np.int32).max
-"""A time that no clock reaches."""
+_NEVER = np.iinfo(np.int32).max
+
+
+@dataclass(eq=False, kw_only=True)
+class Asynchronous:
+    """An access that goes on after its instruction.
+
+    A thread may assume that it is complete once the thread's vector clock has reached ``time`` in
+    ``column``. Until that time is known, it is one that no clock reaches.
+    """
+
+    column: int = 0
+    time: int = _NEVER
 
 
 def joined(first: Array, second: Array) -> Array:
